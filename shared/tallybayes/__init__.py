@@ -1,0 +1,34 @@
+"""Online naive Bayes as a service on Redis Streams. These names are the whole public API."""
+
+from tallybayes.async_client import AsyncClient
+from tallybayes.client import Client
+from tallybayes.errors import (
+    InputError,
+    NoSuchModel,
+    PublishError,
+    SetupError,
+    SpecError,
+    TallybayesError,
+    Timeout,
+    Unavailable,
+)
+from tallybayes.model import Model
+from tallybayes.prediction import Prediction, Predictions
+from tallybayes.spec import Spec
+
+__all__ = [
+    "AsyncClient",
+    "Client",
+    "InputError",
+    "Model",
+    "NoSuchModel",
+    "Prediction",
+    "Predictions",
+    "PublishError",
+    "SetupError",
+    "Spec",
+    "SpecError",
+    "TallybayesError",
+    "Timeout",
+    "Unavailable",
+]

@@ -1,0 +1,235 @@
+"""Clean columns, and the batch of rows that they make up."""
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain, count
+from typing import Any, Generic, Self, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+Ints = NDArray[np.intp]
+Mask = NDArray[np.bool_]
+T = TypeVar("T")
+U = TypeVar("U", bound=Hashable)
+
+MISSING = -1
+
+
+@dataclass(frozen=True, eq=False)
+class Coded(Generic[T]):
+    """Each distinct value once, and for each row its position there, or MISSING."""
+
+    values: list[T]
+    codes: Ints
+
+    @classmethod
+    def of(cls, items: Sequence[T | None]) -> Self:
+        distinct: dict[Any, None] = dict.fromkeys(items)
+        distinct.pop(None, None)
+        index = dict(zip(distinct, count()))
+        index[None] = MISSING
+        return cls(list(distinct), np.fromiter(map(index.__getitem__, items), np.intp, len(items)))
+
+    @classmethod
+    def repeat(cls, item: T | None, size: int) -> Self:
+        if item is None:
+            return cls([], np.full(size, MISSING))
+        return cls([item], np.zeros(size, np.intp))
+
+    @classmethod
+    def concat(cls, parts: Sequence[Self]) -> Self:
+        merged = cls.of([value for part in parts for value in part.values])
+        codes, start = [], 0
+        for part in parts:
+            codes.append(part.spread(merged.codes[start : start + len(part.values)], MISSING))
+            start += len(part.values)
+        return cls(merged.values, np.concatenate(codes))
+
+    def __len__(self) -> int:
+        return len(self.codes)
+
+    def __getitem__(self, row: int) -> T | None:
+        code = self.codes[row]
+        return None if code == MISSING else self.values[code]
+
+    @cached_property
+    def present(self) -> Mask:
+        return self.codes != MISSING
+
+    def spread(self, per_value: Any, missing: Any) -> NDArray[Any]:
+        """Turn one figure for each value into one for each row."""
+        return np.append(np.asarray(per_value, type(missing)), missing).take(self.codes)
+
+    def map(self, convert: Callable[[T], U | None]) -> "Coded[U]":
+        """Convert each distinct value once, merging those that come out the same."""
+        converted: Coded[U] = Coded.of([convert(value) for value in self.values])
+        if len(converted.values) == len(self.values):
+            return Coded(converted.values, self.codes)
+        return Coded(converted.values, self.spread(converted.codes, MISSING))
+
+    def take(self, rows: Ints) -> Self:
+        """Those rows, holding only the values that they use."""
+        codes = self.codes.take(rows)
+        used = np.zeros(len(self.values) + 1, bool)
+        used[codes] = True
+        if used[:-1].all():
+            return type(self)(self.values, codes)
+        renumbered = np.cumsum(used) - 1
+        renumbered[MISSING] = MISSING
+        kept = [self.values[code] for code in np.flatnonzero(used[:-1]).tolist()]
+        return type(self)(kept, renumbered.take(codes))
+
+    def to_list(self) -> list[T | None]:
+        return list(map([*self.values, None].__getitem__, self.codes.tolist()))
+
+
+@dataclass(frozen=True, eq=False)
+class Numbers:
+    """Floats, with NaN for missing."""
+
+    values: Floats
+
+    @classmethod
+    def of(cls, items: Sequence[float | None]) -> Self:
+        return cls(np.array(items, np.float64))
+
+    @classmethod
+    def concat(cls, parts: Sequence[Self]) -> Self:
+        return cls(np.concatenate([part.values for part in parts]))
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def __getitem__(self, row: int) -> float | None:
+        return None if math.isnan(self.values[row]) else float(self.values[row])
+
+    @cached_property
+    def present(self) -> Mask:
+        return ~np.isnan(self.values)
+
+    def take(self, rows: Ints) -> Self:
+        return type(self)(self.values.take(rows))
+
+    def to_list(self) -> list[float | None]:
+        items: list[float | None] = self.values.tolist()
+        for row in np.flatnonzero(~self.present).tolist():
+            items[row] = None
+        return items
+
+
+@dataclass(frozen=True, eq=False)
+class Bags:
+    """Bags of tokens. Item i says that row `rows[i]` holds `tokens[i]`, `times[i]` times.
+
+    Items are in row order, and a row names each of its tokens once.
+    """
+
+    tokens: Coded[str]
+    rows: Ints
+    times: Ints
+    present: Mask
+
+    @classmethod
+    def of(cls, items: Sequence[Sequence[str] | None]) -> Self:
+        bags = [bag or () for bag in items]
+        tokens: Coded[str] = Coded.of(list(chain.from_iterable(bags)))
+        rows = np.repeat(np.arange(len(bags)), np.fromiter(map(len, bags), np.intp, len(bags)))
+        width = max(len(tokens.values), 1)
+        pairs, times = np.unique(rows * width + tokens.codes, return_counts=True)
+        present = np.array([bag is not None for bag in items], bool)
+        return cls(Coded(tokens.values, pairs % width), pairs // width, times, present)
+
+    @classmethod
+    def concat(cls, parts: Sequence[Self]) -> Self:
+        starts = np.cumsum([0, *map(len, parts[:-1])])
+        return cls(
+            Coded.concat([part.tokens for part in parts]),
+            np.concatenate([part.rows + start for part, start in zip(parts, starts, strict=True)]),
+            np.concatenate([part.times for part in parts]),
+            np.concatenate([part.present for part in parts]),
+        )
+
+    def __len__(self) -> int:
+        return len(self.present)
+
+    @cached_property
+    def bounds(self) -> Ints:
+        """Row r's items run from `bounds[r]` to `bounds[r + 1]`."""
+        return np.searchsorted(self.rows, np.arange(len(self) + 1))
+
+    def take(self, rows: Ints) -> Self:
+        starts = self.bounds[rows]
+        sizes = self.bounds[rows + 1] - starts
+        items = np.arange(sizes.sum()) + np.repeat(starts - (np.cumsum(sizes) - sizes), sizes)
+        owners = np.repeat(np.arange(len(rows)), sizes)
+        return type(self)(self.tokens.take(items), owners, self.times[items], self.present[rows])
+
+    def to_list(self) -> list[tuple[str, ...] | None]:
+        """Each row's tokens, sorted, so that equal bags compare equal."""
+        codes = np.repeat(self.tokens.codes, self.times).tolist()
+        tokens = list(map(self.tokens.values.__getitem__, codes))
+        bounds = np.append(0, np.cumsum(self.times))[self.bounds].tolist()
+        return [
+            tuple(sorted(tokens[bounds[row] : bounds[row + 1]])) if present else None
+            for row, present in enumerate(self.present.tolist())
+        ]
+
+
+Column = Coded[str] | Numbers | Bags
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """Rows as columns. Everything past the edge of the system works on these."""
+
+    features: dict[str, Column]
+    labels: Coded[str]  # as written; the classifier folds them
+    ids: Coded[str]
+    unknown: Coded[tuple[str, ...]]  # the fields of each row that the spec does not know
+
+    @classmethod
+    def concat(cls, parts: Sequence[Self]) -> Self:
+        if len(parts) == 1:
+            return parts[0]
+        features: dict[str, Column] = {}
+        for name in parts[0].features:
+            columns: list[Any] = [part.features[name] for part in parts]
+            features[name] = columns[0].concat(columns)
+        return cls(
+            features,
+            Coded.concat([part.labels for part in parts]),
+            Coded.concat([part.ids for part in parts]),
+            Coded.concat([part.unknown for part in parts]),
+        )
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def take(self, rows: Ints) -> Self:
+        return type(self)(
+            {name: column.take(rows) for name, column in self.features.items()},
+            self.labels.take(rows),
+            self.ids.take(rows),
+            self.unknown.take(rows),
+        )
+
+    def where(self, keep: Mask) -> Self:
+        return self if keep.all() else self.take(np.flatnonzero(keep))
+
+    @property
+    def has_features(self) -> Mask:
+        found: Mask = np.logical_or.reduce([c.present for c in self.features.values()])
+        return found
+
+    @property
+    def items(self) -> Ints:
+        """How many values each row holds, a text counting once for each of its tokens."""
+        items = np.full(len(self), len(self.features))
+        for column in self.features.values():
+            if isinstance(column, Bags):
+                items += np.diff(column.bounds)
+        return items

@@ -1,0 +1,168 @@
+"""What every feature kind provides, and the part shared by those that count values."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import numpy as np
+
+from tallybayes.columns import MISSING, Coded, Floats, Ints, Mask
+from tallybayes.spec import Spec
+from tallybayes.tally import Cell, Counts, Tally
+from tallybayes.timeline import Timeline
+
+C = TypeVar("C")
+
+
+class Evidence(NamedTuple):
+    log_likelihood: Floats  # by class and row; zero where the feature is skipped
+    given: Mask  # by row: the feature was not skipped
+    unseen: Mask  # by row: it held a value that the model had never met
+
+
+class Feature(ABC, Generic[C]):
+    """One feature's counters and likelihood. Its cells are keyed by a value and a class."""
+
+    def __init__(self, name: str, spec: Spec) -> None:
+        self.name = name
+        self.configure(spec)
+
+    @abstractmethod
+    def configure(self, spec: Spec) -> None:
+        """Take the settings that can change while the counters stay."""
+
+    @abstractmethod
+    def get(self, value: Any, label: str) -> Any:
+        """One cell."""
+
+    @abstractmethod
+    def set(self, value: Any, label: str, amount: Any) -> None:
+        """Overwrite one cell. Zero deletes it."""
+
+    @abstractmethod
+    def dump(self, into: Tally) -> None:
+        """Copy out every cell."""
+
+    @abstractmethod
+    def tally(self, column: C, timeline: Timeline, into: Tally) -> None:
+        """Sum up the rows that the timeline learns."""
+
+    @abstractmethod
+    def score(self, column: C, timeline: Timeline) -> Evidence:
+        """Each row's log likelihood, from the counters as that row meets them."""
+
+    @abstractmethod
+    def tally_one(self, value: Any, label: str, into: Tally) -> None:
+        """`tally` for a single row."""
+
+    @abstractmethod
+    def score_one(self, value: Any, classes: list[str]) -> tuple[Sequence[float] | None, bool]:
+        """`score` for a single row: the log likelihoods, if given, and whether it was unseen."""
+
+    @abstractmethod
+    def describe(self, classes: list[str], top: int) -> dict[str, Any]:
+        """What it has learned, for people to read. Lists follow `classes`."""
+
+    @abstractmethod
+    def size(self) -> int:
+        """How many cells it holds."""
+
+    def overflow(self) -> Iterator[tuple[Cell, int]]:
+        """The cells to prune, if it holds too many values."""
+        return iter(())
+
+
+class Counted(Feature[C]):
+    """A feature whose cells are integers."""
+
+    def __init__(self, name: str, spec: Spec) -> None:
+        self.counts = Counts()
+        super().__init__(name, spec)
+
+    def configure(self, spec: Spec) -> None:
+        own = spec.features[self.name]
+        alpha: float | None = getattr(own, "alpha", None)
+        self.alpha = spec.alpha if alpha is None else alpha
+        self.max_values: int | None = getattr(own, "max_values", None)
+
+    def get(self, value: str, label: str) -> int:
+        return self.counts.get(value, label)
+
+    def set(self, value: str, label: str, amount: int) -> None:
+        self.counts.set(value, label, amount)
+
+    def dump(self, into: Tally) -> None:
+        into.counts.update(((self.name, value, label), n) for value, label, n in self.counts)
+
+    def size(self) -> int:
+        return len(self.counts)
+
+    def overflow(self) -> Iterator[tuple[Cell, int]]:
+        held = len(self.counts.value_totals)
+        if self.max_values is not None and held > self.max_values:
+            # A tenth more than needed, so that the search is rare.
+            for value, label, n in self.counts.rarest(
+                held - self.max_values + self.max_values // 10
+            ):
+                yield (self.name, value, label), n
+
+    @abstractmethod
+    def probabilities(self, values: list[str], classes: list[str]) -> Floats:
+        """P(value | class), by class and value."""
+
+    def describe(self, classes: list[str], top: int) -> dict[str, Any]:
+        totals = self.counts.value_totals
+        values = sorted(totals, key=lambda value: (-totals[value], value))[: max(top, 5000)]
+        counts = self.counts.block(values, classes)[:, :-1]
+        probabilities = self.probabilities(values, classes)
+        # A value is telling by its term in the divergence of one class from the mean of all.
+        ratio = np.maximum(probabilities / probabilities.mean(axis=0), 1e-300)
+        pull = probabilities * np.log(ratio) * (counts > 0)
+        favours = pull.argmax(axis=0)
+        return {
+            "distinct": len(totals),
+            "values": [
+                {
+                    "value": value,
+                    "counts": counts[:, i].astype(int).tolist(),
+                    "probabilities": probabilities[:, i].tolist(),
+                }
+                for i, value in enumerate(values[:top])
+            ],
+            "telling": [
+                {"value": values[i], "class": favours[i], "lift": float(ratio[favours[i], i])}
+                for i in np.argsort(-pull.max(axis=0), kind="stable")[:top]
+                if pull[favours[i], i] > 0
+            ],
+        }
+
+    def _count(
+        self, items: Coded[str], labels: Ints, times: Ints | None, classes: list[str], into: Tally
+    ) -> None:
+        keep = items.present & (labels != MISSING)
+        keys = items.codes * len(classes) + labels
+        if not keep.all():
+            keys, times = keys[keep], None if times is None else times[keep]
+        if len(items.values) * len(classes) <= 8 * len(keys):
+            sums = np.bincount(keys, times)
+            cells = np.flatnonzero(sums)
+            sums = sums[cells]
+        else:
+            cells, keys = np.unique(keys, return_inverse=True)
+            sums = np.bincount(keys, times)
+        codes, owners = np.divmod(cells, len(classes))
+        for code, owner, n in zip(
+            codes.tolist(), owners.tolist(), sums.astype(np.int64).tolist(), strict=True
+        ):
+            into.counts[self.name, items.values[code], classes[owner]] = n
+
+
+def smoothed(
+    counts: Floats, totals: Floats, alpha: float, width: Floats | float, known: Floats | float
+) -> Floats:
+    """`(n + α) / (total + α·width)`, where 0/0 is one over the number of `known` values."""
+    shares: Floats = counts + alpha
+    shares /= totals + alpha * width
+    if alpha == 0:
+        return np.where(totals == 0, np.divide(1, known), shares)
+    return shares

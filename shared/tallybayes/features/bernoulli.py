@@ -1,0 +1,140 @@
+"""Text as a set of tokens, where those that are absent are evidence too.
+
+With N texts in a class, n of which hold a token, the token scores `(n + α) / (N + 2α)` where it
+is present and `(N - n + α) / (N + 2α)` where it is not. The absent ones are summed over a
+histogram of n, so the cost does not follow the size of the vocabulary.
+"""
+
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
+
+import numpy as np
+
+from tallybayes.columns import Bags, Coded, Floats
+from tallybayes.features.base import Evidence, smoothed
+from tallybayes.features.text import Text, sum_by_row
+from tallybayes.spec import Spec
+from tallybayes.tally import Tally
+from tallybayes.timeline import Timeline
+
+TEXTS = ""  # the value under which a class's texts are counted; no token is empty
+_STRIDE = 128  # rows for which the histogram is laid out at once
+
+K = TypeVar("K")
+Term = Callable[[Floats], Floats]
+
+
+class Bernoulli(Text):
+    def __init__(self, name: str, spec: Spec) -> None:
+        self._texts: Counter[str] = Counter()
+        self._histograms: dict[str, Counter[int]] = {}  # class -> n -> tokens with that count
+        super().__init__(name, spec)
+
+    def get(self, value: str, label: str) -> int:
+        return self._texts[label] if value == TEXTS else super().get(value, label)
+
+    def set(self, value: str, label: str, amount: int) -> None:
+        if value == TEXTS:
+            _add(self._texts, label, amount - self._texts[label])
+            return
+        histogram = self._histograms.setdefault(label, Counter())
+        if old := self.counts.get(value, label):
+            _add(histogram, old, -1)
+        if amount:
+            histogram[amount] += 1
+        if not histogram:
+            del self._histograms[label]
+        super().set(value, label, amount)
+
+    def dump(self, into: Tally) -> None:
+        super().dump(into)
+        into.counts.update({(self.name, TEXTS, label): n for label, n in self._texts.items()})
+
+    def tally(self, column: Bags, timeline: Timeline, into: Tally) -> None:
+        self._count(column.tokens, timeline.labels[column.rows], None, timeline.classes, into)
+        texts = Coded([TEXTS], column.present.astype(np.intp) - 1)
+        self._count(texts, timeline.labels, None, timeline.classes, into)
+
+    def tally_one(self, value: list[str], label: str, into: Tally) -> None:
+        into.counts.update({(self.name, token, label): 1 for token in [TEXTS, *value]})
+
+    def score(self, column: Bags, timeline: Timeline) -> Evidence:
+        stored = self.counts.block(column.tokens.values, timeline.classes)
+        counts = timeline.running_by_value(stored, column.tokens, column.rows)
+        known = counts.any(axis=0)
+        texts = timeline.running(self._text_counts(timeline.classes), column.present)
+        texts = np.broadcast_to(texts, (len(counts), len(column)))
+        size = timeline.vocabulary(len(self.counts.value_totals), column.rows[~known])
+
+        def over_vocabulary(term: Term) -> Floats:
+            """Sum a term of each token's numerator: all as if absent, then swap those present."""
+            swaps = term(counts) - term(texts.take(column.rows, axis=1) - counts)
+            swaps[:, ~known] = 0
+            absent = partial(self._absent, term, column, timeline, size)
+            return sum_by_row(swaps, column) + np.array(
+                [absent(c, counts[c], texts[c]) for c in range(len(counts))]
+            ).reshape(texts.shape)
+
+        scores = over_vocabulary(lambda n: np.log(np.where(n + self.alpha > 0, n + self.alpha, 1)))
+        scores -= size * np.log(texts + 2 * self.alpha)
+        if self.alpha == 0:
+            scores[over_vocabulary(lambda n: (n == 0).astype(float)) > 0] = -np.inf
+            scores = np.where(texts == 0, size * np.log(0.5), scores)
+        given = column.present & (size > 0)
+        scores[:, ~given] = 0
+        any_known = np.bincount(column.rows[known], minlength=len(column)) > 0
+        return Evidence(scores, given, column.present & ~any_known)
+
+    def probabilities(self, values: list[str], classes: list[str]) -> Floats:
+        counts, texts = self.counts.block(values, classes), self._text_counts(classes)
+        return smoothed(counts[:, :-1], texts[:, None], self.alpha, 2, 2)
+
+    def _text_counts(self, classes: list[str]) -> Floats:
+        return np.array([self._texts[label] for label in classes], float)
+
+    def _absent(
+        self,
+        term: Term,
+        column: Bags,
+        timeline: Timeline,
+        size: Floats | float,
+        position: int,
+        counts: Floats,
+        texts: Floats,
+    ) -> Floats:
+        """For each row, the sum of `term(N - n)` over the whole vocabulary, in one class."""
+        histogram = self._histograms.get(timeline.classes[position], Counter())
+        mine = (timeline.labels == position) & column.present
+        step = np.cumsum(mine) - mine  # how many of the class's texts precede each row
+        items = mine[column.rows]
+        moved, when = counts[items], step[column.rows[items]]
+
+        # Each item moves one token from level n to level n + 1. Level zero is left out of the
+        # histogram: it is the rest of the vocabulary, which other classes' texts enlarge.
+        levels = np.unique(np.concatenate([[0], list(histogram), moved, moved + 1]))
+        held = np.zeros(len(levels))
+        held[np.searchsorted(levels, list(histogram))] = list(histogram.values())
+        source = np.searchsorted(levels, moved)
+        sums, tokens = [], []
+        for start in range(0, step[-1] + 1, _STRIDE):
+            steps = np.arange(start, min(start + _STRIDE, step[-1] + 1))
+            now = slice(*np.searchsorted(when, [start, start + len(steps)]))
+            moves = np.zeros((len(steps) + 1, len(levels)))
+            moves[0] = held
+            np.add.at(moves, (when[now] - start + 1, source[now]), -1)
+            np.add.at(moves, (when[now] - start + 1, source[now] + 1), 1)
+            states = moves.cumsum(axis=0)
+            held, states = states[-1], states[:-1, 1:]
+            sums.append((states * term(texts[0] + steps[:, None] - levels[1:])).sum(axis=1))
+            tokens.append(states.sum(axis=1))
+        never_in_class = size - np.concatenate(tokens)[step]
+        absent: Floats = np.concatenate(sums)[step] + never_in_class * term(texts)
+        return absent
+
+
+def _add(counter: Counter[K], key: K, change: int) -> None:
+    counter[key] += change
+    if not counter[key]:
+        del counter[key]

@@ -1,0 +1,74 @@
+"""A feature that takes one of an open set of values."""
+
+import math
+from typing import Any, TypeVar
+
+import numpy as np
+
+from tallybayes.columns import Coded, Floats, Ints
+from tallybayes.features.base import Counted, Evidence, smoothed
+from tallybayes.spec import Spec
+from tallybayes.tally import Tally
+from tallybayes.timeline import Timeline
+
+C = TypeVar("C")
+
+
+class Discrete(Counted[C]):
+    """`P(v|c) = (n(v,c) + α) / (n(f,c) + α·V)`, over whatever `categories` makes of a column."""
+
+    fixed_size: int | None = None  # V, where it does not grow
+
+    def configure(self, spec: Spec) -> None:
+        super().configure(spec)
+        self._width = len(spec.enabled) if spec.smoothing == "feature_count" else None
+
+    def categories(self, column: Any) -> Coded[str]:
+        categories: Coded[str] = column
+        return categories
+
+    def category(self, value: Any) -> str:
+        return str(value)
+
+    def tally(self, column: C, timeline: Timeline, into: Tally) -> None:
+        self._count(self.categories(column), timeline.labels, None, timeline.classes, into)
+
+    def tally_one(self, value: Any, label: str, into: Tally) -> None:
+        into.counts[self.name, self.category(value), label] = 1
+
+    def score(self, column: C, timeline: Timeline) -> Evidence:
+        items = self.categories(column)
+        stored = self.counts.block(items.values, timeline.classes)
+        counts = timeline.running_by_value(stored, items)
+        totals = timeline.running(self.counts.totals(timeline.classes), items.present)
+        given = counts.any(axis=0)
+        unseen = items.present & ~given
+        scores = np.log(self._smoothed(counts, totals, timeline, np.flatnonzero(unseen)))
+        scores[:, ~given] = 0
+        return Evidence(scores, given, unseen)
+
+    def score_one(self, value: Any, classes: list[str]) -> tuple[list[float] | None, bool]:
+        counts, category = self.counts, self.category(value)
+        if category not in counts.value_totals:
+            return None, True
+        size = self.fixed_size or len(counts.value_totals)
+        extra = self.alpha * (self._width or size)
+        scores = []
+        for label in classes:
+            total = counts.class_totals.get(label, 0) + extra
+            share = (counts.get(category, label) + self.alpha) / total if total else 1 / size
+            scores.append(math.log(share) if share else -math.inf)
+        return scores, False
+
+    def probabilities(self, values: list[str], classes: list[str]) -> Floats:
+        size = self.fixed_size or len(self.counts.value_totals)
+        counts, totals = self.counts.block(values, classes), self.counts.totals(classes)
+        return smoothed(counts[:, :-1], totals[:, None], self.alpha, self._width or size, size)
+
+    def _smoothed(self, counts: Floats, totals: Floats, timeline: Timeline, unseen: Ints) -> Floats:
+        size = self.fixed_size or timeline.vocabulary(len(self.counts.value_totals), unseen)
+        return smoothed(counts, totals, self.alpha, self._width or size, size)
+
+
+class Categorical(Discrete[Coded[str]]):
+    """Its values are the categories themselves."""

@@ -1,0 +1,95 @@
+"""The service's arithmetic in process, under River's method names."""
+
+from collections.abc import Sequence
+from os import PathLike
+from typing import Any, Self
+
+import numpy as np
+
+from tallybayes.admission import Admission
+from tallybayes.build import fit_spec, new_classifier
+from tallybayes.errors import InputError
+from tallybayes.export import Export
+from tallybayes.frames import Features, Table, as_column, as_frame, as_row, with_label
+from tallybayes.prediction import Prediction, Predictions
+from tallybayes.schema import Frame, Parsed, Schema
+from tallybayes.spec import LABEL_ALIAS, Spec
+
+
+class Model:
+    """An online naive Bayes classifier. A row is a mapping, or a tuple in spec order.
+
+    Bins without edges are fitted on `sample`. A bad row raises `InputError`, and then nothing
+    is learned. Ids are the service's business: here every row counts.
+    """
+
+    def __init__(self, spec: Spec, sample: Table | None = None) -> None:
+        self._events = Schema(spec.but(id_field=None), labelled=True)
+        self._requests = Schema(spec, labelled=False)
+        batch = None if sample is None else _checked(self._events.parse(_rows(sample))).batch
+        self._classifier = new_classifier(fit_spec(spec, batch))
+
+    @classmethod
+    def load(cls, path: str | PathLike[str]) -> Self:
+        """Open a file written by `tallybayes export` or by `save`."""
+        classifier = Export.read(path).classifier
+        model = cls(classifier.spec)
+        model._classifier = classifier
+        return model
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write a file that `load` and `tallybayes import` read."""
+        Export(self._classifier).write(path)
+
+    @property
+    def spec(self) -> Spec:
+        return self._classifier.spec
+
+    def learn_one(self, x: Features, y: object) -> None:
+        row = self._events.parse_one(with_label(x, y))
+        self._classifier.learn_one(row, Admission(self._classifier).check(row))
+
+    def learn_many(self, X: Table, y: Any = None) -> None:  # noqa: N803
+        """Learn rows, columns or a DataFrame. Without `y` they hold their own labels."""
+        rows = _rows(X)
+        if y is not None and isinstance(rows, Frame):
+            rows = Frame({**rows.columns, LABEL_ALIAS: as_column("y", y)})
+        elif y is not None:
+            rows = [with_label(x, label) for x, label in zip(rows, y, strict=True)]  # type: ignore[arg-type]
+        parsed = self._events.parse(rows)
+        Admission(self._classifier).screen(parsed)
+        self._classifier.learn(_checked(parsed).batch)
+
+    def predict_one(self, x: Features) -> str | None:
+        """The answer, or None before anything is learned."""
+        return self._answer(x).label
+
+    def predict_proba_one(self, x: Features) -> dict[str, float]:
+        return self._answer(x).probabilities
+
+    def predict_many(self, X: Table) -> list[str | None]:  # noqa: N803
+        return self._answer_many(X).labels
+
+    def predict_proba_many(self, X: Table) -> list[dict[str, float]]:  # noqa: N803
+        return [prediction.probabilities for prediction in self._answer_many(X)]
+
+    def _answer(self, x: Features) -> Prediction:
+        return self._classifier.predict_one(self._requests.parse_one(as_row(x)))[0]
+
+    def _answer_many(self, table: Table) -> Predictions:
+        batch = _checked(self._requests.parse(_rows(table))).batch
+        return Predictions([self._classifier.predict(batch)[0]])
+
+
+def _rows(table: Table) -> Sequence[Any] | Frame:
+    frame = as_frame(table)
+    if frame is not None:
+        return frame
+    return table.tolist() if isinstance(table, np.ndarray) else list(table)
+
+
+def _checked(parsed: Parsed) -> Parsed:
+    if parsed.rejected:
+        row, error = min(parsed.rejected.items())
+        raise InputError(f"row {row}: {error}", error.kind)
+    return parsed

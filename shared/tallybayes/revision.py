@@ -1,0 +1,69 @@
+"""Comparing a new spec with the stored one, and what may change without a recount."""
+
+from collections.abc import Iterable, Iterator
+
+from tallybayes.errors import SpecError
+from tallybayes.spec import BinnedSpec, Spec
+
+# These decide what is counted, or under which name.
+_FIXED = ("label", "case_sensitive", "missing", "id_field", "adaptive", "pairs")
+_FIXED_IN_FEATURE = ("kind", "model", "ngrams", "edges")
+
+
+def inherit(given: Spec, stored: Spec) -> Spec:
+    """Fill in what was fitted or recorded for the stored spec and is absent from the given one."""
+    features = dict(given.features)
+    for name, feature in features.items():
+        old = stored.features.get(name)
+        if (
+            isinstance(feature, BinnedSpec)
+            and isinstance(old, BinnedSpec)
+            and (feature.edges, feature.strategy, feature.bins) == (None, old.strategy, old.bins)
+        ):
+            features[name] = feature.model_copy(update={"edges": old.edges})
+    lengths = {*given.earlier_lengths, *stored.earlier_lengths, len(stored.features)}
+    return given.model_copy(
+        update={
+            "features": features,
+            "pairs": stored.pairs if given.pairs is None and given.adaptive else given.pairs,
+            "earlier_lengths": tuple(sorted(n for n in lengths if n < len(features))),
+        }
+    )
+
+
+def differences(old: Spec, new: Spec) -> list[str]:
+    """One phrase for each setting that differs."""
+    found = list(_changed(old, new, set(Spec.model_fields) - {"features", "earlier_lengths"}))
+    for name in {**old.features, **new.features}:
+        before, after = old.features.get(name), new.features.get(name)
+        if before is None or after is None:
+            found.append(f"features.{name} is {'added' if after else 'removed'}")
+        else:
+            keys = type(after).model_fields if before.kind == after.kind else ["kind"]
+            found += _changed(before, after, keys, f"features.{name}.")
+    shared = old.features.keys() & new.features.keys()
+    if [n for n in old.features if n in shared] != [n for n in new.features if n in shared]:
+        found.append("the features are in another order")
+    return found
+
+
+def check_update(old: Spec, new: Spec, classes: Iterable[str]) -> None:
+    """Refuse a change that would make the stored counters wrong."""
+    if list(new.features)[: len(old.features)] != list(old.features):
+        raise SpecError(
+            "features can only be appended; to drop one, keep its place and set enabled = false"
+        )
+    found = list(_changed(old, new, _FIXED))
+    for name, before in old.features.items():
+        found += _changed(before, new.features[name], _FIXED_IN_FEATURE, f"features.{name}.")
+    if found:
+        raise SpecError(f"this needs a recount, so create a new model: {'; '.join(found)}")
+    if isinstance(new.prior, dict) and (lacking := set(classes) - {*map(new.fold, new.prior)}):
+        raise SpecError(f"the prior table lacks the learned class {min(lacking)!r}")
+
+
+def _changed(old: object, new: object, keys: Iterable[str], prefix: str = "") -> Iterator[str]:
+    for key in sorted(keys):
+        before, after = getattr(old, key, None), getattr(new, key, None)
+        if before != after:
+            yield f"{prefix}{key}: {before!r} -> {after!r}"

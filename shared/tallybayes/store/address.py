@@ -1,0 +1,131 @@
+"""Reading a Redis URL, and finding the server behind it: alone, under Sentinel or in a cluster."""
+
+import re
+from typing import Any
+from urllib.parse import unquote, urlsplit
+
+import redis
+from redis.backoff import NoBackoff
+from redis.connection import AbstractConnection, Connection, parse_url
+from redis.crc import key_slot
+from redis.retry import Retry
+
+from tallybayes.errors import SetupError, Unavailable
+
+Node = tuple[str, int]
+
+_SCHEME = re.compile(r"(rediss?)(?:\+(sentinel|cluster))?|unix")
+_MALFORMED = (
+    "the Redis URL is malformed: {}. The form is redis://[user:password@]host[:port][/db], "
+    "with special characters in the password percent-encoded"
+)
+
+
+class Address:
+    """Neither this nor its errors ever show the URL, which may hold a password."""
+
+    def __init__(self, url: str) -> None:
+        self.topology = self._service = ""
+        self._seeds: list[Node] = []
+        try:
+            self._options = self._read(url)
+            self._class = self._options.pop("connection_class", Connection)
+            self._sentinel_login = {
+                name: self._options.pop(f"sentinel_{name}", None)
+                for name in ("username", "password")
+            }
+            self.connection(self._seeds[0])
+        except (TypeError, redis.RedisError):
+            raise SetupError(_MALFORMED.format("an option after the ? is unknown")) from None
+        except ValueError:
+            raise SetupError(_MALFORMED.format("a port or an option cannot be read")) from None
+
+    def __str__(self) -> str:
+        return self._name
+
+    def connection(self, node: Node, **changes: Any) -> AbstractConnection:
+        """An unopened connection. It never retries: a lost reply may belong to a write that ran."""
+        where = {} if "path" in self._options else {"host": node[0], "port": node[1]}
+        fixed = {"protocol": 2, "decode_responses": False, "retry": Retry(NoBackoff(), 0)}
+        options = {"socket_timeout": 5.0, "driver_info": None, **self._options, **fixed}
+        connection: AbstractConnection = self._class(**options | where | changes)
+        return connection
+
+    def locate(self, key: str) -> Node:
+        """The primary that holds that key."""
+        if self.topology == "sentinel":
+            command = ("SENTINEL", "GET-MASTER-ADDR-BY-NAME", self._service)
+            host, port = self._ask(command, db=0, **self._sentinel_login)
+            return host.decode(), int(port)
+        if self.topology == "cluster":
+            slot = key_slot(key.encode())
+            for first, last, node in self._slots():
+                if first <= slot <= last:
+                    return node
+            raise Unavailable(f"no node of the cluster at {self} serves slot {slot}")
+        return self._seeds[0]
+
+    def primaries(self) -> list[Node]:
+        if self.topology == "cluster":
+            return sorted({node for _, _, node in self._slots()})
+        return [self.locate("")]
+
+    def check(self, error: Exception) -> None:
+        """Raise if that connection error is one that no wait will cure."""
+        if isinstance(error, redis.AuthenticationError):
+            raise SetupError(f"Redis at {self} refused the user name or password") from None
+        if "CERTIFICATE_VERIFY_FAILED" in str(error):
+            raise SetupError(f"the TLS certificate of {self} is not trusted: {error}") from None
+        if isinstance(error, redis.ResponseError):
+            raise SetupError(f"Redis at {self} refused the connection: {error}") from None
+
+    def _read(self, url: str) -> dict[str, Any]:
+        parts = urlsplit(url.strip())
+        scheme = _SCHEME.fullmatch(parts.scheme)
+        if not scheme:
+            raise SetupError(_MALFORMED.format("it must start redis://, rediss:// or unix://"))
+        if parts.scheme == "unix":
+            self._seeds, self._name = [(parts.path, 0)], parts.path
+            return dict(parse_url(url))
+        self.topology, database = scheme[2] or "", parts.path.strip("/")
+        if self.topology == "sentinel":
+            service, _, database = database.partition("/")
+            self._service = unquote(service)
+            if not service:
+                raise SetupError(_MALFORMED.format("a Sentinel URL needs /NAME of the primary"))
+        if parts.fragment or "@" in parts.path or not re.fullmatch(r"[0-9]*", database):
+            raise SetupError(_MALFORMED.format("what follows the host is no database number"))
+        login, at, hosts = parts.netloc.rpartition("@")
+        for host in map(urlsplit, ["//" + host for host in hosts.split(",")]):
+            if not host.hostname or (self._seeds and not self.topology):
+                raise SetupError(_MALFORMED.format("it must name one host"))
+            self._seeds.append((host.hostname, host.port or (26379 if self._service else 6379)))
+        self._name = ",".join(f"{host}:{port}" for host, port in self._seeds)
+        return dict(parse_url(f"{scheme[1]}://{login}{at}host/{database}?{parts.query}"))
+
+    def _slots(self) -> list[tuple[int, int, Node]]:
+        slots = []
+        for first, last, *holders in self._ask(("CLUSTER", "SLOTS")):
+            nodes = [(host.decode() if host else self._seeds[0][0], p) for host, p, *_ in holders]
+            slots.append((first, last, nodes[0]))
+            self._seeds = list(dict.fromkeys(self._seeds + nodes))
+        return slots
+
+    def _ask(self, command: tuple[str, ...], **options: Any) -> Any:
+        """The first answer that any known node gives. That node is asked first next time."""
+        cause: object = f"it knows no {self._service or 'slots'}"
+        for node in self._seeds:
+            connection = self.connection(
+                node, socket_timeout=1, socket_connect_timeout=1, **options
+            )
+            try:
+                connection.send_command(*command)
+                if answer := connection.read_response():
+                    self._seeds = list(dict.fromkeys([node, *self._seeds]))
+                    return answer
+            except redis.RedisError as error:
+                self.check(error)
+                cause = error
+            finally:
+                connection.disconnect()
+        raise Unavailable(f"cannot find the primary through the {self.topology} at {self}: {cause}")

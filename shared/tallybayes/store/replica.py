@@ -1,0 +1,104 @@
+"""A model in memory that follows the store.
+
+The change log holds cells' new values, so replaying an entry is harmless, and each entry names
+the one before it. Whenever that chain breaks, or the head is a token that the replica has not met
+(Redis has gone back in time, or the model was replaced), the hashes are read afresh.
+"""
+
+import json
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from pydantic_core import from_json
+
+from tallybayes import cells
+from tallybayes.build import new_classifier
+from tallybayes.classifier import Classifier
+from tallybayes.spec import Spec
+from tallybayes.store.catalog import read_meta
+from tallybayes.store.keys import Store
+from tallybayes.store.script import Command
+from tallybayes.tally import Tally
+from tallybayes.wire.messages import Entry
+
+_PAGE = 5000
+
+
+class Replica:
+    classifier: Classifier
+    revision: str
+    position: str
+
+    def __init__(self, store: Store, on_progress: Callable[[], None] = lambda: None) -> None:
+        self._store = store
+        self._on_progress = on_progress
+        self.head = ""  # empty until a load has finished
+        self.loads = 0
+
+    def news(self) -> list[Command]:
+        """Commands that fetch every change so far, for `follow`. The head must be read first."""
+        return [
+            ("HGET", self._store.key("meta"), "head"),
+            ("XREAD", "STREAMS", self._store.key("changes"), self.position),
+        ]
+
+    def follow(self, head: bytes | None, log: Any) -> None:
+        if not self.advance(head, log[0][1] if log else ()):
+            self.load()
+
+    def refresh(self) -> None:
+        if self.head:
+            self.follow(*self._store.link.pipeline(self.news()))
+        else:
+            self.load()
+
+    def load(self) -> None:
+        """Read the hashes a page at a time, so that Redis is never held for long."""
+        self.head = ""
+        try:
+            while not self._try_load():
+                pass
+        except BaseException:
+            self.head = ""
+            raise
+        self.loads += 1
+
+    def advance(
+        self, head: bytes | None, entries: Sequence[Entry], page: Tally | None = None
+    ) -> bool:
+        """Apply a page of a scan, then the log. False, with nothing changed, if they don't chain."""
+        chain = [self.head, *(fields[3].decode() for _, fields in entries)]
+        if head is None or head.decode() not in chain:
+            return False
+        if any(
+            fields[1].decode() != token for (_, fields), token in zip(entries, chain, strict=False)
+        ):
+            return False
+        # Specs go first: the page may hold cells of a feature that one of them adds.
+        for _, (*_, token, kind, body) in entries:
+            if kind == b"spec":
+                self.classifier.configure(Spec.of(json.loads(body)))
+                self.revision = token.decode()
+        if page is not None:
+            self.classifier.set(page)
+        for position, (*_, kind, body) in entries:
+            if kind == b"cells":
+                self.classifier.set(cells.decode(from_json(body, cache_strings=False)))
+            self.position = position.decode()
+        self.head = chain[-1]
+        return True
+
+    def _try_load(self) -> bool:
+        spec, self.revision, self.head, self.position = read_meta(self._store)
+        self.classifier = new_classifier(spec)
+        for name in cells.HASHES:
+            cursor = None
+            while cursor != b"0":
+                self._on_progress()
+                scan = ("HSCAN", self._store.key(name), cursor or 0, "COUNT", _PAGE)
+                (cursor, flat), head, log = self._store.link.pipeline([scan, *self.news()])
+                texts = map(bytes.decode, flat)
+                page = cells.decode({name: dict(zip(texts, texts, strict=True))})
+                if not self.advance(head, log[0][1] if log else (), page):
+                    return False
+        return True

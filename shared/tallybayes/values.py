@@ -1,0 +1,95 @@
+"""What one raw value means: when it is missing, when two are the same, when it is refused."""
+
+import math
+import re
+import reprlib
+import unicodedata
+
+import numpy as np
+
+from tallybayes import limits
+from tallybayes.errors import InputError
+
+_WHOLE_FLOAT = re.compile(r"(0|-?[1-9][0-9]*)\.0+")
+_NOT_A_NUMBER = frozenset({"", "na", "n/a", "?"})
+
+
+def fold(text: str, case_sensitive: bool = False) -> str:
+    """The form in which names, categories and labels are compared."""
+    text = text.strip()
+    if text.isascii():
+        return text if case_sensitive else text.lower()
+    text = unicodedata.normalize("NFC", text)
+    return text if case_sensitive else unicodedata.normalize("NFC", text.casefold())
+
+
+def quote(raw: object) -> str:
+    """A short, printable form of anything, for messages."""
+    if isinstance(raw, bytes):
+        raw = raw[:200].decode(errors="replace")
+    if isinstance(raw, str):
+        return repr(raw if len(raw) <= 60 else raw[:57] + "...")
+    return reprlib.repr(raw)
+
+
+def to_text(raw: object, limit: int = limits.VALUE_CHARS) -> str:
+    """A scalar as text, untrimmed. Null and NaN are empty."""
+    if not isinstance(raw, str | bytes):
+        return _spell(raw, limit)
+    try:
+        text = raw.decode() if isinstance(raw, bytes) else raw
+        if not text.isascii():
+            text.encode()  # lone surrogates stand for bytes that were not UTF-8
+    except UnicodeError:
+        raise InputError("the value is not UTF-8") from None
+    if len(text) > limit:
+        raise InputError(f"{len(text):,} characters is over the limit of {limit:,}", "limit")
+    return text
+
+
+def to_name(raw: object) -> str:
+    """A category or a label as it is shown. `1`, `1.0` and `"1.0"` all give `"1"`."""
+    text = fold(to_text(raw), case_sensitive=True)
+    whole = text.endswith("0") and _WHOLE_FLOAT.fullmatch(text)
+    return whole[1] if whole else text
+
+
+def to_number(raw: object) -> float:
+    """A scalar as a float. Missing is NaN."""
+    if type(raw) is float or type(raw) is int:
+        return float(_bounded(raw))
+    text = to_text(raw).strip()
+    if "_" not in text:  # float() reads 1_000, which no other language writes
+        try:
+            number = float(text)
+        except ValueError:
+            if text.lower() in _NOT_A_NUMBER:
+                return math.nan
+        else:
+            return _bounded(number)
+    raise InputError(f"{quote(text)} is not a number")
+
+
+def _spell(raw: object, limit: int) -> str:
+    match raw:
+        case None:
+            return ""
+        case bool():
+            return "true" if raw else "false"
+        case int():
+            return str(int(_bounded(raw)))
+        case float():
+            if math.isnan(_bounded(raw)):
+                return ""
+            return str(int(raw)) if raw.is_integer() else repr(float(raw))
+        case np.bool_() | np.integer() | np.floating():
+            return to_text(raw.item(), limit)
+    found = {dict: "an object", list: "an array"}.get(type(raw), f"a {type(raw).__name__}")
+    raise InputError(f"{found} stands where a single value belongs")
+
+
+def _bounded(number: float) -> float:
+    if abs(number) > limits.MAGNITUDE:
+        size = "infinite" if abs(number) == math.inf else f"over {limits.MAGNITUDE:g} in magnitude"
+        raise InputError(f"the number is {size}")
+    return number

@@ -1,0 +1,1 @@
+"""Stream entries and replies as bytes: see docs/wire.md."""

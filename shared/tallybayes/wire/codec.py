@@ -1,0 +1,81 @@
+"""JSON and msgpack. Bytes that are not UTF-8 survive decoding, so that only their row is lost."""
+
+import datetime
+import json
+from collections.abc import Iterable, Mapping
+from decimal import Decimal
+from typing import Any
+from uuid import UUID
+
+import msgpack
+import numpy as np
+from pydantic_core import from_json
+
+from tallybayes.errors import InputError
+
+_SMALL = 4096  # bytes; a false length in a payload this short cannot claim much memory
+
+
+def pack(value: object) -> bytes:
+    try:
+        packed: bytes = msgpack.packb(value, default=_plain, unicode_errors="surrogatepass")
+    except ValueError as error:
+        raise InputError(f"the row cannot be sent: {error}", "malformed") from None
+    return packed
+
+
+def pack_each(values: Iterable[object]) -> list[bytes]:
+    """Pack many clean values, sharing one packer."""
+    return list(map(msgpack.Packer().pack, values))
+
+
+def unpack(data: bytes) -> Any:
+    """Decode what a stranger sent."""
+    try:
+        if len(data) > _SMALL:
+            walker = msgpack.Unpacker(max_buffer_size=len(data))
+            walker.feed(data)
+            walker.skip()  # proves every length true before anything is allocated
+        return msgpack.unpackb(data, unicode_errors="surrogateescape", strict_map_key=False)
+    except msgpack.StackError:
+        raise _too_deep() from None
+    except (ValueError, TypeError, OverflowError, msgpack.UnpackException) as error:
+        cause = str(error) or type(error).__name__
+        raise InputError(f"the payload is not valid msgpack: {cause}", "malformed") from None
+
+
+def unpack_own(data: bytes) -> Any:
+    """Decode what `pack` wrote, with arrays as tuples."""
+    return msgpack.unpackb(data, use_list=False)
+
+
+def parse_json(data: bytes) -> Any:
+    try:
+        return from_json(data)
+    except ValueError:
+        pass  # perhaps only one row's text is at fault, which the slower parser lets through
+    try:
+        return json.loads(data.decode("utf-8-sig", "surrogateescape"))
+    except RecursionError:
+        raise _too_deep() from None
+    except ValueError as error:
+        raise InputError(f"the payload is not valid JSON: {error}", "malformed") from None
+
+
+def _too_deep() -> InputError:
+    return InputError("the payload is nested too deeply: keep under 500 levels", "limit")
+
+
+def _plain(value: object) -> object:
+    match value:
+        case np.generic() | np.ndarray():
+            return value.tolist()
+        case Mapping():
+            return dict(value)
+        case _ if type(value).__name__ in ("NAType", "NaTType"):
+            return None
+        case datetime.date() | datetime.time():
+            return value.isoformat()
+        case Decimal() | UUID() | int():  # an int comes here if it is over 64 bits
+            return str(value)
+    raise ValueError(f"a {type(value).__name__} is no value that a row can hold")

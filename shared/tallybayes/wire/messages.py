@@ -1,0 +1,177 @@
+"""A stream entry's fields, read as rows and the protocol's own flags."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any, Literal
+
+from tallybayes import limits
+from tallybayes.errors import InputError
+from tallybayes.schema import Frame, Parsed, Schema
+from tallybayes.spec import Spec, TextSpec
+from tallybayes.values import quote
+from tallybayes.wire import codec
+from tallybayes.wire.packed import unpack_column
+
+Entry = Sequence[Any]  # as Redis sends it: the id, then the fields and values in one flat list
+Shape = Literal["row", "array", "packed"]
+
+_TOKEN = re.compile(rb"[A-Za-z0-9_.:=+@-]{1,128}")
+_FLAGS = {b"1": True, b"true": True, b"0": False, b"false": False}
+_PROTOCOL = frozenset({b"_reply", b"_explain", b"_op", b"_json", b"_msgpack"})
+
+
+@dataclass(slots=True)
+class Message:
+    """One entry. If it cannot be used at all, `error` says why and it has no rows."""
+
+    id: bytes
+    fields: list[bytes]
+    rows: Sequence[Any] | Frame = ()
+    size: int = 0  # in bytes
+    shape: Shape = "row"
+    msgpack: bool = False
+    token: bytes = b""
+    explain: bool = False
+    forget: bool = False
+    strays: int = 0  # fields beside a payload
+    error: InputError | None = None
+
+    @property
+    def sent_ms(self) -> int:
+        return int(self.id.partition(b"-")[0])
+
+    def fail(self, error: InputError) -> None:
+        self.rows, self.shape, self.error = (), "row", InputError(str(error), error.kind)
+
+
+class Decoder:
+    """Reads entries for one spec. It never raises: a fault becomes the message's `error`."""
+
+    def __init__(self, spec: Spec) -> None:
+        self._spec = spec
+        self._payload_field = spec.fold(spec.payload_field or "")
+        self._texts = {at for at, f in enumerate(spec.features.values()) if isinstance(f, TextSpec)}
+        self._max_rows = min(limits.ENTRY_ROWS, limits.ENTRY_VALUES // len(spec.features))
+
+    def decode(self, entry: Entry) -> Message:
+        message = Message(entry[0], entry[1] or [])
+        try:
+            fields = message.fields
+            if len(fields) == 2 and fields[0] in (b"_msgpack", b"_json"):
+                message.msgpack, message.size = fields[0] == b"_msgpack", len(fields[1])
+                self._read_payload(message, fields[1])
+            else:
+                self._read_fields(message)
+        except InputError as error:
+            message.fail(error)
+        return message
+
+    def _read_fields(self, message: Message) -> None:
+        if not message.fields:
+            raise InputError("the entry was deleted from the stream before it was read", "lost")
+        flat = iter(message.fields)
+        row = dict(zip(flat, flat, strict=True))
+        repeats = len(message.fields) > 2 * len(row)
+        message.size = sum(map(len, message.fields))
+        payloads = [] if _PROTOCOL.isdisjoint(row) else self._read_protocol(message, row)
+        if self._payload_field:
+            named = [
+                k for k in row if self._spec.fold(k.decode(errors="replace")) == self._payload_field
+            ]
+            payloads += map(row.pop, named)
+        if repeats:
+            _refuse_conflicts(message.fields)
+        if len(payloads) > 1:
+            raise InputError("the entry has more than one payload", "malformed")
+        if payloads:
+            message.strays = len(row)
+            self._read_payload(message, payloads[0])
+        else:
+            _check_size(message)
+            message.rows = [row]
+
+    def _read_protocol(self, message: Message, row: dict[bytes, bytes]) -> list[bytes]:
+        """Take the protocol's fields out of the row, and return the payloads among them."""
+        message.msgpack = b"_msgpack" in row
+        if (token := row.pop(b"_reply", None)) is not None:
+            if not _TOKEN.fullmatch(token):
+                raise InputError(
+                    f"_reply: {quote(token)} is not 1 to 128 letters, digits or _.:=+@-",
+                    "malformed",
+                )
+            message.token = token
+        if (explain := row.pop(b"_explain", None)) is not None:
+            if explain.lower() not in _FLAGS:
+                raise InputError(f"_explain: {quote(explain)} is neither 1 nor 0", "malformed")
+            message.explain = _FLAGS[explain.lower()]
+        if (op := row.pop(b"_op", None)) is not None:
+            if op.lower() not in (b"learn", b"forget"):
+                raise InputError(f"_op: {quote(op)} is neither learn nor forget", "malformed")
+            message.forget = op.lower() == b"forget"
+            if message.forget and not self._spec.id_field:
+                raise InputError("_op: forget needs a model with an id_field", "malformed")
+        return [row.pop(name) for name in (b"_json", b"_msgpack") if name in row]
+
+    def _read_payload(self, message: Message, data: bytes) -> None:
+        if message.size > limits.ENTRY_BYTES:
+            _check_size(message)
+        payload = codec.unpack(data) if message.msgpack else codec.parse_json(data)
+        if type(payload) is dict and "_columns" not in payload:
+            message.rows = [payload]
+            return
+        if type(payload) is dict:
+            self._read_frame(message, payload["_columns"])
+        elif type(payload) is not list:
+            raise InputError("the payload must be an object or an array", "malformed")
+        elif self._is_tuple(payload):
+            message.rows = [payload]
+        else:
+            message.rows, message.shape = payload, "array"
+        if len(message.rows) > self._max_rows:
+            raise InputError(
+                f"{len(message.rows):,} rows in one entry is over the limit of {self._max_rows:,}",
+                "limit",
+            )
+
+    def _read_frame(self, message: Message, columns: object) -> None:
+        if not isinstance(columns, dict):
+            raise InputError("_columns must map names to arrays", "malformed")
+        message.rows = Frame({name: unpack_column(name, c) for name, c in columns.items()})
+        packed = message.msgpack and any(isinstance(c, dict) for c in columns.values())
+        message.shape = "packed" if packed else "array"
+
+    def _is_tuple(self, items: list[Any]) -> bool:
+        """Tell one tuple from an array of rows, though either may hold a bad item."""
+        nested = [at for at, item in enumerate(items) if type(item) in (dict, list)]
+        if len(nested) == len(items):
+            return False
+        tokens = [at for at in nested if at in self._texts and type(items[at]) is list]
+        return 2 * (len(nested) - len(tokens)) < len(items)
+
+
+def parse_messages(messages: Sequence[Message], schema: Schema) -> Parsed:
+    """Every row of those messages, in order, as one batch."""
+    parts = []
+    for framed, run in groupby(messages, lambda message: type(message.rows) is Frame):
+        if framed:
+            parts += [schema.parse(message.rows) for message in run]
+        else:
+            parts.append(schema.parse([row for message in run for row in message.rows]))  # type: ignore[union-attr]
+    return Parsed.concat(parts)
+
+
+def _check_size(message: Message) -> None:
+    if message.size > limits.ENTRY_BYTES:
+        raise InputError(
+            f"an entry of {message.size:,} bytes is over the limit of {limits.ENTRY_BYTES:,}",
+            "limit",
+        )
+
+
+def _refuse_conflicts(fields: list[bytes]) -> None:
+    seen: dict[bytes, bytes] = {}
+    for name, value in zip(fields[::2], fields[1::2], strict=True):
+        if seen.setdefault(name, value) != value:
+            raise InputError(f"{quote(name)} is given twice, with different values", "malformed")

@@ -1,0 +1,35 @@
+"""Answers as the bytes of a reply, in the form that the request used."""
+
+from typing import Any
+
+from pydantic_core import to_json
+
+from tallybayes.prediction import Answers, Prediction
+from tallybayes.wire import codec
+from tallybayes.wire.messages import Message
+from tallybayes.wire.packed import pack_answers, unpack_answers
+
+
+def encode_reply(request: Message, answer: Prediction | Answers) -> bytes:
+    reply: Any
+    if isinstance(answer, Prediction):
+        reply = answer.to_dict()
+    elif request.shape == "row":
+        reply = answer[0].to_dict()
+    elif request.shape == "packed":
+        reply = pack_answers(answer)
+    else:
+        reply = [answer[row].to_dict() for row in range(len(answer))]
+    return codec.pack(reply) if request.msgpack else to_json(reply)
+
+
+def decode_reply(data: bytes) -> Prediction | list[Prediction] | Answers:
+    reply = codec.unpack(data)
+    if isinstance(reply, list):
+        return list(map(_prediction, reply))
+    return unpack_answers(reply) if "_columns" in reply else _prediction(reply)
+
+
+def _prediction(reply: dict[str, Any]) -> Prediction:
+    """Fields that a newer predictor has added are passed over."""
+    return Prediction(**{name: reply[name] for name in Prediction.__slots__ if name in reply})
