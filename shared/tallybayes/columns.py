@@ -58,7 +58,7 @@ class Coded(Generic[T]):
 
     @cached_property
     def present(self) -> Mask:
-        return self.codes != MISSING
+        return self.codes > MISSING
 
     def spread(self, per_value: Any, missing: Any) -> NDArray[Any]:
         """Turn one figure for each value into one for each row."""

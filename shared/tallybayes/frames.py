@@ -1,4 +1,4 @@
-"""Whatever a Python caller has (rows, tuples, a dict of columns, a DataFrame) as rows or a frame."""
+"""What a Python caller has (rows, tuples, a dict of columns, a DataFrame) as rows or a frame."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any

@@ -162,10 +162,7 @@ class Ledger:
             return schema.restore([r.features for r in records], [r.label for r in records])
 
         rows, records, notes = zip(*self._new, strict=True) if self._new else ((), (), ())
-        if self._restored:
-            new = restore(records)
-        else:
-            new = batch.take(np.array(rows, np.intp))
+        new = restore(records) if self._restored else batch.take(np.array(rows, np.intp))
         lesson = self.classifier.test_then_tally(new, notes=notes)
         if self._old:
             revisions = Revisions(restore(self._old), restore(self._corrected), self._places)

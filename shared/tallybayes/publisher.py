@@ -66,7 +66,7 @@ class Bulk:
         self._own: deque[tuple[Position, int]] = deque()  # entries not known to be committed
         self._room = 0  # rows that may go before the backlog is looked at again
         self._last: Position | None = None
-        self.sent = 0
+        self.sent = self.in_flight = 0  # rows
         with suppress(NoSuchModel):
             self._spec = read_meta(self._store).spec
 
@@ -91,6 +91,7 @@ class Bulk:
         return min(rows, limits.ENTRY_VALUES // len(spec.features), self._publisher.max_backlog)
 
     def _send(self, payload: Payload) -> None:
+        self.in_flight = payload.rows
         try:
             self._last = self._publisher.send("_msgpack", payload.data)
         except Unavailable as error:
@@ -100,7 +101,7 @@ class Bulk:
             raise
         self._own.append((self._last, payload.rows))
         self._room -= payload.rows
-        self.sent += payload.rows
+        self.sent, self.in_flight = self.sent + payload.rows, 0
 
     def _arrived(self, payload: Payload) -> bool:
         """After a lost reply, look for the entry. Not finding it proves nothing: it may be late."""

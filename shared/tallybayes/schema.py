@@ -51,6 +51,14 @@ class Parsed(NamedTuple):
         return cls(Batch.concat([part.batch for part in parts]), rejected)
 
 
+@dataclass(frozen=True)
+class Spoiled:
+    """Stands in for a row that is already known to be unusable."""
+
+    row: object
+    error: InputError
+
+
 class CleanRow(NamedTuple):
     values: Values
     label: str | None
@@ -65,7 +73,7 @@ class Schema:
         self.spec = spec
         self.labelled = labelled
         self.features = {name: feature_field(name, f, spec) for name, f in spec.features.items()}
-        self._enabled = {name: self.features[name] for name in spec.enabled}
+        self.enabled = {name: self.features[name] for name in spec.enabled}
         self._label = LabelField(spec.label, spec)
         self._id = IdField(spec.id_field or "", spec)
 
@@ -98,7 +106,7 @@ class Schema:
         def read(field: Field[Any, Any]) -> Any:
             return field.column(columns.get(field.name, nothing), rejected)
 
-        features = {name: read(field) for name, field in self._enabled.items()}
+        features = {name: read(field) for name, field in self.enabled.items()}
         return Parsed(Batch(features, read(self._label), read(self._id), unknown), rejected)
 
     def parse_one(self, row: object) -> CleanRow:
@@ -106,7 +114,7 @@ class Schema:
         known, unknown = self._sort_fields(self._as_row(row))
         values = {
             name: value
-            for name, field in self._enabled.items()
+            for name, field in self.enabled.items()
             if (value := field.value(known.get(name))) is not None
         }
         label = self._label.value(known.get(self._label.name)) if self.labelled else None
@@ -129,6 +137,10 @@ class Schema:
             for name in self.features
         ]
         return list(zip(*columns, strict=True))
+
+    def flatten_one(self, values: Values) -> tuple[Any, ...]:
+        flat = map(values.get, self.features)
+        return tuple([tuple(sorted(value)) if type(value) is list else value for value in flat])
 
     def _from_frame(
         self, frame: Frame, rejected: Rejections
@@ -202,6 +214,8 @@ class Schema:
             return dict(zip(self._tuples[len(row)], row, strict=True))
         if isinstance(row, Mapping):
             return dict(row)
+        if isinstance(row, Spoiled):
+            raise row.error
         raise InputError("a row must be an object or an array of values", "malformed")
 
     def _sort_fields(self, row: Row) -> tuple[Row, list[str]]:

@@ -11,6 +11,7 @@ from tallybayes import limits
 from tallybayes.errors import InputError
 
 _WHOLE_FLOAT = re.compile(r"(0|-?[1-9][0-9]*)\.0+")
+_CONTAINERS: dict[type, str] = {dict: "an object", list: "an array"}
 _NOT_A_NUMBER = frozenset({"", "na", "n/a", "?"})
 
 
@@ -84,7 +85,7 @@ def _spell(raw: object, limit: int) -> str:
             return str(int(raw)) if raw.is_integer() else repr(float(raw))
         case np.bool_() | np.integer() | np.floating():
             return to_text(raw.item(), limit)
-    found = {dict: "an object", list: "an array"}.get(type(raw), f"a {type(raw).__name__}")
+    found = _CONTAINERS.get(type(raw), f"a {type(raw).__name__}")
     raise InputError(f"{found} stands where a single value belongs")
 
 

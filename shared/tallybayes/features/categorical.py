@@ -41,7 +41,7 @@ class Discrete(Counted[C]):
         stored = self.counts.block(items.values, timeline.classes)
         counts = timeline.running_by_value(stored, items)
         totals = timeline.running(self.counts.totals(timeline.classes), items.present)
-        given = counts.any(axis=0)
+        given = np.asarray(counts.any(axis=0))
         unseen = items.present & ~given
         scores = np.log(self._smoothed(counts, totals, timeline, np.flatnonzero(unseen)))
         scores[:, ~given] = 0

@@ -54,7 +54,8 @@ class Commit:
     @property
     def cells(self) -> int:
         """The measure of how long it holds Redis."""
-        return len(self.lesson.added) + len(self.lesson.removed) + len(self.learned)
+        lesson = self.lesson
+        return len(lesson.added) + len(lesson.removed) + len(self.learned) + len(self.letters)
 
 
 def in_stream_order(spec: Spec) -> bool:

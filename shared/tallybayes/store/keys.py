@@ -21,12 +21,7 @@ ALL = (*STREAMS, *STATE, "meta", "changes", "workers", "tries")
 
 class Store:
     def __init__(self, url: str, model: str, prefix: str = PREFIX) -> None:
-        if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}", model):
-            raise SetupError(
-                f"{quote(model)} is no model name: use 1 to 64 letters, digits, dots, dashes "
-                "or underscores, starting with a letter or a digit"
-            )
-        self.model = model
+        self.model = check_model(model)
         self._stem = f"{check_prefix(prefix)}:{{{model}}}:"
         self.link = Link(Address(url), self._stem)
 
@@ -44,6 +39,15 @@ class Store:
             f"there is no model {self.model} on {self.link.address}; "
             f"make it with `tallybayes create {self.model} --spec FILE`"
         )
+
+
+def check_model(model: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}", model):
+        raise SetupError(
+            f"{quote(model)} is no model name: use 1 to 64 letters, digits, dots, dashes "
+            "or underscores, starting with a letter or a digit"
+        )
+    return model
 
 
 def check_prefix(prefix: str) -> str:

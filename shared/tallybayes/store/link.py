@@ -97,7 +97,7 @@ class Link:
         replies: list[Any] = []
         try:
             node, connection = self._borrow()
-            packed = b"".join([pack_command(self._with_source(c)) for c in commands])
+            packed = b"".join([pack_command(self._with_source(c)) for c in commands])  # type: ignore[arg-type]
             sent = True
             connection.send_packed_command([packed], check_health=False)
             for _ in commands:

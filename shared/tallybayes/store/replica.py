@@ -66,7 +66,7 @@ class Replica:
     def advance(
         self, head: bytes | None, entries: Sequence[Entry], page: Tally | None = None
     ) -> bool:
-        """Apply a page of a scan, then the log. False, with nothing changed, if they don't chain."""
+        """Apply a page of a scan, then the log. False, and no change, if they don't chain."""
         chain = [self.head, *(fields[3].decode() for _, fields in entries)]
         if head is None or head.decode() not in chain:
             return False

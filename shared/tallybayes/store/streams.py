@@ -1,6 +1,5 @@
 """The `events` and `requests` streams: how far their groups have come, and a consumer's part."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -18,6 +17,7 @@ _DEAD_AFTER_MS = 600_000
 _BACKLOG = Script("backlog")
 _UPKEEP = Script("upkeep")
 _LEAVE = Script("leave")
+_TRY = Script("try")
 
 
 def position(entry_id: bytes) -> Position:
@@ -63,7 +63,7 @@ class Member:
         return self.store.key(self.stream), GROUPS[self.stream]
 
     def read_new(self, count: int, block_ms: int) -> Command:
-        return self._read(count, "BLOCK", block_ms, after=">")
+        return self._read(count, *(("BLOCK", block_ms) if block_ms else ()), after=">")
 
     def read_own(self, count: int) -> Command:
         """Read again what this consumer holds unacknowledged."""
@@ -90,7 +90,8 @@ class Member:
 
     def note_try(self, entry: bytes) -> int:
         """Count an attempt at one entry, in a place that outlives this process."""
-        tries: int = self.store.link.call("HINCRBY", self.store.key("tries"), self._tag(entry), 1)
+        keys = self.store.keys(self.stream, "tries")
+        tries: int = self.store.link.run(_TRY(keys, tag=self._tag(entry)))
         return tries
 
     def clear_tries(self, entry: bytes) -> None:
@@ -105,29 +106,11 @@ class Member:
 
     def _read(self, count: int, *block: str | int, after: str) -> Command:
         key, group = self._group
-        return (
-            "XREADGROUP",
-            "GROUP",
-            group,
-            self.name,
-            "COUNT",
-            count,
-            *block,
-            "STREAMS",
-            key,
-            after,
-        )
+        reader = ("XREADGROUP", "GROUP", group, self.name)
+        return (*reader, "COUNT", count, *block, "STREAMS", key, after)
 
     def _chores(self, reclaim_ms: int, claim: int, **options: object) -> tuple[int, int]:
-        keys: Sequence[str] = (
-            self.stream,
-            "meta",
-            "workers",
-            "id_times",
-            "learned",
-            "served",
-            "stats",
-        )
+        keys = (self.stream, "meta", "workers", "id_times", "learned", "served", "stats")
         reply = self.store.link.run(
             _UPKEEP(
                 self.store.keys(*keys),

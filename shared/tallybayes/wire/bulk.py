@@ -30,7 +30,7 @@ def payloads(table: Table, max_rows: int) -> Iterator[Payload]:
     if (frame := as_frame(table)) is not None:
         yield from _from_frame(frame, max_rows)
         return
-    rows = iter(table)
+    rows: Iterator[Any] = iter(table)
     while chunk := list(islice(rows, max_rows)):
         if len(chunk) >= _WORTH_PACKING and {*map(type, chunk)} == {dict} and _alike(chunk):
             columns = {name: as_column(name, [row[name] for row in chunk]) for name in chunk[0]}

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tallybayes.errors import InputError
+from tallybayes.schema import Spoiled
 from tallybayes.wire.messages import Entry, Message
 
 MAX_ORIGINAL = 65_536  # characters
@@ -25,25 +26,26 @@ class Letter:
     id: str = ""  # in the `dead` stream
 
     @classmethod
-    def of(cls, message: Message, error: InputError, row: int | None = None) -> "Letter":
-        if row is None:
-            original: object = [
-                field[: MAX_ORIGINAL + 1] for field in message.fields[:MAX_ORIGINAL]
-            ]
-        else:
-            original = message.rows[row]
-        budget = _Budget()
-        text = json.dumps(budget.copy(original, 0))
-        cut = budget.spent or len(text) > MAX_ORIGINAL
+    def of(
+        cls, message: Message, error: InputError, row: int | None = None, room: int = MAX_ORIGINAL
+    ) -> "Letter":
+        room = min(room, MAX_ORIGINAL)
+        original = message.fields if row is None else message.rows[row]
+        budget = _Budget(room)
+        text = json.dumps(budget.copy(original.row if type(original) is Spoiled else original, 0))
+        cut = budget.spent or len(text) > room
         op = "forget" if message.forget else ""
-        return cls(message.id.decode(), str(error), error.kind, text[:MAX_ORIGINAL], row, op, cut)
+        return cls(message.id.decode(), str(error), error.kind, text[:room], row, op, cut)
 
     @classmethod
     def read(cls, entry: Entry) -> "Letter":
         texts = [field.decode(errors="replace") for field in entry[1]]
         fields = dict(zip(texts[::2], texts[1::2], strict=True))
         return cls(
-            *(fields.get(name, "") for name in ("entry", "reason", "kind", "original")),
+            entry=fields.get("entry", ""),
+            reason=fields.get("reason", ""),
+            kind=fields.get("kind", ""),
+            original=fields.get("original", ""),
             row=int(fields["row"]) if "row" in fields else None,
             op=fields.get("op", ""),
             cut="cut" in fields,
@@ -70,17 +72,17 @@ class Letter:
 class _Budget:
     """Copies a value into what JSON can hold, giving up once it is too large or too deep."""
 
-    def __init__(self) -> None:
-        self._left = MAX_ORIGINAL
+    def __init__(self, room: int) -> None:
+        self._room = self._left = room
         self.spent = False
 
     def copy(self, value: Any, depth: int) -> Any:
         self._left -= 1 + (len(value) if isinstance(value, str | bytes) else 0)
         self.spent |= self._left < 0 or depth > _DEPTH
         if isinstance(value, bytes):
-            return value[:MAX_ORIGINAL].decode(errors="surrogateescape")
+            return value[: self._room].decode(errors="surrogateescape")
         if isinstance(value, str):
-            return value[:MAX_ORIGINAL]
+            return value[: self._room]
         if isinstance(value, dict):
             return {
                 str(self.copy(key, depth)): self.copy(item, depth + 1)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any, Literal
@@ -67,6 +68,12 @@ class Decoder:
         except InputError as error:
             message.fail(error)
         return message
+
+    def address(self, message: Message) -> None:
+        """Read where the reply goes, and leave the payload untouched."""
+        flat = iter(message.fields)
+        with suppress(InputError):
+            self._read_protocol(message, dict(zip(flat, flat, strict=True)))
 
     def _read_fields(self, message: Message) -> None:
         if not message.fields:
@@ -159,7 +166,7 @@ def parse_messages(messages: Sequence[Message], schema: Schema) -> Parsed:
             parts += [schema.parse(message.rows) for message in run]
         else:
             parts.append(schema.parse([row for message in run for row in message.rows]))  # type: ignore[union-attr]
-    return Parsed.concat(parts)
+    return Parsed.concat(parts or [schema.parse([])])
 
 
 def _check_size(message: Message) -> None:

@@ -10,7 +10,11 @@ from tallybayes.fields import RawColumn
 from tallybayes.prediction import Answers
 from tallybayes.values import quote
 
-_CODES = {"u8": np.dtype("u1"), "u16": np.dtype("<u2"), "u32": np.dtype("<u4")}
+_CODES: dict[str, np.dtype[Any]] = {
+    "u8": np.dtype("u1"),
+    "u16": np.dtype("<u2"),
+    "u32": np.dtype("<u4"),
+}
 _FLOATS = np.dtype("<f8")
 
 
@@ -26,7 +30,7 @@ def pack_column(column: RawColumn) -> object:
     return column
 
 
-def unpack_column(name: object, column: object) -> RawColumn:
+def unpack_column(name: object, column: Any) -> RawColumn:
     match column:
         case list():
             return column

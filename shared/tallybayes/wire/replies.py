@@ -10,16 +10,14 @@ from tallybayes.wire.messages import Message
 from tallybayes.wire.packed import pack_answers, unpack_answers
 
 
-def encode_reply(request: Message, answer: Prediction | Answers) -> bytes:
+def encode_reply(request: Message, answer: Prediction | list[Prediction] | Answers) -> bytes:
     reply: Any
     if isinstance(answer, Prediction):
         reply = answer.to_dict()
-    elif request.shape == "row":
-        reply = answer[0].to_dict()
-    elif request.shape == "packed":
+    elif isinstance(answer, Answers):
         reply = pack_answers(answer)
     else:
-        reply = [answer[row].to_dict() for row in range(len(answer))]
+        reply = [prediction.to_dict() for prediction in answer]
     return codec.pack(reply) if request.msgpack else to_json(reply)
 
 

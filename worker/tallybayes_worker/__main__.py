@@ -1,0 +1,3 @@
+from tallybayes_worker.cli import main
+
+main()

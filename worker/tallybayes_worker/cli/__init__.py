@@ -1,0 +1,112 @@
+"""The `tallybayes` command. A command's module is imported only to run it, so help is quick."""
+
+import os
+import sys
+from importlib import import_module
+from typing import Annotated, NoReturn
+
+import typer
+
+from tallybayes_worker.cli.terminal import printable
+
+# Under each heading: the command, its module, and what it does.
+COMMANDS = {
+    "Try it": [
+        ("demo", "demo", "Run the whole system on a throw-away server, with a live view."),
+        ("evaluate", "evaluate", "See how well a file can be learned. Needs no Redis."),
+        ("feed", "demo", "Send generated tickets, requests and drift to the sample model."),
+    ],
+    "Run it": [
+        ("create", "models", "Store a model's spec, given or inferred from a file."),
+        ("serve", "workers", "Run a trainer and a predictor; with no URL, a local Redis too."),
+        ("trainer", "workers", "Learn from the events stream."),
+        ("predictor", "workers", "Answer the requests stream."),
+    ],
+    "Use it": [
+        ("publish", "events", "Send a file's rows as events."),
+        ("predict", "predict", "Ask about one row, or about a file's rows."),
+        ("label", "events", "Give or correct the label of an id."),
+        ("forget", "events", "Take out and erase the row of an id."),
+        ("status", "reports", "Show counts, accuracy and backlog."),
+        ("inspect", "reports", "Show what the model has learned."),
+    ],
+    "Keep it": [
+        ("update", "models", "Change a live model's spec, where no recount is needed."),
+        ("dead", "events", "List rejected rows with their reasons, or send them again."),
+        ("export", "models", "Copy a model to a file."),
+        ("import", "models", "Create or replace a model from an export."),
+        ("models", "models", "List the models on the server."),
+        ("delete", "models", "Remove a model and its streams."),
+    ],
+}
+
+
+def main() -> None:
+    # Small matrices gain nothing from BLAS threads, and their idle spinning starves Redis.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    arguments = sys.argv[1:] or ["--help"]
+    try:
+        code = _app(arguments)(arguments, prog_name="tallybayes", standalone_mode=False)
+        sys.stdout.flush()
+    except typer.Abort:
+        code = 130
+    except typer.TyperException as error:
+        _fail(getattr(error, "format_message", error.__str__)(), 2)
+    except BrokenPipeError:
+        os._exit(1)
+    except Exception as error:
+        from tallybayes.errors import TallybayesError
+
+        if isinstance(error, TallybayesError):
+            _fail(str(error), 1)
+        if isinstance(error, OSError) and error.strerror:
+            _fail(": ".join(map(str, filter(None, [error.filename, error.strerror]))), 1)
+        raise
+    sys.exit(code)
+
+
+def _app(arguments: list[str]) -> typer.Typer:
+    app = typer.Typer(
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    app.callback()(_globals)
+    for heading, commands in COMMANDS.items():
+        for name, module, summary in commands:
+            run = _not_asked_for
+            if name in arguments:
+                run = getattr(import_module(f"{__name__}.{module}"), name.replace("import", "load"))
+            details = f"{summary}\n\n{run.__doc__ or ''}".replace("\n    ", "\n")
+            app.command(name, help=details, short_help=summary, rich_help_panel=heading)(run)
+    return app
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print("tallybayes", version("tallybayes"))
+        raise typer.Exit
+
+
+def _globals(
+    redis: Annotated[
+        str | None, typer.Option(metavar="URL", help="The server; or set TALLYBAYES_REDIS_URL.")
+    ] = None,
+    _: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    """Online naive Bayes as a service on Redis Streams."""
+    if redis is not None:
+        os.environ["TALLYBAYES_REDIS_URL"] = redis or " "  # an empty URL is an error, not no URL
+
+
+def _not_asked_for() -> None:
+    pass
+
+
+def _fail(message: str, code: int) -> NoReturn:
+    print(f"error: {printable(message)}", file=sys.stderr)
+    sys.exit(code)

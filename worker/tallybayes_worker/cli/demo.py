@@ -1,0 +1,168 @@
+"""The commands that make something to watch."""
+
+import math
+import shlex
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+from functools import partial
+from typing import Annotated
+
+from rich.console import Group
+from rich.live import Live
+from typer import Argument, BadParameter, Option
+
+from tallybayes_worker import crew, logs, server
+from tallybayes_worker.cli import options as o
+from tallybayes_worker.cli.drawing import console, probability_bars, show, sparkline, table, text
+from tallybayes_worker.cli.sources import SpecSource, check_columns
+from tallybayes_worker.cli.terminal import emit, note, number, percent, say
+from tallybayes_worker.demo.feed import Feed
+from tallybayes_worker.demo.show import Act, Lane, generated, lanes
+from tallybayes_worker.demo.tickets import SPEC
+from tallybayes_worker.evaluation.trial import sample_of
+from tallybayes_worker.settings import Settings
+from tallybayes_worker.tables.reader import Rejects, Table, chunks, open_table
+
+_HISTORY = 30  # points
+
+
+def demo(
+    file: Annotated[
+        str | None, Argument(metavar="[FILE]", help="Your own table, with --label or --spec.")
+    ] = None,
+    label: o.Label = None,
+    spec: o.SpecFile = None,
+    ignore: o.Ignore = None,
+    adaptive: o.Adaptive = False,
+    seconds: Annotated[float, Option(min=0, metavar="N", help="How long, at most.")] = 14,
+    encoding: o.Encoding = None,
+    delimiter: o.Delimiter = None,
+    columns: o.Columns = None,
+    decimal: o.Decimal = None,
+    as_json: o.Json = False,
+) -> None:
+    """With no file it streams generated support tickets to a plain and an adaptive model."""
+    if not file and (label or spec):
+        raise BadParameter("--label and --spec need a FILE")
+    tell, rejects = note if as_json else say, Rejects()
+    with ExitStack() as stack:
+        if file:
+            origin = SpecSource.of(spec, label, ignore, adaptive)
+            layout = o.layout(encoding, delimiter, columns, decimal)
+            rows = stack.enter_context(open_table(file, layout, origin.wanted, note, passes=True))
+            specs, sample = {"demo": origin.spec(rows)}, partial(sample_of, rows)
+            check_columns(rows, next(chunks(rows), []), specs["demo"], labelled=True)
+        else:
+            plain = SPEC.but(window=300)
+            specs, sample = {"plain": plain, "adaptive": plain.but(adaptive=True)}, None
+        url, kind = stack.enter_context(server.throwaway())
+        tell(f"Streaming {file or 'generated support tickets'} through a throw-away {kind}.")
+        if kind == "fakeredis":
+            tell(f"No Redis is installed, so this is a slow stand-in; {server.HOW_TO_INSTALL}.")
+        watched = stack.enter_context(lanes(url, specs, sample))
+        acts = _from_file(rows, rejects) if file else generated(seconds)
+        with suppress(KeyboardInterrupt):
+            _play(acts, watched, seconds, quiet=as_json)
+    note(*rejects.summary())
+    if as_json:
+        emit([lane.status.to_dict() | {"events_per_second": lane.best_rate} for lane in watched])
+    else:
+        say("", *map(_summary, watched), "", *_next_steps(file, specs.popitem()[1].label))
+
+
+def feed(
+    model: o.ModelName,
+    rate: Annotated[int, Option(min=1, max=20_000, metavar="N", help="Tickets a second.")] = 100,
+    seconds: Annotated[float | None, Option(min=0, metavar="N", help="Stop after this.")] = None,
+    drift_every: Annotated[
+        float, Option(min=1, metavar="SECONDS", help="How often the teams swap work.")
+    ] = 180,
+    redis: o.Redis = None,
+) -> None:
+    """It refuses any model but that of deploy/model.toml."""
+    logs.configure(Settings.load().log_format)
+    with o.open_client(redis, model) as client:
+        traffic = Feed(o.open_store(redis, model), client, rate)
+        traffic.run(crew.stop_on_signals(), math.inf if seconds is None else seconds, drift_every)
+
+
+def _from_file(rows: Table, rejects: Rejects) -> Iterator[Act]:
+    for chunk in chunks(rows):
+        rejects.add((record.line, record.error) for record in chunk if record.error)
+        if usable := [record.row for record in chunk if not record.error]:
+            yield Act("learning at full speed", usable)
+
+
+def _play(acts: Iterator[Act], watched: list[Lane], seconds: float, quiet: bool) -> None:
+    screen, started, printed, caption = console(), time.monotonic(), -math.inf, ""
+    animated = screen.is_terminal and not quiet
+    with ExitStack() as stack:
+        live = stack.enter_context(Live(console=screen)) if animated else None
+        for act in acts:
+            for lane in watched:
+                lane.learn(act.rows)
+            elapsed = time.monotonic() - started
+            if live:
+                live.update(Group("", text(act.caption, "bold"), _board(watched), _sample(watched)))
+            elif not quiet and (elapsed > printed + 1 or act.caption != caption):
+                say(*([act.caption] if act.caption != caption else []))
+                say(*(f"{elapsed:5.1f} s  {_line(lane)}" for lane in watched))
+                printed, caption = elapsed, act.caption
+            if elapsed > seconds:
+                break
+    if not animated and not quiet:
+        show(_sample(watched))
+
+
+def _figures(lane: Lane) -> list[str]:
+    quality = lane.status.rolling
+    shares = map(percent, (quality.accuracy, quality.majority_accuracy))
+    return [lane.store.model, number(lane.status.events), number(round(lane.rate)), *shares]
+
+
+def _line(lane: Lane) -> str:
+    form = "{:<8} {:>8} events {:>8} events/s  rolling accuracy {:>6}  majority baseline {:>6}"
+    return form.format(*_figures(lane))
+
+
+def _board(watched: list[Lane]) -> Group:
+    header = ["model", "events", "events/s", "accuracy", "majority", "rolling accuracy"]
+    return Group(table(header, [[*_figures(x), sparkline(x.history[-_HISTORY:])] for x in watched]))
+
+
+def _sample(watched: list[Lane]) -> Group:
+    lane = watched[-1]
+    if not lane.sample:
+        return Group()
+    row, answer = lane.sample
+    asked = text(
+        f"request: {', '.join(f'{k}={v}' for k, v in row.items() if k not in answer.ignored)}"
+    )
+    asked.truncate(min(console().width, 160), overflow="ellipsis")
+    truth = text(
+        f"answer: {answer.label or answer.status}; label: {row.get(lane.status.spec.label)}"
+    )
+    return Group("", asked, truth, probability_bars(answer.probabilities, 4))
+
+
+def _summary(lane: Lane) -> str:
+    status = lane.status
+    rejected = f", {status.stats['rejected']:,} rejected" if status.stats["rejected"] else ""
+    return (
+        f"{status.model}: {status.events:,} events{rejected}, {status.stats['correct']:,} right "
+        f"before they were learned, at up to {lane.best_rate:,.0f} a second; rolling accuracy "
+        f"{percent(status.rolling.accuracy)} (majority {percent(status.rolling.majority_accuracy)})"
+    )
+
+
+def _next_steps(file: str | None, label: str) -> list[str]:
+    file, label = map(shlex.quote, (file, label) if file else ("data.csv", "COLUMN"))
+    return [
+        "Next, with your own data:",
+        f"  tallybayes evaluate {file} --label {label}",
+        "  tallybayes serve mine",
+        f"  tallybayes create mine --from {file} --label {label}",
+        f"  tallybayes publish mine {file} --wait",
+        "  tallybayes predict mine NAME=VALUE --explain",
+    ]

@@ -1,0 +1,171 @@
+"""Commands that send events, and the one that shows those rejected."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from itertools import chain
+from typing import Annotated
+
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+from typer import Argument, Option
+
+from tallybayes.build import new_classifier
+from tallybayes.errors import InputError, NoSuchModel, PublishError, TallybayesError, Timeout
+from tallybayes.publisher import Bulk, Publisher
+from tallybayes.schema import Schema
+from tallybayes.spec import Spec
+from tallybayes.store import dead as dead_letters
+from tallybayes.store.catalog import read_meta
+from tallybayes.store.keys import Store
+from tallybayes_worker.cli import options as o
+from tallybayes_worker.cli.drawing import console
+from tallybayes_worker.cli.sources import check_columns
+from tallybayes_worker.cli.terminal import emit, note, say
+from tallybayes_worker.tables.reader import Rejects, Table, chunks, open_table
+from tallybayes_worker.tables.records import Record, Wanted
+
+Id = Annotated[str, Argument(metavar="ID", help="The value of the spec's id_field.")]
+
+_PATIENCE_S = 30.0  # with no progress
+
+
+def publish(
+    model: o.ModelName,
+    file: o.File,
+    wait: o.Wait = False,
+    skip: Annotated[
+        int, Option(min=0, metavar="N", help="Go on after the N rows that an earlier run sent.")
+    ] = 0,
+    encoding: o.Encoding = None,
+    delimiter: o.Delimiter = None,
+    columns: o.Columns = None,
+    decimal: o.Decimal = None,
+    redis: o.Redis = None,
+    as_json: o.Json = False,
+) -> None:
+    """Rows with a bad value are listed here, and kept as dead letters."""
+    store, layout = o.open_store(redis, model), o.layout(encoding, delimiter, columns, decimal)
+    spec, publisher, rejects = _spec_if_any(store), Publisher(store), Rejects()
+    bulk = Bulk(publisher)
+    with (
+        _saying_how_far(bulk, skip),
+        open_table(file, layout, Wanted.of(spec) if spec else Wanted(), note) as table,
+        _progress() as progress,
+    ):
+        bar = progress.add_task("sending", total=table.size)
+        for chunk in _screened(table, spec, rejects, skip):
+            bulk.send([record.row for record in chunk])
+            progress.update(bar, completed=table.position, description=f"{bulk.sent:,} rows sent")
+    note(*rejects.summary())
+    if wait:
+        try:
+            publisher.wait(_PATIENCE_S, while_moving=True)
+        except TallybayesError as error:
+            raise Timeout(
+                f"all {bulk.sent:,} rows were sent, so do not send them again: {error}"
+            ) from None
+    if as_json:
+        emit({"model": model, "sent": bulk.sent, "rejected": rejects.count})
+    else:
+        say(f"sent {bulk.sent:,} rows to {model}" + (", and all are committed" if wait else ""))
+
+
+def label(
+    model: o.ModelName,
+    id: Id,
+    label: Annotated[str, Argument(metavar="LABEL", help="The true class.")],
+    wait: o.Wait = False,
+    redis: o.Redis = None,
+) -> None:
+    with o.open_client(redis, model) as client:
+        client.label(id, label)
+        if wait:
+            client.wait()
+
+
+def forget(model: o.ModelName, id: Id, wait: o.Wait = False, redis: o.Redis = None) -> None:
+    with o.open_client(redis, model) as client:
+        client.forget(id)
+        if wait:
+            client.wait()
+
+
+def dead(
+    model: o.ModelName,
+    replay: Annotated[bool, Option("--replay", help="Move them back to the events.")] = False,
+    redis: o.Redis = None,
+    as_json: o.Json = False,
+) -> None:
+    store = o.open_store(redis, model)
+    read_meta(store)
+    if replay:
+        moved, kept = dead_letters.replay(store)
+        if as_json:
+            emit({"model": model, "replayed": moved, "kept": kept})
+        else:
+            say(f"sent {moved:,} again" + (f"; {kept:,} stay, as they were cut" if kept else ""))
+        return
+    letters = list(dead_letters.letters(store))
+    if as_json:
+        emit(list(map(asdict, letters)))
+        return
+    for letter in letters:
+        row = "" if letter.row is None else f" row {letter.row}"
+        more = "..." if letter.cut or len(letter.original) > 200 else ""
+        say(f"{letter.entry}{row}: {letter.reason}", f"    {letter.original[:200]}{more}")
+    note(f"dead letters: {len(letters):,}")
+
+
+def _spec_if_any(store: Store) -> Spec | None:
+    try:
+        return read_meta(store).spec
+    except NoSuchModel:
+        note(f"there is no model {store.model} yet: the rows go unchecked, and wait for it")
+        return None
+
+
+def _screened(
+    table: Table, spec: Spec | None, rejects: Rejects, skip: int
+) -> Iterator[list[Record]]:
+    """The records that are rows. Bad ones are counted here, where their lines are known."""
+    parts = chunks(table)
+    first = next(parts, [])
+    if spec:
+        check_columns(table, first, spec, labelled=True)
+        schema, judge = Schema(spec, labelled=True), new_classifier(spec)
+    for chunk in chain([first], parts):
+        if skip:
+            ends = [at + 1 for at, record in enumerate(chunk) if not record.error][:skip]
+            chunk, skip = chunk[max(ends, default=0) :], skip - len(ends)
+        if spec:
+            rejects.screen(chunk, schema, judge)
+        else:
+            rejects.add((record.line, record.error) for record in chunk if record.error)
+        yield [record for record in chunk if not record.error]
+
+
+@contextmanager
+def _saying_how_far(bulk: Bulk, skip: int) -> Iterator[None]:
+    try:
+        yield
+    except PublishError as error:
+        raise _cut_short(str(error.__cause__), skip + error.sent, error.in_doubt) from None
+    except KeyboardInterrupt:
+        raise _cut_short("interrupted", skip + bulk.sent, bulk.in_flight) from None
+    except (InputError, OSError) as error:
+        if not bulk.sent:
+            raise
+        raise _cut_short(str(error), skip + bulk.sent, 0) from None
+
+
+def _cut_short(cause: str, sent: int, in_doubt: int) -> TallybayesError:
+    advice = f"go on with --skip {sent}"
+    if in_doubt:
+        advice += f", or with --skip {sent + in_doubt} if `status` shows that they did"
+    return TallybayesError(f"{PublishError(cause, sent, in_doubt)}; {advice}")
+
+
+def _progress() -> Progress:
+    errors = console(stderr=True)
+    columns = TextColumn("{task.description}"), BarColumn(), TaskProgressColumn()
+    return Progress(*columns, console=errors, transient=True, disable=not errors.is_terminal)

@@ -1,0 +1,159 @@
+"""Commands that deal with a model as a whole."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, BadParameter, Option
+
+from tallybayes.errors import NoSuchModel
+from tallybayes.export import Export
+from tallybayes.spec import Spec
+from tallybayes.store import catalog, transfer
+from tallybayes.store.keys import Store
+from tallybayes.store.status import Status
+from tallybayes_worker.cli import options as o
+from tallybayes_worker.cli.drawing import show, table
+from tallybayes_worker.cli.sources import SpecSource, check_columns
+from tallybayes_worker.cli.terminal import emit, note, number, percent, say
+from tallybayes_worker.evaluation.trial import sample_of
+from tallybayes_worker.settings import Settings
+from tallybayes_worker.tables.reader import chunks, open_table
+from tallybayes_worker.tables.records import Layout
+
+From = Annotated[
+    str | None,
+    Option("--from", metavar="FILE", help="A table to infer the spec from, or to fit its bins on."),
+]
+ExportFile = Annotated[Path, Argument(metavar="FILE", help="JSON; gzipped if it ends in .gz.")]
+
+
+def create(
+    model: o.ModelName,
+    spec: o.SpecFile = None,
+    source: From = None,
+    label: o.Label = None,
+    ignore: o.Ignore = None,
+    adaptive: o.Adaptive = False,
+    encoding: o.Encoding = None,
+    delimiter: o.Delimiter = None,
+    columns: o.Columns = None,
+    decimal: o.Decimal = None,
+    redis: o.Redis = None,
+    as_json: o.Json = False,
+) -> None:
+    """It prints the stored spec, as TOML to keep or edit. It learns nothing: `publish` does."""
+    if not spec and not source:
+        raise BadParameter("pass --spec FILE, or --from FILE with --label COLUMN")
+    origin, store = SpecSource.of(spec, label, ignore, adaptive), o.open_store(redis, model)
+    with _sampled(origin, source, o.layout(encoding, delimiter, columns, decimal)) as wanted:
+        stored, is_new = catalog.create(store, *wanted)
+    note(f"created the model {model}" if is_new else f"the model {model} exists, with this spec")
+    if as_json:
+        emit({"model": model, "created": is_new, "spec": stored.model_dump(mode="json")})
+    else:
+        say(*stored.to_toml().splitlines())
+
+
+def update(
+    model: o.ModelName,
+    spec: Annotated[Path, Option("--spec", metavar="FILE", help="The whole new spec, in TOML.")],
+    source: From = None,
+    encoding: o.Encoding = None,
+    delimiter: o.Delimiter = None,
+    columns: o.Columns = None,
+    decimal: o.Decimal = None,
+    redis: o.Redis = None,
+    as_json: o.Json = False,
+) -> None:
+    """Running workers take it up between two batches."""
+    origin, store = SpecSource.of(spec, None, None, False), o.open_store(redis, model)
+    with _sampled(origin, source, o.layout(encoding, delimiter, columns, decimal)) as wanted:
+        changes = catalog.update(store, *wanted)
+    if as_json:
+        emit({"model": model, "changes": changes})
+    else:
+        say(*changes or ["nothing differs"])
+
+
+def export(
+    model: o.ModelName, file: ExportFile, redis: o.Redis = None, as_json: o.Json = False
+) -> None:
+    """The copy is of one instant, even while training goes on."""
+    copy = transfer.copy_out(o.open_store(redis, model))
+    copy.write(file)
+    _report_copy(model, file, copy, "exported", as_json)
+
+
+def load(
+    model: o.ModelName,
+    file: ExportFile,
+    replace: Annotated[bool, Option("--replace", help="Overwrite the model if it exists.")] = False,
+    redis: o.Redis = None,
+    as_json: o.Json = False,
+) -> None:
+    """Its streams are left as they are."""
+    store, copy = o.open_store(redis, model), Export.read(file)
+    transfer.copy_in(store, copy, replace)
+    _report_copy(model, file, copy, "imported", as_json)
+
+
+def models(redis: o.Redis = None, as_json: o.Json = False) -> None:
+    settings, found = Settings.load(redis_url=redis), []
+    url = o.server_url(settings)
+    for name in catalog.list_models(url, settings.prefix):
+        with suppress(NoSuchModel):
+            found.append(Status.read(Store(url, name, settings.prefix)).to_dict())
+    if as_json:
+        emit(found)
+    elif not found:
+        say("there are no models yet")
+    else:
+        counts = ["events", "trainers", "predictors", "dead"]
+        rows = [
+            [s["model"], *(number(s[key]) for key in counts), percent(s["rolling_accuracy"])]
+            for s in found
+        ]
+        show(table(["model", *counts, "accuracy"], rows))
+
+
+def delete(
+    model: o.ModelName,
+    yes: Annotated[bool, Option("--yes", "-y", help="On a terminal, do not ask first.")] = False,
+    redis: o.Redis = None,
+    as_json: o.Json = False,
+) -> None:
+    store = o.open_store(redis, model)
+    if not yes and sys.stdin.isatty() and sys.stdout.isatty():
+        typer.confirm(f"Delete {model} and all that it has learned?", abort=True, err=True)
+    catalog.delete(store)
+    if as_json:
+        emit({"model": model, "deleted": True})
+    else:
+        say(f"deleted the model {model}")
+
+
+@contextmanager
+def _sampled(
+    origin: SpecSource, file: str | None, layout: Layout
+) -> Iterator[tuple[Spec, catalog.Sampler | None]]:
+    if not file:
+        assert origin.given
+        yield origin.given, None
+        return
+    with open_table(file, layout, origin.wanted, note, passes=True) as rows:
+        spec = origin.spec(rows)
+        check_columns(rows, next(chunks(rows), []), spec, labelled=False)
+        yield spec, partial(sample_of, rows)
+
+
+def _report_copy(model: str, file: Path, copy: Export, done: str, as_json: bool) -> None:
+    events = copy.classifier.events
+    if as_json:
+        emit({"model": model, "file": str(file), "events": events, "ids": len(copy.ids)})
+    else:
+        say(f"{done} {model}, with {events:,} events: {file}")

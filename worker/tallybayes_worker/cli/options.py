@@ -1,0 +1,84 @@
+"""The arguments that commands share, and what they lead to."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from typer import Argument, BadParameter, Option
+
+from tallybayes.client import Client
+from tallybayes.errors import SetupError
+from tallybayes.store.keys import Store
+from tallybayes_worker.server import find_local
+from tallybayes_worker.settings import Settings
+from tallybayes_worker.tables.records import Layout
+
+ModelName = Annotated[str, Argument(metavar="MODEL", help="The model's name.")]
+File = Annotated[
+    str, Argument(metavar="FILE", help="CSV, TSV, JSON Lines, Parquet or xlsx; - for stdin.")
+]
+Redis = Annotated[
+    str | None, Option("--redis", metavar="URL", help="The server; or set TALLYBAYES_REDIS_URL.")
+]
+Json = Annotated[bool, Option("--json", help="Print only JSON.")]
+SpecFile = Annotated[Path | None, Option("--spec", metavar="FILE", help="A spec in TOML.")]
+Wait = Annotated[bool, Option("--wait", help="Return only once a trainer has committed it.")]
+
+Label = Annotated[
+    str | None, Option("--label", metavar="COLUMN", help="Infer a spec that predicts this column.")
+]
+Ignore = Annotated[
+    list[str] | None,
+    Option("--ignore", metavar="COLUMNS", help="Leave these out of an inferred spec: a,b,c."),
+]
+Adaptive = Annotated[bool, Option("--adaptive", help="Follow drift, and use pairs of features.")]
+
+_READING = "Reading the file"
+Encoding = Annotated[
+    str | None, Option(metavar="NAME", help="If it is not UTF-8.", rich_help_panel=_READING)
+]
+Delimiter = Annotated[
+    str | None, Option(metavar="CHAR", help="One character, or tab.", rich_help_panel=_READING)
+]
+Columns = Annotated[
+    str | None,
+    Option(metavar="NAMES", help="If it has no header: a,b,c.", rich_help_panel=_READING),
+]
+Decimal = Annotated[
+    Literal[".", ","] | None,
+    Option(metavar="MARK", help="The decimal mark: . or ,", rich_help_panel=_READING),
+]
+
+
+def layout(
+    encoding: str | None, delimiter: str | None, columns: str | None, decimal: str | None
+) -> Layout:
+    delimiter = "\t" if delimiter in ("tab", "\\t") else delimiter
+    if delimiter is not None and (len(delimiter) != 1 or delimiter in '"\r\n'):
+        raise BadParameter("it must be one character, or tab", param_hint="--delimiter")
+    return Layout(encoding, delimiter, tuple(names([columns])) if columns else None, decimal)
+
+
+def names(given: list[str] | None) -> list[str]:
+    return [name.strip() for listed in given or () for name in listed.split(",")]
+
+
+def server_url(settings: Settings) -> str:
+    """The URL that was given or, only if none was, the server that a `serve` has started."""
+    if settings.redis_url is not None:
+        return settings.redis_url.get_secret_value()
+    if url := find_local(settings.data_dir):
+        return url
+    raise SetupError(
+        "no Redis was named: pass --redis URL, set TALLYBAYES_REDIS_URL, "
+        "or let `tallybayes serve MODEL` start a local one"
+    )
+
+
+def open_store(redis: str | None, model: str) -> Store:
+    settings = Settings.load(redis_url=redis)
+    return Store(server_url(settings), model, settings.prefix)
+
+
+def open_client(redis: str | None, model: str, timeout: float = 5.0) -> Client:
+    settings = Settings.load(redis_url=redis)
+    return Client(server_url(settings), model, timeout=timeout, prefix=settings.prefix)

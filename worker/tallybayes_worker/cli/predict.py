@@ -1,0 +1,150 @@
+"""The command that asks a running predictor."""
+
+import io
+import sys
+from contextlib import nullcontext
+from itertools import chain
+from pathlib import Path
+from typing import Annotated, Any
+
+from rich.table import Table
+from typer import Argument, BadParameter, Option
+
+from tallybayes.client import Client
+from tallybayes.errors import InputError
+from tallybayes.prediction import Prediction
+from tallybayes.spec import Spec
+from tallybayes.store.catalog import read_meta
+from tallybayes.values import quote
+from tallybayes_worker.cli import options as o
+from tallybayes_worker.cli.drawing import bar, grid, probability_bars, show, text
+from tallybayes_worker.cli.sources import check_columns
+from tallybayes_worker.cli.terminal import emit, note, printable, say
+from tallybayes_worker.tables.reader import Rejects, chunks, open_table
+from tallybayes_worker.tables.records import Layout, Wanted
+from tallybayes_worker.tables.writer import AnswerWriter
+
+_STATUS = {
+    "ok": "",
+    "inconclusive": "  (inconclusive)",
+    "untrained": "  (untrained: the model has fewer than two classes)",
+}
+
+
+def predict(
+    model: o.ModelName,
+    fields: Annotated[list[str] | None, Argument(metavar="NAME=VALUE...", help="One row.")] = None,
+    file: Annotated[
+        str | None, Option("--file", metavar="FILE", help="Many rows; - for stdin.")
+    ] = None,
+    output: Annotated[
+        Path | None, Option("--output", "-o", metavar="FILE", help="With --file; not stdout.")
+    ] = None,
+    explain: Annotated[bool, Option("--explain", help="Show what each feature adds.")] = False,
+    timeout: Annotated[float, Option(min=0, metavar="SECONDS", help="For each reply.")] = 5.0,
+    encoding: o.Encoding = None,
+    delimiter: o.Delimiter = None,
+    columns: o.Columns = None,
+    decimal: o.Decimal = None,
+    redis: o.Redis = None,
+    as_json: o.Json = False,
+) -> None:
+    """With --file it writes the rows with their answers: CSV, or JSON Lines under --json."""
+    if bool(fields) == bool(file) or (output and not file):
+        raise BadParameter("pass either NAME=VALUE pairs, or --file FILE")
+    row = _row(fields or [])
+    spec = read_meta(o.open_store(redis, model)).spec
+    with o.open_client(redis, model, timeout) as client:
+        if file:
+            as_json |= bool(output and output.suffix in (".jsonl", ".ndjson"))
+            layout = o.layout(encoding, delimiter, columns, decimal)
+            _answer_file(client, spec, file, layout, output, as_json, explain)
+            return
+        answer = client.predict(row, explain=explain)
+    if as_json:
+        emit(answer.to_dict())
+    if answer.error:
+        raise InputError(answer.error)
+    if not as_json:
+        _show_answer(answer)
+
+
+def _row(fields: list[str]) -> dict[str, str]:
+    row: dict[str, str] = {}
+    for field in fields:
+        name, equals, value = field.partition("=")
+        if not equals or row.setdefault(name, value) != value:
+            raise BadParameter(f"{quote(field)} is not NAME=VALUE, or repeats a name")
+    return row
+
+
+class _Screen(io.StringIO):
+    def write(self, data: str) -> int:
+        return sys.stdout.write(printable(data, lines=True))
+
+
+def _answer_file(
+    client: Client,
+    spec: Spec,
+    file: str,
+    layout: Layout,
+    output: Path | None,
+    as_json: bool,
+    explain: bool,
+) -> None:
+    if output and output.exists() and file != "-" and output.samefile(file):
+        raise BadParameter("it would overwrite the file being read", param_hint="--output")
+    rejects, stdout = Rejects(), _Screen() if sys.stdout.isatty() else sys.stdout
+    with open_table(file, layout, Wanted.of(spec), note) as table:
+        parts = chunks(table)
+        first = next(parts, [])
+        check_columns(table, first, spec, labelled=False)
+        target = output and output.open("w", encoding="utf-8", errors="replace", newline="")
+        with target or nullcontext(stdout) as out:
+            writer = AnswerWriter(out, first, as_json, explain)
+            for chunk in chain([first], parts):
+                answers = client.predict_many([record.row for record in chunk], explain=explain)
+                for record, answer in zip(chunk, answers, strict=True):
+                    if reason := record.error or answer.error:
+                        answer = Prediction("error", error=reason)
+                        rejects.add([(record.line, reason)])
+                    writer.write(record, answer)
+    note(*rejects.summary())
+
+
+def _show_answer(answer: Prediction) -> None:
+    show(text(f"{answer.label or 'no answer'}{_STATUS[answer.status]}", "bold"))
+    if answer.probabilities:
+        show(probability_bars(answer.probabilities))
+    if answer.ignored:
+        say(f"ignored, as unknown or unseen: {', '.join(answer.ignored)}")
+    if answer.explanation and answer.label and len(answer.probabilities) > 1:
+        others = answer.probabilities.keys() - {answer.label}
+        rival = max(sorted(others), key=answer.probabilities.__getitem__)
+        say("", f"log odds of {answer.label} against {rival}:")
+        show(_reasons(answer.explanation, answer.label, rival))
+
+
+def _reasons(explanation: dict[str, Any], label: str, rival: str) -> Table:
+    terms = [("prior", explanation["prior"])]
+    for name, scores in explanation["features"].items():
+        terms.append((name, scores))
+        terms += [(f"  {token!r}", s) for token, s in explanation["tokens"].get(name, {}).items()]
+    terms += explanation.get("members", {}).items()
+    terms.append(("total", explanation["score"]))
+
+    def odds(scores: dict[str, float | None]) -> float:
+        ours, theirs = (-float("inf") if (s := scores[c]) is None else s for c in (label, rival))
+        return 0.0 if ours == theirs else ours - theirs
+
+    pulls = [(name, odds(scores)) for name, scores in terms]
+    scale = max([abs(pull) for _, pull in pulls if abs(pull) < float("inf")] + [1e-9])
+    return grid(
+        (
+            f"  {name}",
+            bar(abs(pull) / scale, "green" if pull >= 0 else "red"),
+            f"{pull:+.3f}",
+            label if pull > 0 else rival if pull < 0 else "",
+        )
+        for name, pull in pulls
+    )

@@ -1,0 +1,124 @@
+"""Commands that show a model's state."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+from rich.console import RenderableType
+from typer import Option
+
+from tallybayes.store.replica import Replica
+from tallybayes.store.status import Status
+from tallybayes_worker.cli import options as o
+from tallybayes_worker.cli.drawing import bar, grid, show, table, text
+from tallybayes_worker.cli.terminal import emit, number, percent, say
+
+_CLASS_COLUMNS = 6  # the largest classes; --json has them all
+
+
+def status(model: o.ModelName, redis: o.Redis = None, as_json: o.Json = False) -> None:
+    state = Status.read(o.open_store(redis, model))
+    if as_json:
+        emit(state.to_dict())
+    else:
+        show(grid((text(name, "bold"), line) for name, line in _status_lines(state)))
+
+
+def inspect(
+    model: o.ModelName,
+    top: Annotated[int, Option(min=1, metavar="N", help="Values shown for each feature.")] = 20,
+    redis: o.Redis = None,
+    as_json: o.Json = False,
+) -> None:
+    replica = Replica(o.open_store(redis, model))
+    replica.load()
+    found = replica.classifier.describe(top)
+    if as_json:
+        emit({"model": model, **found, "spec": replica.classifier.spec.model_dump(mode="json")})
+        return
+    if not found["classes"]:
+        say(f"the model {model} has learned nothing yet")
+        return
+    priors = zip(found["classes"], found["counts"], found["priors"], strict=True)
+    show(table(["class", "events", "prior"], [(c, number(n), f"{p:.4f}") for c, n, p in priors]))
+    largest = sorted(range(len(found["classes"])), key=lambda at: -found["counts"][at])
+    shown = {found["classes"][at]: at for at in sorted(largest[:_CLASS_COLUMNS])}
+    if len(shown) < len(largest):
+        say("", f"below are the {len(shown)} largest classes; --json has all")
+    for name, feature in found["features"].items():
+        state = "" if feature["enabled"] else ", disabled"
+        show("", text(f"{name} ({feature['kind']}{state})", "bold"), *_feature(feature, shown))
+    if "members" in found:
+        show("", *_blend(found))
+
+
+def _status_lines(state: Status) -> Iterator[tuple[str, str]]:
+    s = state.to_dict()
+    classes = sorted(s["classes"].items(), key=lambda item: -item[1])
+    listed = [f"{name} {n:,}" for name, n in classes[:_CLASS_COLUMNS]]
+    more = [f"and {len(classes) - len(listed)} more"] if len(classes) > len(listed) else []
+    yield "model", f"{state.model}, with {state.events:,} events"
+    yield "classes", ", ".join(listed + more) or "none yet"
+    yield "scored", f"{s['correct']:,} right of {s['scored']:,}"
+    if state.rolling.rows:
+        accuracy = f"{percent(s['rolling_accuracy'])} over the last {state.rolling.rows:,}"
+        majority, repeat = (percent(s[f"rolling_{of}_accuracy"]) for of in ("majority", "repeat"))
+        yield "accuracy", f"{accuracy} (majority {majority}, repeating the last label {repeat})"
+    if state.spec.id_field:
+        labelled = f"{s['served_scored']:,} of {s['served']:,} answers got a label"
+        yield "served", f"{labelled}, and {s['served_correct']:,} were right"
+        if s["served_scored"]:
+            delay = f"labels take {s['label_delay_seconds']:,.1f} s on average"
+            yield "", f"{percent(s['served_accuracy'])} of the last {state.served.rows:,}; {delay}"
+        effects = ("duplicate", "corrected", "forgotten", "evicted")
+        yield "ids", ", ".join([f"{s['ids']:,} held", *(f"{s[e]:,} {e}" for e in effects)])
+    age = (
+        f", the oldest {s['backlog_age_seconds']:,.1f} s old" if s["unread"] + s["pending"] else ""
+    )
+    yield "backlog", f"{s['unread']:,} entries unread, {s['pending']:,} pending{age}"
+    yield "workers", f"trainers {s['trainers']}, predictors {s['predictors']}"
+    yield "dead", f"{s['dead']:,} letters held, of {s['rejected']:,} rejected in all"
+    size = "" if s["bytes"] is None else f", {s['bytes'] / 1e6:,.2f} MB with the streams"
+    yield "size", f"{s['cells']:,} counters ({s['pruned']:,} pruned){size}"
+    for stream, group in s["held_back_by"].items():
+        yield "trimming", f"the group {group!r} is behind, and holds back the {stream} stream"
+
+
+def _feature(feature: dict[str, Any], classes: dict[str, int]) -> Iterator[RenderableType]:
+    if feature["kind"] == "gaussian":
+        rows = {"values": "counts", "mean": "means", "deviation": "deviations"}
+        yield table(
+            ["", *classes],
+            [
+                [name, *(number(feature[k][at]) for at in classes.values())]
+                for name, k in rows.items()
+            ],
+        )
+        return
+    yield table(
+        ["count (probability)", *classes],
+        [
+            [
+                v["value"],
+                *(f"{v['counts'][at]:,} ({v['probabilities'][at]:.4f})" for at in classes.values()),
+            ]
+            for v in feature["values"]
+        ],
+    )
+    if hidden := feature["distinct"] - len(feature["values"]):
+        yield f"and {hidden:,} rarer values"
+    if telling := feature["telling"][:8]:
+        yield text("most telling: " + ", ".join(f"{t['value']} → {t['class']}" for t in telling))
+
+
+def _blend(found: dict[str, Any]) -> Iterator[RenderableType]:
+    pairs, members = found["pairs"], found["members"]
+    yield text(f"the blend, with {pairs['kept']:,} of {pairs['possible']:,} pairs", "bold")
+    heaviest = max([abs(member["weight"]) for member in members], default=0) or 1
+    yield table(
+        ["member", "", "weight", "log loss"],
+        [
+            (m["name"], bar(m["weight"] / heaviest), f"{m['weight']:.3f}", f"{m['log_loss']:.3f}")
+            for m in members
+        ],
+        left=2,
+    )

@@ -1,0 +1,208 @@
+"""What trainers and predictors share: read, take over, isolate a bad entry, back off, stop."""
+
+import os
+import secrets
+import socket
+import threading
+import time
+from abc import ABC, abstractmethod
+from contextlib import suppress
+from typing import Any, ClassVar, Generic, TypeVar
+
+from tallybayes.errors import InputError
+from tallybayes.schema import Schema
+from tallybayes.store.keys import Store
+from tallybayes.store.replica import Replica
+from tallybayes.store.script import Command
+from tallybayes.store.streams import Backlog, Member, Stream
+from tallybayes.wire.messages import Decoder, Entry, Message
+from tallybayes_worker.backoff import OUTAGES, Backoff
+from tallybayes_worker.isolation import Isolation
+from tallybayes_worker.logs import log
+from tallybayes_worker.meters import Meters
+from tallybayes_worker.settings import Settings
+
+Work = TypeVar("Work")
+
+_UPKEEP_S = 1.0
+_IDLE_BLOCK_MS = 250
+_BUSY_BLOCK_MS = 10  # while changes flow, so that few pile up in front of the next entry
+_FIRST_COUNT = 16  # entries may be huge, so reads grow only once they are known to be small
+_BATCH_VALUES = 200_000  # rows times features
+_BATCH_BYTES = 2**21
+
+_OFTEN_DELIVERED = 3
+_TRIES_ALONE = 3
+
+
+class Consumer(ABC, Generic[Work]):
+    """One member of a consumer group. After any fault it lets go of what it holds in memory, and
+    reads again what Redis says it holds: nothing depends on whether a lost command ran.
+    """
+
+    role: ClassVar[str]
+    stream: ClassVar[Stream]
+    schema: Schema
+
+    def __init__(self, store: Store, settings: Settings) -> None:
+        self.store = store
+        self.settings = settings
+        self.meters = Meters()
+        self.replica = Replica(store, self.meters.pulse)
+        name = f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(3)}"
+        self.member = Member(store, self.stream, name)
+        self.outbox: list[Command] = []  # sent ahead of the next read, in its round trip
+
+        self._isolation = Isolation(self.prepare)
+        self._held: list[Entry] = []
+        self._suspects: set[bytes] = set()
+        self._on_trial: bytes | None = None
+        self._holds_unread = False
+        self._count = min(_FIRST_COUNT, settings.batch)
+        self._revision = ""
+        self._upkeep_at = self._changed_at = self._clock_skew = 0.0
+
+    @abstractmethod
+    def prepare(self, messages: list[Message]) -> Work:
+        """Work out what to do with those messages, or with the first few. Writes nothing."""
+
+    @abstractmethod
+    def finish(self, work: Work) -> int:
+        """Carry it out. Returns how many messages are done with; none means "not yet"."""
+
+    def is_ready(self, first: bytes) -> bool:
+        """Whether the work that starts at that entry may begin."""
+        return True
+
+    def growth(self, work: Work) -> float:
+        """How many times that work could have been done at once."""
+        return float("inf")
+
+    def run(self, stop: threading.Event, drain: bool = False) -> None:
+        """Work until told to stop or, with `drain`, until nothing is unread or pending."""
+        backoff = Backoff(f"the {self.role} of {self.store.model}", stop)
+        while not stop.is_set():
+            try:
+                busy = self.step(_BUSY_BLOCK_MS if drain else _IDLE_BLOCK_MS)
+                backoff.reset()
+                if drain and not busy and not Backlog.read(self.store, self.stream).oldest:
+                    break
+            except OUTAGES as outage:
+                backoff.wait(outage)
+        with suppress(*OUTAGES):
+            while self._held and self.step(0):
+                pass
+            self._send([])
+            self.member.leave()
+
+    def step(self, block_ms: int = 0) -> bool:
+        """One turn of the loop. Returns whether any entry was dealt with."""
+        self.meters.pulse()
+        try:
+            if self.meters.beat >= self._upkeep_at:
+                self._upkeep()
+            self._read(block_ms)
+            return bool(self._held) and self.is_ready(self._held[0][0]) and self._handle() > 0
+        except BaseException:
+            self.outbox, self._upkeep_at = [], 0.0
+            self.read_again()
+            raise
+
+    def read_again(self) -> None:
+        self._held, self._holds_unread = [], True
+
+    @property
+    def now_ms(self) -> float:
+        """By Redis's clock, which is the one in entry ids."""
+        return time.monotonic() * 1000 + self._clock_skew
+
+    @property
+    def features(self) -> list[str]:
+        return list(self.schema.enabled) if self._revision else []
+
+    def _upkeep(self) -> None:
+        if not self.replica.head:
+            self.replica.load()
+            log.info("the %s of %s is ready", self.role, self.store.model)
+        if self._on_trial:  # an outage cut its try short, which was not the entry's doing
+            self._end_trial(self._on_trial)
+        self._send([])
+        reclaim_ms, retain_ms = self.settings.reclaim_after * 1000, self.settings.retain * 1000
+        now_ms, claimed = self.member.upkeep(self.replica, int(reclaim_ms), int(retain_ms))
+        self._clock_skew = now_ms - time.monotonic() * 1000
+        self._upkeep_at = time.monotonic() + (0 if claimed > 100 else _UPKEEP_S)
+        if claimed:
+            self.read_again()
+
+    def _read(self, block_ms: int) -> None:
+        """Fill `_held`. The changes are read after the entries, so the replica is no older."""
+        if self._held:
+            self.replica.follow(*self._send(self.replica.news()))
+            return
+        if time.monotonic() < self._changed_at + _UPKEEP_S:
+            block_ms = min(block_ms, _BUSY_BLOCK_MS)
+        own = self._holds_unread
+        count = self._count
+        read = self.member.read_own(count) if own else self.member.read_new(count, block_ms)
+        entries, head, changes = self._send([read, *self.replica.news()])
+        self._held = entries[0][1] if entries else []
+        self._suspects = set()
+        if own and self._held:
+            deliveries = self.member.deliveries(count).items()
+            self._suspects = {entry for entry, times in deliveries if times > _OFTEN_DELIVERED}
+        self._holds_unread = own and bool(self._held)
+        if changes:
+            self._changed_at = time.monotonic()
+        self.replica.follow(head, changes)
+
+    def _send(self, commands: list[Command]) -> list[Any]:
+        outbox, self.outbox = self.outbox, []
+        if not outbox and not commands:
+            return []
+        return self.store.link.pipeline(outbox + commands)[len(outbox) :]
+
+    def _handle(self) -> int:
+        if self._revision != self.replica.revision:
+            spec = self.replica.classifier.spec
+            self.schema = Schema(spec, labelled=self.stream == "events")
+            self._decoder, self._revision = Decoder(spec), self.replica.revision
+        first = self._held[0][0]
+        if first not in self._suspects:
+            return self._carry_out(*self._decode())
+        # It may be what kills workers. Its tries are counted in Redis, where they outlive us.
+        self._on_trial = first
+        if self.member.note_try(first) <= _TRIES_ALONE:
+            message = self._decoder.decode(self._held[0])
+        else:
+            message = Message(first, self._held[0][1] or [])
+            message.fail(InputError(f"{_TRIES_ALONE} workers died on this entry", "internal"))
+            self._decoder.address(message)
+        done = self._carry_out([message], 1.0)
+        self._end_trial(first)
+        return done
+
+    def _end_trial(self, entry: bytes) -> None:
+        self.member.clear_tries(entry)
+        self._on_trial = None
+
+    def _decode(self) -> tuple[list[Message], float]:
+        """As many held entries as fit in a batch, and how many times that would fit."""
+        messages: list[Message] = []
+        decode, suspects = self._decoder.decode, self._suspects
+        max_rows = _BATCH_VALUES // len(self.schema.features)
+        rows = size = 1
+        for entry in self._held[: self._count]:
+            if rows > max_rows or size > _BATCH_BYTES or entry[0] in suspects:
+                break
+            messages.append(message := decode(entry))
+            rows += len(message.rows)
+            size += message.size
+        return messages, min(max_rows / rows, _BATCH_BYTES / size)
+
+    def _carry_out(self, messages: list[Message], room: float) -> int:
+        work = self._isolation.prepare(messages)
+        if done := self.finish(work):
+            del self._held[:done]
+            wanted = min(done * min(room, self.growth(work)), max(4 * done, _FIRST_COUNT))
+            self._count = max(min(int(wanted), self.settings.batch), 1)
+        return done

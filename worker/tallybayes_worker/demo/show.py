@@ -1,0 +1,84 @@
+"""The demo's run: real workers on a throw-away server, and rows streamed through them."""
+
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any, NamedTuple
+
+from tallybayes.client import Client
+from tallybayes.prediction import Prediction
+from tallybayes.spec import Spec
+from tallybayes.store import catalog
+from tallybayes.store.keys import Store
+from tallybayes.store.status import Status
+from tallybayes_worker import crew
+from tallybayes_worker.demo.tickets import Tickets
+from tallybayes_worker.predictor import Predictor
+from tallybayes_worker.settings import Settings
+from tallybayes_worker.trainer import Trainer
+
+Rows = list[dict[str, Any]]
+
+_DRIFT_AT = 0.4  # of the run
+_SLOW_ROWS = 2000  # after the drift, spread over the rest of the run
+
+
+class Act(NamedTuple):
+    caption: str
+    rows: Rows
+
+
+@dataclass
+class Lane:
+    """One model under watch."""
+
+    store: Store
+    client: Client
+    status: Status
+    history: list[float] = field(default_factory=list)
+    rate: float = 0.0  # events a second over the latest rows, while it had any to learn
+    best_rate: float = 0.0
+    sample: tuple[dict[str, Any], Prediction] | None = None
+
+    def learn(self, rows: Rows) -> None:
+        """Ask about the last row first, as a caller would, then send all and see them learned."""
+        self.sample = rows[-1], self.client.predict(rows[-1], timeout=30)
+        started = time.perf_counter()
+        self.client.learn_many(rows)
+        self.client.wait()
+        self.rate = len(rows) / (time.perf_counter() - started)
+        self.best_rate = max(self.best_rate, self.rate)
+        self.status = Status.read(self.store)
+        self.history.append(self.status.rolling.accuracy or 0.0)
+
+
+@contextmanager
+def lanes(url: str, specs: dict[str, Spec], sample: catalog.Sampler | None) -> Iterator[list[Lane]]:
+    settings, found, workers = Settings.load(retain=1), [], []
+    with ExitStack() as stack:
+        for name, spec in specs.items():
+            store = Store(url, name)
+            catalog.create(store, spec, sample)
+            workers += [role(Store(url, name), settings) for role in (Trainer, Predictor)]
+            found.append(Lane(store, stack.enter_context(Client(url, name)), Status.read(store)))
+        with crew.running(workers, threading.Event()):
+            yield found
+
+
+def generated(seconds: float) -> Iterator[Act]:
+    """Flat out at first; then a drift, slowed down so that the recovery can be seen."""
+    tickets, started = Tickets(), time.monotonic()
+    while True:
+        yield Act("learning at full speed", list(islice(tickets, 2000)))
+        if time.monotonic() > started + _DRIFT_AT * seconds:
+            break
+    tickets.reorganise()
+    drifted, steps = time.monotonic(), 25
+    for step in range(steps):
+        pace = (started + 0.9 * seconds - drifted) / steps
+        time.sleep(max(drifted + step * pace - time.monotonic(), 0))
+        rows = list(islice(tickets, _SLOW_ROWS // steps))
+        yield Act("drift: the teams have swapped work (slowed down)", rows)

@@ -1,0 +1,1 @@
+"""How well a spec does on a file, with no Redis."""

@@ -1,0 +1,33 @@
+"""Log lines on stderr, plain or JSON. They never hold a row's values."""
+
+import json
+import logging
+import traceback
+from datetime import UTC, datetime
+
+log = logging.getLogger("tallybayes")
+
+
+class _Lines(logging.Formatter):
+    def __init__(self, as_json: bool) -> None:
+        super().__init__()
+        self._as_json = as_json
+
+    def format(self, record: logging.LogRecord) -> str:
+        time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
+        line = {"time": time, "level": record.levelname.lower(), "message": record.getMessage()}
+        return json.dumps(line) if self._as_json else " ".join(line.values())
+
+
+def configure(log_format: str) -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Lines(log_format == "json"))
+    log.handlers, log.propagate = [handler], False
+    log.setLevel(logging.INFO)
+
+
+def origin(error: BaseException) -> str:
+    """An exception's type and place. Its message is left out: it may quote a row."""
+    frames = traceback.extract_tb(error.__traceback__)[-3:]
+    places = [f"{frame.filename.rpartition('/')[2]}:{frame.lineno}" for frame in frames]
+    return f"{type(error).__name__} at {' > '.join(places)}"

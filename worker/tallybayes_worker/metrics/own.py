@@ -1,0 +1,75 @@
+"""What this process has done. Over several replicas, take the `sum`."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any, get_args
+
+from tallybayes.errors import Kind
+from tallybayes.prediction import STATUSES
+from tallybayes.store.commit import Verdict
+from tallybayes_worker.consumer import Consumer
+from tallybayes_worker.meters import Meters
+from tallybayes_worker.metrics.families import Families
+
+_EVENT_OUTCOMES = ("learned", "duplicate", "corrected", "forgotten", "rejected")
+_REFUSALS = [verdict for verdict in get_args(Verdict) if verdict != "ok"]
+
+
+def add_own(into: Families, workers: Sequence[Consumer[Any]]) -> None:
+    meters = {worker.role: worker.meters for worker in workers}
+    _add_trainer(into, meters.get("trainer"))
+    _add_predictor(into, meters.get("predictor"))
+
+    into.counter(
+        "rows_total",
+        "Usable rows with features: the base of the missing and unseen rates.",
+        {role: m.rows for role, m in meters.items()},
+        "role",
+    )
+    for name, meaning in (("missing", "lacked that feature"), ("unseen", "held an unseen value")):
+        samples = {
+            (worker.role, feature): getattr(worker.meters, name)[feature]
+            for worker in workers
+            for feature in worker.features
+        }
+        into.counter(f"{name}_values_total", f"Rows that {meaning}.", samples, "role", "feature")
+    into.counter(
+        "ignored_fields_total",
+        "Fields that the spec does not know.",
+        {role: m.ignored for role, m in meters.items()},
+        "role",
+    )
+    into.counter(
+        "replica_reloads_total",
+        "Times that the whole model was read again, after the first.",
+        {worker.role: max(worker.replica.loads - 1, 0) for worker in workers},
+        "role",
+    )
+
+
+def _add_trainer(into: Families, m: Meters | None) -> None:
+    scored, correct = (m.outcomes["learned"], m.correct) if m else (None, None)
+    into.counter("scored_total", "Rows that this trainer scored, then learned.", scored)
+    into.counter("correct_total", "Those of them that the model had right.", correct)
+    outcomes = _from_zero(m.outcomes, _EVENT_OUTCOMES) if m else None
+    into.counter("events_total", "Event rows, by what became of them.", outcomes, "outcome")
+    letters = _from_zero(m.letters, get_args(Kind)) if m else None
+    into.counter("dead_letters_total", "Dead letters, by kind of reason.", letters, "kind")
+    refusals = _from_zero(m.refusals, _REFUSALS) if m else None
+    into.counter("refused_commits_total", "Commits worked out afresh.", refusals, "reason")
+    into.histogram("commit_seconds", "Time to send and store one commit.", m.seconds if m else None)
+
+
+def _add_predictor(into: Families, m: Meters | None) -> None:
+    outcomes = _from_zero(m.outcomes, [*STATUSES, "dropped"]) if m else None
+    into.counter("requests_total", "Requested rows, by status or dropped.", outcomes, "outcome")
+    answers = dict(m.answers) if m else None
+    into.counter("answers_total", "Answers served, by class; empty for the rest.", answers, "class")
+    into.histogram(
+        "request_seconds", "From a request's arrival to its answer.", m.seconds if m else None
+    )
+
+
+def _from_zero(counts: Counter[str], keys: Iterable[str]) -> dict[str, int]:
+    """A series that first appears at 1 shows no increase, so each starts at 0."""
+    return {key: counts[key] for key in keys}

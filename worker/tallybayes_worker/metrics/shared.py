@@ -1,0 +1,90 @@
+"""The model's state, read from Redis at each scrape. Every replica says the same: take `max`."""
+
+from collections.abc import Callable
+
+from tallybayes.outcomes import ClassQuality, ratio
+from tallybayes.store.status import Status
+from tallybayes_worker.meters import CLASS_SERIES
+from tallybayes_worker.metrics.families import Families, Number, Samples
+
+_ROLES = {"events": "trainer", "requests": "predictor"}
+
+# Names after `tallybayes_`, then their key in `status --json` and their meaning.
+_AS_IN_STATUS = {
+    "rolling_accuracy": ("rolling_accuracy", "Test-then-train accuracy over the window."),
+    "rolling_majority_accuracy": ("rolling_majority_accuracy", "Of the window's commonest label."),
+    "rolling_repeat_accuracy": ("rolling_repeat_accuracy", "Of repeating the label before."),
+    "rolling_log_loss": ("rolling_log_loss", "Mean log loss over the window, in nats."),
+    "served_accuracy": ("served_accuracy", "Accuracy of the latest answers that got a label."),
+    "served_labelled_ratio": ("labelled_share", "Share of answers with an id that got a label."),
+    "label_delay_seconds": ("label_delay_seconds", "Mean time from a request to its label."),
+    "model_events": ("events", "Events that the model holds."),
+    "model_cells": ("cells", "Counters that the model holds."),
+    "model_ids": ("ids", "Ids that the model remembers."),
+    "model_bytes": ("bytes", "Redis memory under the model's keys, streams included."),
+    "dead_letters_held": ("dead", "Letters in the dead stream."),
+}
+_TOTALS = {
+    "served_total": ("served", "Answers served under an id, by all predictors."),
+    "served_scored_total": ("served_scored", "Served answers that got their label."),
+    "served_correct_total": ("served_correct", "Those of them that were right."),
+    "pruned_cells_total": ("pruned", "Counters removed under max_values."),
+    "evicted_ids_total": ("evicted", "Ids dropped under remember or max_ids."),
+}
+
+
+def add_shared(into: Families, status: Status | None) -> None:
+    """Without a status, every family is declared and left empty."""
+
+    def gauge(name: str, meaning: str, read: Callable[[Status], Samples], *labels: str) -> None:
+        into.gauge(name, meaning, read(status) if status else None, *labels)
+
+    report = status.to_dict() if status else {}
+    for name, (key, meaning) in _AS_IN_STATUS.items():
+        into.gauge(name, meaning, report.get(key))
+    for name, (key, meaning) in _TOTALS.items():
+        into.counter(name, meaning, report.get(key))
+
+    gauge("model_classes", "Classes that the model knows.", lambda s: len(s.classes))
+    gauge("rolling_rows", "Rows in the window so far.", lambda s: s.rolling.rows)
+    gauge(
+        "rolling_inconclusive_ratio",
+        "Share of the window that was inconclusive.",
+        lambda s: s.rolling.inconclusive,
+    )
+    by_class: dict[str, tuple[str, Callable[[ClassQuality, int], Number]]] = {
+        "precision": ("Precision", lambda c, _: c.precision),
+        "recall": ("Recall", lambda c, _: c.recall),
+        "label_ratio": ("Share of the labels", lambda c, rows: ratio(c.labelled, rows)),
+        "answer_ratio": ("Share of the answers", lambda c, rows: ratio(c.answered, rows)),
+    }
+    for name, (meaning, measure) in by_class.items():
+        samples = _largest_classes(status, measure) if status else None
+        into.gauge(f"rolling_{name}", f"{meaning} over the window, by class.", samples, "class")
+
+    gauge(
+        "backlog_entries",
+        "Entries unread or pending.",
+        lambda s: {str(stream): b.unread + b.pending for stream, b in s.backlogs.items()},
+        "stream",
+    )
+    gauge(
+        "backlog_age_seconds",
+        "Age of the oldest entry that is unread or pending.",
+        lambda s: {str(stream): b.age_s for stream, b in s.backlogs.items()},
+        "stream",
+    )
+    gauge(
+        "workers",
+        "Workers heard from in the last five seconds.",
+        lambda s: {_ROLES[stream]: n for stream, n in s.workers.items()},
+        "role",
+    )
+
+
+def _largest_classes(
+    status: Status, measure: Callable[[ClassQuality, int], Number]
+) -> dict[str, Number]:
+    largest = sorted(status.classes, key=lambda label: -status.classes[label])[:CLASS_SERIES]
+    quality = status.rolling
+    return {status.names[label]: measure(quality.classes[label], quality.rows) for label in largest}

@@ -1,0 +1,157 @@
+"""The trainer: read events, score and sum them, commit. `store/commit.py` says why that is safe."""
+
+import time
+from functools import partial
+from itertools import islice
+
+from tallybayes import limits
+from tallybayes.errors import InputError
+from tallybayes.store.commit import Commit, commit, in_stream_order
+from tallybayes.store.keys import Store
+from tallybayes.store.records import Records
+from tallybayes.store.streams import Backlog, position
+from tallybayes.wire.messages import Message
+from tallybayes_worker.consumer import Consumer
+from tallybayes_worker.logs import log
+from tallybayes_worker.settings import Settings
+from tallybayes_worker.study import Study
+
+COMMIT_CELLS = 5000  # the aim, which holds Redis for about 10 ms
+
+_POLL_S = 0.002
+_TURN_PATIENCE_S = 1.0
+_REPORT_EVERY_S = 10.0
+
+
+class Standstill:
+    """How long something has stayed the same."""
+
+    def __init__(self) -> None:
+        self._seen, self._since = b"", 0.0
+
+    def seconds(self, seen: bytes) -> float:
+        if seen != self._seen:
+            self._seen, self._since = seen, time.monotonic()
+        return time.monotonic() - self._since
+
+
+class Trainer(Consumer[Study | None]):
+    role = "trainer"
+    stream = "events"
+
+    def __init__(self, store: Store, settings: Settings) -> None:
+        super().__init__(store, settings)
+        self._oldest_event, self._oldest_request = Standstill(), Standstill()
+        self._report_at = 0.0
+
+    def step(self, block_ms: int = 0) -> bool:
+        busy = super().step(block_ms)
+        if not busy:
+            self._prune()
+        return busy
+
+    def is_ready(self, first: bytes) -> bool:
+        """Where order matters, wait until every earlier entry is committed, or take them over."""
+        self._prune()
+        if not in_stream_order(self.replica.classifier.spec):
+            return True
+        pending, *news = self.store.link.pipeline(
+            [self.member.oldest_pending(), *self.replica.news()]
+        )
+        self.replica.follow(*news)
+        oldest = pending[0][0] if pending else b""
+        if oldest == first:
+            return True
+        if not oldest or position(oldest) > position(first):
+            self.read_again()
+        elif self._oldest_event.seconds(oldest) > min(
+            _TURN_PATIENCE_S, self.settings.reclaim_after
+        ):
+            self._seize()
+        else:
+            time.sleep(_POLL_S)
+        return False
+
+    def prepare(self, messages: list[Message]) -> Study | None:
+        # Looked at before the records are read: a request answered in between is waited for.
+        open_since = self._open_requests_since() if self.schema.spec.id_field else None
+        study = Study(messages, self.schema, self.replica.classifier)
+        if open_since is not None and (bare := study.first_bare(open_since)) is not None:
+            return self.prepare(messages[:bare]) if bare else None
+        study.work_out(partial(Records.read, self.store))
+
+        cells = study.commit.cells
+        if cells > 2 * COMMIT_CELLS and len(messages) > 1:
+            return self.prepare(messages[: max(len(messages) * COMMIT_CELLS // cells, 1)])
+        if cells > limits.ENTRY_CELLS and (own := self._own_cells(study.commit)) > (
+            limits.ENTRY_CELLS
+        ):
+            raise InputError(
+                f"the entry would change {own:,} counters and ids, over the limit of "
+                f"{limits.ENTRY_CELLS:,}; send fewer rows in each entry",
+                "limit",
+            )
+        return study
+
+    def finish(self, work: Study | None) -> int:
+        if work is None:
+            time.sleep(_POLL_S)
+            return 0
+        started = time.perf_counter()
+        verdict = commit(self.store, self.replica, work.commit)
+        self.meters.seconds.observe(time.perf_counter() - started)
+        if verdict == "ok":
+            self._measure(work)
+            return len(work.messages)
+        self.meters.refusals[verdict] += 1
+        if verdict == "pending":
+            self.read_again()
+        elif verdict == "order":
+            self._seize()
+        return 0
+
+    def growth(self, work: Study | None) -> float:
+        return COMMIT_CELLS / max(work.commit.cells, 1) if work else 1.0
+
+    def _seize(self) -> None:
+        self.member.seize_oldest(self.settings.batch)
+        self.read_again()
+
+    def _open_requests_since(self) -> int | None:
+        """When the oldest unanswered request was sent, unless the predictors seem to be gone."""
+        oldest = Backlog.read(self.store, "requests").oldest
+        if not oldest or self._oldest_request.seconds(oldest) >= self.settings.id_wait:
+            return None
+        return position(oldest)[0]
+
+    def _prune(self) -> None:
+        if doomed := self.replica.classifier.overflow():
+            cells = iter(doomed.items())
+            while page := dict(islice(cells, COMMIT_CELLS)):
+                self.meters.pulse()
+                commit(self.store, self.replica, Commit(pruned=page))
+                self.replica.refresh()
+
+    def _own_cells(self, change: Commit) -> int:
+        """Without the cells that the model adds of its own accord, such as adaptive pairs."""
+        features, lesson = self.schema.features, change.lesson
+        cells = [*lesson.added.counts, *lesson.removed.counts, *lesson.added.moments]
+        return sum(cell[0] in features for cell in cells) + len(change.learned)
+
+    def _measure(self, study: Study) -> None:
+        meters, stats = self.meters, study.commit.stats
+        meters.correct += stats["correct"]
+        meters.outcomes["learned"] += stats["scored"]
+        for outcome in ("duplicate", "corrected", "forgotten", "rejected"):
+            meters.outcomes[outcome] += stats[outcome]
+        meters.letters.update(study.kinds)
+        meters.count_rows(study.batch.where(study.batch.has_features))
+        meters.unseen.update(study.commit.lesson.unseen)
+        meters.ignored += sum([message.strays for message in study.messages])
+        if study.kinds and time.monotonic() > self._report_at:
+            self._report_at = time.monotonic() + _REPORT_EVERY_S
+            log.warning(
+                "rejected so far: %d; `tallybayes dead %s` gives the reasons",
+                meters.outcomes["rejected"],
+                self.store.model,
+            )
