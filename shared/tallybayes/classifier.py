@@ -112,11 +112,7 @@ class Classifier(Counters):
         self.prune()
 
     def learn_one(self, row: CleanRow, label: str) -> None:
-        folded = self.spec.fold(label)
-        tally = Tally({folded: 1}, {folded: label})
-        for name, value in row.values.items():
-            self.features[name].tally_one(value, folded, tally)
-        self.add(tally)
+        self.add(self._tally_one(row, label))
         self.prune()
 
     def predict(self, batch: Batch) -> tuple[Answers, list[bytes]]:
@@ -146,19 +142,13 @@ class Classifier(Counters):
     def predict_one(self, row: CleanRow) -> tuple[Prediction, bytes]:
         """`predict` for one row, where NumPy's overhead would outweigh the work."""
         classes, shown, prior = self._prior or self._note_prior()
-        parts, ignored = [prior], list(row.unknown)
-        for name, value in row.values.items():
-            scores, unseen = self.features[name].score_one(value, classes)
-            if scores:
-                parts.append(scores)
-            if unseen:
-                ignored.append(name)
+        parts, ignored = self._evidence_of_one(row, classes)
+        totals, note = self._score_one(row, prior, parts, classes)
         if not classes:
-            return Prediction("untrained", ignored=ignored, id=row.id), b""
-        totals = list(map(sum, zip(*parts, strict=True)))
-        shares, answer, status = self.decision.decide_one(totals, prior, len(parts) > 1, classes)
+            return Prediction("untrained", ignored=ignored, id=row.id), note
+        shares, answer, status = self.decision.decide_one(totals, prior, bool(parts), classes)
         probabilities = dict(zip(shown, shares, strict=True))
-        return Prediction(status, shown[answer], probabilities, self.events, ignored, row.id), b""
+        return Prediction(status, shown[answer], probabilities, self.events, ignored, row.id), note
 
     def explain(self, batch: Batch) -> list[dict[str, Any]]:
         """Each row's log scores by class, and the terms that add up to them."""
@@ -211,14 +201,42 @@ class Classifier(Counters):
         }
 
     def _score(self, batch: Batch, timeline: Timeline) -> Scores:
-        stored = np.array([self.class_counts.get(c, 0) for c in timeline.classes], float)
-        prior = self.decision.log_prior(timeline.running(stored), timeline.classes)
-        total = np.broadcast_to(prior, (len(stored), len(batch))).copy()
+        prior = self.decision.log_prior(self._running_totals(timeline), timeline.classes)
+        total = np.broadcast_to(prior, (len(prior), len(batch))).copy()
         evidence = {}
         for name, column in batch.features.items():
             evidence[name] = self.features[name].score(column, timeline)
             total += evidence[name].log_likelihood
         return Scores(total, prior, evidence)
+
+    def _running_totals(self, timeline: Timeline) -> Floats:
+        stored = np.array([self.class_counts.get(c, 0) for c in timeline.classes], float)
+        return timeline.running(stored)
+
+    def _evidence_of_one(
+        self, row: CleanRow, classes: list[str]
+    ) -> tuple[list[Sequence[float]], list[str]]:
+        """The log likelihoods of each feature that gave evidence, and the fields ignored."""
+        parts, ignored = [], list(row.unknown)
+        for name, value in row.values.items():
+            scores, unseen = self.features[name].score_one(value, classes)
+            if scores:
+                parts.append(scores)
+            if unseen:
+                ignored.append(name)
+        return parts, ignored
+
+    def _score_one(
+        self, row: CleanRow, prior: list[float], parts: list[Sequence[float]], classes: list[str]
+    ) -> tuple[list[float], bytes]:
+        return list(map(sum, zip(prior, *parts, strict=True))), b""
+
+    def _tally_one(self, row: CleanRow, label: str) -> Tally:
+        folded = self.spec.fold(label)
+        tally = Tally({folded: 1}, {folded: label})
+        for name, value in row.values.items():
+            self.features[name].tally_one(value, folded, tally)
+        return tally
 
     def _tally(self, batch: Batch, timeline: Timeline) -> Tally:
         counts = np.bincount(timeline.labels + 1, minlength=len(timeline.classes) + 1)[1:].tolist()
@@ -239,11 +257,15 @@ class Classifier(Counters):
 
     def _parts(self, batch: Batch, classes: int) -> Iterator[tuple[slice, Batch]]:
         """Cut a batch so that memory stays bounded, however many classes there are."""
-        part = np.cumsum(batch.items) // max(_WORKING_SET // max(classes, 1), 1)
+        part = np.cumsum(self._room(batch)) // max(_WORKING_SET // max(classes, 1), 1)
         cuts = [0, *(np.flatnonzero(np.diff(part)) + 1).tolist(), len(batch)]
         for start, stop in pairwise(cuts):
             whole = stop - start == len(batch)
             yield slice(start, stop), batch if whole else batch.take(np.arange(start, stop))
+
+    def _room(self, batch: Batch) -> Ints:
+        """How many scores each row takes, for each class."""
+        return batch.items
 
     def _read_labels(self, batch: Batch) -> tuple[list[str], Ints, dict[str, str]]:
         """The classes of model and batch, each row's position there, and how each was written."""

@@ -18,7 +18,9 @@ from tallybayes.values import fold, to_name
 
 FORMAT = 1  # of the stored spec, the counters, the id records, the tokens and exports
 LABEL_ALIAS = "_label"
-RESERVED = frozenset({"_reply", "_explain", "_op", "_json", "_msgpack", "_columns", LABEL_ALIAS})
+RESERVED = frozenset(
+    {"_reply", "_explain", "_op", "_json", "_msgpack", "_columns", "_pairs", "_blend", LABEL_ALIAS}
+)
 
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 

@@ -1,0 +1,88 @@
+"""The members that see rows as points, and the caches that spare them refitting.
+
+A cache is checked against the marks of the rows that it was made from, so it is never told of a
+commit, a correction or a batch that was refused.
+"""
+
+import numpy as np
+
+from tallybayes.adaptive.linear import Discriminant
+from tallybayes.adaptive.neighbours import REACH, Neighbours
+from tallybayes.adaptive.periods import runs
+from tallybayes.adaptive.rows import Layout, Rows
+from tallybayes.adaptive.space import Space
+from tallybayes.adaptive.tail import PERIOD, WINDOW, History
+from tallybayes.columns import MISSING, Floats, Ints
+
+_RECENT_PERIOD = 64
+_RECENT_HALF_LIFE = 100
+_RECENT_REACH = 512
+
+
+class Geometry:
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+        self._fit: _Fit | None = None
+
+    def score(self, history: History, rows: Rows, places: Ints) -> Floats:
+        """By member, class and row: linear, recent linear, neighbours, recent neighbours."""
+        scores = np.empty((4, len(history.classes.names), len(rows)))
+        for run, period in runs(places, PERIOD, 2 * PERIOD):
+            basis = (
+                period,
+                history.classes.names,
+                history.marks(period.start - WINDOW, period.start).tobytes(),
+            )
+            if self._fit is None or self._fit.basis != basis:
+                self._fit = _Fit(history, period, self._layout, basis)
+            self._fit.follow(history, int(places[run.stop - 1]))
+            self._fit.score(rows[run], places[run], scores[:, :, run])
+        return scores
+
+
+class _Fit:
+    """What is fitted at the start of a period, and the points of the rows around it."""
+
+    def __init__(self, history: History, period: range, layout: Layout, basis: object) -> None:
+        self.basis = basis
+        self._classes = len(history.classes.names)
+        window = history.rows(period.start - WINDOW, period.start)
+        self._space = Space(window[-REACH:], layout)
+        self._linear = Discriminant(self._space.points(window), window.labels, self._classes)
+
+        self._first = max(period.start - REACH, 0)
+        self._points = np.zeros((period.stop - self._first, self._space.size))
+        self._labels = np.full(len(self._points), MISSING)
+        self._marks = np.full(len(self._points), -1)  # no hash is -1
+        self._neighbours = Neighbours(self._first, period.stop, self._linear.relevance)
+        self._recent: tuple[int, Discriminant] | None = None
+
+    def follow(self, history: History, stop: int) -> None:
+        """Bring the points up to that place."""
+        marks = history.marks(self._first, stop)
+        stale = np.flatnonzero(marks != self._marks[: len(marks)])
+        if not len(stale):
+            return
+        span = slice(int(stale[0]), len(marks))
+        rows = history.rows(self._first + span.start, stop)
+        self._points[span], self._labels[span] = self._space.points(rows), rows.labels
+        self._marks[span] = marks[span]
+        self._neighbours.set(span, self._points[span], rows.labels)
+        if self._recent and self._recent[0] > span.start:
+            self._recent = None
+
+    def score(self, rows: Rows, places: Ints, into: Floats) -> None:
+        points = self._space.points(rows)
+        into[0] = self._linear.score(points)
+        for run, period in runs(places, _RECENT_PERIOD, 2 * _RECENT_PERIOD):
+            into[1, :, run] = self._recent_linear(period.start - self._first).score(points[run])
+            into[2:, :, run] = self._neighbours.score(
+                points[run], places[run], period, self._classes
+            )
+
+    def _recent_linear(self, stop: int) -> Discriminant:
+        if self._recent is None or self._recent[0] != stop:
+            span = slice(max(stop - _RECENT_REACH, 0), stop)
+            points, labels = self._points[span], self._labels[span]
+            self._recent = stop, Discriminant(points, labels, self._classes, _RECENT_HALF_LIFE)
+        return self._recent[1]

@@ -1,0 +1,126 @@
+"""Pairs of discrete features: averaged one-dependence estimators, over ordinary counters.
+
+A cell's value names one or two features by their place in the spec: `0='sunny'`, `0='sunny' 3='2'`.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from tallybayes.columns import MISSING, Batch, Coded, Floats, Ints
+from tallybayes.features.base import Feature
+from tallybayes.features.categorical import Categorical, Discrete
+from tallybayes.spec import Spec
+from tallybayes.tally import Cell, Tally
+from tallybayes.timeline import Timeline
+
+PAIRS = "_pairs"  # the feature name under which the cells are kept
+BUDGET = 30_000  # cells, for which pairs are chosen
+CEILING = 2 * BUDGET  # cells, past which the rarest are pruned
+_GROUPS = 4  # neighbouring bins are merged into so many: finer pairs fill too slowly
+_PSEUDO_COUNT = 1.0
+
+
+def coarse(feature: Discrete[Any], column: Any) -> Coded[str]:
+    """A column's values as pairs count them."""
+    return feature.categories(column).map(lambda value: _group(feature, value))
+
+
+def _group(feature: Discrete[Any], value: str) -> str:
+    bins = feature.fixed_size or 0
+    return str(int(value) * _GROUPS // bins) if bins > _GROUPS else value
+
+
+class Pairs(Categorical):
+    """Counts each pair's values, and those of each paired feature alone."""
+
+    def __init__(self, spec: Spec, features: Mapping[str, Feature[Any]]) -> None:
+        pairs = sorted({(min(pair), max(pair)) for pair in spec.pairs or () if len({*pair}) == 2})
+        paired = {name for pair in pairs for name in pair}
+        self._parts = [
+            (place, name, feature)
+            for place, name in enumerate(spec.features)
+            if name in paired and isinstance(feature := features[name], Discrete)
+        ]
+        position = {name: at for at, (_, name, _) in enumerate(self._parts)}
+        ends = [(at, at) for at in position.values()]
+        ends += [(min(position[a], position[b]), max(position[a], position[b])) for a, b in pairs]
+        self._ends, self.kept, self.width = ends, len(pairs), len(ends)
+        self._first, self._second = np.array(ends, np.intp).reshape(-1, 2).T
+        parts = np.arange(len(self._parts))
+        touches = (self._first[:, None] == parts) | (self._second[:, None] == parts)
+        self._touches = touches[len(parts) :].astype(float)
+        super().__init__(PAIRS, spec)
+
+    def configure(self, spec: Spec) -> None:
+        """No setting that can change applies here."""
+
+    def values(self, batch: Batch) -> Coded[str]:
+        """`width` values for each row: the paired features alone, then the pairs."""
+        names: list[str] = []
+        codes = np.full((len(batch), len(self._parts)), MISSING)
+        for at, (place, name, feature) in enumerate(self._parts):
+            if name in batch.features:
+                column = coarse(feature, batch.features[name])
+                codes[:, at] = np.where(column.present, column.codes + len(names), MISSING)
+                names += (f"{place}={value!a}" for value in column.values)
+        first, second = codes.take(self._first, axis=1), codes.take(self._second, axis=1)
+        keys = np.where((first | second) < 0, MISSING, first * len(names) + second).ravel()
+        distinct, found = _distinct(keys, len(names) ** 2)
+        ends = zip(*(end.tolist() for end in np.divmod(distinct, len(names) or 1)), strict=True)
+        return Coded([names[a] if a == b else f"{names[a]} {names[b]}" for a, b in ends], found)
+
+    def values_of_one(self, row: Mapping[str, Any]) -> Coded[str]:
+        """`values` for one clean row."""
+        names = [
+            f"{place}={_group(feature, feature.category(row[name]))!a}" if name in row else None
+            for place, name, feature in self._parts
+        ]
+        pairs = self._ends[len(names) :]
+        names += [names[a] and names[b] and f"{names[a]} {names[b]}" for a, b in pairs]
+        return Coded.of(names)
+
+    def count(self, values: Coded[str], timeline: Timeline, into: Tally) -> None:
+        self._count(values, timeline.labels.repeat(self.width), None, timeline.classes, into)
+
+    def dependence(self, values: Coded[str], timeline: Timeline, totals: Floats) -> Floats | float:
+        """What to add to the plain scores, by class and row. `totals` are the classes' counts."""
+        if not self.kept:
+            return 0.0
+        rows, parts = len(timeline.labels), len(self._parts)
+        stored = self.counts.block(values.values, timeline.classes)
+        counts = timeline.running_by_value(stored, values, np.arange(rows).repeat(self.width))
+        counts = counts.reshape(len(stored), rows, self.width)
+        # Each pair's count against what independence would give; with few rows, the ratio is one.
+        expected = counts.take(self._first[parts:], axis=2)
+        expected *= counts.take(self._second[parts:], axis=2)
+        expected /= np.maximum(totals, 1)[:, :, None]
+        expected += _PSEUDO_COUNT
+        lifts = np.log((counts[:, :, parts:] + _PSEUDO_COUNT) / expected)
+        by_parent = self._touches.T @ lifts.reshape(-1, self.kept).T
+        top = by_parent.max(axis=0)
+        mean: Floats = top + np.log(np.exp(by_parent - top).mean(axis=0))
+        return mean.reshape(len(stored), rows)
+
+    def overflow(self) -> Iterator[tuple[Cell, int]]:
+        excess = len(self.counts) - CEILING
+        if excess <= 0:
+            return
+        excess += CEILING // 10  # so that the search is rare
+        values = max(excess * len(self.counts.value_totals) // len(self.counts), 1)
+        while len(doomed := list(self.counts.rarest(values))) < excess:
+            values += values // 2 + 1
+        yield from (((PAIRS, value, label), n) for value, label, n in doomed)
+
+
+def _distinct(keys: Ints, bound: int) -> tuple[Ints, Ints]:
+    """The keys other than MISSING, and each key's position among them."""
+    if bound > 8 * len(keys):
+        distinct, found = np.unique(np.append(keys, MISSING), return_inverse=True)
+        return distinct[1:], found[:-1] - 1
+    used = np.zeros(bound + 1, bool)
+    used[keys] = True
+    positions = np.cumsum(used) - 1
+    positions[MISSING] = MISSING
+    return np.flatnonzero(used[:-1]), positions.take(keys)
