@@ -105,13 +105,16 @@ class Ledger:
             return
         old, served = self.learned.get(key), self.served.get(key)
         held = old if old and old.label is not None else None
-        if served and served.sent_ms > sent_ms and (held or features):
-            served = None  # a later request, which only this trainer's lag has let it see
+        # Only this trainer's lag lets it see a later request, whose record must stay. With nothing
+        # else to go on, it stands in for the earlier one that it may have overwritten.
+        is_later = bool(served and served.sent_ms > sent_ms)
+        if is_later and (held or features):
+            served = None
         if forget:
             new = self._forget(key, old, served)
         else:
             new = self._label(row, operation, held, served)
-        if served:
+        if served and not is_later:
             self.consumed.append(key)
             del self.served[key]
         if new != old:

@@ -118,8 +118,9 @@ class Bernoulli(Text):
         held[np.searchsorted(levels, list(histogram))] = list(histogram.values())
         source = np.searchsorted(levels, moved)
         sums, tokens = [], []
-        for start in range(0, step[-1] + 1, _STRIDE):
-            steps = np.arange(start, min(start + _STRIDE, step[-1] + 1))
+        stop = step.max(initial=0) + 1
+        for start in range(0, stop, _STRIDE):
+            steps = np.arange(start, min(start + _STRIDE, stop))
             now = slice(*np.searchsorted(when, [start, start + len(steps)]))
             moves = np.zeros((len(steps) + 1, len(levels)))
             moves[0] = held
@@ -127,7 +128,7 @@ class Bernoulli(Text):
             np.add.at(moves, (when[now] - start + 1, source[now] + 1), 1)
             states = moves.cumsum(axis=0)
             held, states = states[-1], states[:-1, 1:]
-            sums.append((states * term(texts[0] + steps[:, None] - levels[1:])).sum(axis=1))
+            sums.append((states * term(texts[:1].sum() + steps[:, None] - levels[1:])).sum(axis=1))
             tokens.append(states.sum(axis=1))
         never_in_class = size - np.concatenate(tokens)[step]
         absent: Floats = np.concatenate(sums)[step] + never_in_class * term(texts)

@@ -4,6 +4,7 @@ import datetime
 import json
 from collections.abc import Iterable, Mapping
 from decimal import Decimal
+from itertools import count
 from typing import Any
 from uuid import UUID
 
@@ -11,6 +12,7 @@ import msgpack
 import numpy as np
 from pydantic_core import from_json
 
+from tallybayes import limits
 from tallybayes.errors import InputError
 
 _SMALL = 4096  # bytes; a false length in a payload this short cannot claim much memory
@@ -36,7 +38,12 @@ def unpack(data: bytes) -> Any:
             walker = msgpack.Unpacker(max_buffer_size=len(data))
             walker.feed(data)
             walker.skip()  # proves every length true before anything is allocated
-        return msgpack.unpackb(data, unicode_errors="surrogateescape", strict_map_key=False)
+        hooks = _counting_hooks() if len(data) > limits.ENTRY_CONTAINERS else {}
+        return msgpack.unpackb(
+            data, unicode_errors="surrogateescape", strict_map_key=False, **hooks
+        )
+    except InputError:
+        raise
     except msgpack.StackError:
         raise _too_deep() from None
     except (ValueError, TypeError, OverflowError, msgpack.UnpackException) as error:
@@ -60,6 +67,21 @@ def parse_json(data: bytes) -> Any:
         raise _too_deep() from None
     except ValueError as error:
         raise InputError(f"the payload is not valid JSON: {error}", "malformed") from None
+
+
+def _counting_hooks() -> dict[str, Any]:
+    """One byte of msgpack can ask for seventy of memory, by standing for an empty map."""
+    made = count(1)
+
+    def note(container: object) -> object:
+        if next(made) > limits.ENTRY_CONTAINERS:
+            raise InputError(
+                f"the payload is over the limit of {limits.ENTRY_CONTAINERS:,} arrays and objects",
+                "limit",
+            )
+        return container
+
+    return {"object_hook": note, "list_hook": note}
 
 
 def _too_deep() -> InputError:

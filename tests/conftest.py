@@ -1,0 +1,102 @@
+import itertools
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from support.rig import Rig
+from tallybayes_worker import server
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=60,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+NO_REDIS = f"NO REDIS SERVER IS INSTALLED, so its tests were skipped; {server.HOW_TO_INSTALL}"
+_names = (f"m{n}" for n in itertools.count())
+
+
+def pytest_terminal_summary(terminalreporter):
+    if not server.find_binary():
+        terminalreporter.write_sep("!", NO_REDIS, red=True, bold=True)
+
+
+@pytest.fixture(autouse=True)
+def _own_environment(monkeypatch, tmp_path):
+    """No test may reach the developer's own server or data."""
+    for name in [name for name in os.environ if name.startswith("TALLYBAYES_")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("TALLYBAYES_DATA_DIR", str(tmp_path / "local redis"))
+    monkeypatch.setenv("TALLYBAYES_METRICS_PORT", "0")
+
+
+@pytest.fixture(scope="session")
+def binary():
+    if not (found := server.find_binary()):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(NO_REDIS)
+    return found
+
+
+@pytest.fixture(scope="session")
+def real_url(binary, tmp_path_factory):
+    with server.Server(binary, tmp_path_factory.mktemp("redis"), server.free_port()) as running:
+        yield running.url
+
+
+@pytest.fixture(scope="session")
+def fake_url():
+    with server.fake() as url:
+        yield url
+
+
+@pytest.fixture(params=["real", "fake"])
+def url(request):
+    return request.getfixturevalue(f"{request.param}_url")
+
+
+def _rigs(url):
+    made = []
+
+    def make(spec=None, **options):
+        made.append(Rig(url, next(_names), spec, **options))
+        return made[-1]
+
+    yield make
+    for rig in made:
+        rig.close()
+
+
+@pytest.fixture
+def rig(url):
+    """Makes a model with its workers, on a real Redis and on fakeredis in turn."""
+    yield from _rigs(url)
+
+
+@pytest.fixture
+def real_rig(real_url):
+    yield from _rigs(real_url)
+
+
+@pytest.fixture
+def start_redis(binary, tmp_path):
+    """Starts servers for one test alone."""
+    started = []
+
+    def start(*options, port=None):
+        folder = tmp_path / f"redis{len(started)}"
+        folder.mkdir()
+        started.append(server.Server(binary, folder, port or server.free_port(), options))
+        started[-1].start()
+        return started[-1]
+
+    yield start
+    for each in started:
+        each.stop()
+
+
+pytest_plugins = ["support.processes"]

@@ -1,0 +1,69 @@
+"""Small tables and generated rows."""
+
+import random
+
+from tallybayes import Spec
+
+# Ross Quinlan's teaching example.
+WEATHER = [
+    ("Sunny", 85, 85, "Weak", "No"),
+    ("Sunny", 80, 90, "Strong", "No"),
+    ("Overcast", 83, 86, "Weak", "Yes"),
+    ("Rain", 70, 96, "Weak", "Yes"),
+    ("Rain", 68, 80, "Weak", "Yes"),
+    ("Rain", 65, 70, "Strong", "No"),
+    ("Overcast", 64, 65, "Strong", "Yes"),
+    ("Sunny", 72, 95, "Weak", "No"),
+    ("Sunny", 69, 70, "Weak", "Yes"),
+    ("Rain", 75, 80, "Weak", "Yes"),
+    ("Sunny", 75, 70, "Strong", "Yes"),
+    ("Overcast", 72, 90, "Strong", "Yes"),
+    ("Overcast", 81, 75, "Weak", "Yes"),
+    ("Rain", 71, 91, "Strong", "No"),
+]
+PLAY = Spec.of(
+    {
+        "label": "play",
+        "features": {
+            "outlook": "categorical",
+            "temperature": "gaussian",
+            "humidity": "gaussian",
+            "wind": "categorical",
+        },
+    }
+)
+QUESTION = ("Sunny", 66, 90, "Strong")
+
+COLOR = {"features": {"color": "categorical"}}
+T = [{"color": "red", "y": "A"}] * 3 + [{"color": "blue", "y": "B"}]
+
+KINDS = {
+    "categorical": "categorical",
+    "gaussian": "gaussian",
+    "binned": {"kind": "binned", "edges": [-1, 0.5, 2]},
+    "multinomial": {"kind": "text", "ngrams": 2},
+    "bernoulli": {"kind": "text", "model": "bernoulli"},
+    "complement": {"kind": "text", "model": "complement"},
+}
+MIXED = Spec.of({"label": "y", "features": KINDS})
+
+
+def mixed_rows(count, seed=0, missing=0.1, classes=3):
+    """Rows with a feature of each kind, where new values and classes keep turning up."""
+    chance, rows = random.Random(seed), []
+    for n in range(count):
+        y = chance.randrange(min(classes, 2 + n // 15))
+        row = {name: _value(chance, name, y) for name in KINDS if chance.random() >= missing}
+        rows.append((row or {"categorical": "v0"}) | {"y": f"C{y}"})
+    return rows
+
+
+def _value(chance, kind, y):
+    def word():
+        return f"v{y + int(chance.expovariate(0.3))}"
+
+    if kind in ("gaussian", "binned"):
+        return round(chance.gauss(y, 1.5), 3)
+    return (
+        word() if kind == "categorical" else " ".join(word() for _ in range(chance.randint(1, 5)))
+    )

@@ -1,0 +1,149 @@
+"""One model with real workers, which a test steps by hand or runs on threads."""
+
+import json
+import threading
+import time
+from contextlib import contextmanager, suppress
+
+import pytest
+import redis
+
+from tallybayes import Client, NoSuchModel, Spec, Unavailable
+from tallybayes.build import new_classifier
+from tallybayes.schema import Schema
+from tallybayes.store import catalog, dead
+from tallybayes.store.keys import Store
+from tallybayes.store.replica import Replica
+from tallybayes.store.status import Status
+from tallybayes.store.streams import Backlog
+from tallybayes_worker.predictor import Predictor
+from tallybayes_worker.settings import Settings
+from tallybayes_worker.trainer import Trainer
+
+
+def until(condition, seconds=30):
+    """Wait for a condition to give something true, and return that."""
+    deadline = time.monotonic() + seconds
+    while True:
+        with suppress(Unavailable, redis.ConnectionError, redis.TimeoutError):
+            if found := condition():
+                return found
+        assert time.monotonic() < deadline, f"still false after {seconds} s"
+        time.sleep(0.01)
+
+
+def as_spec(spec):
+    return spec if isinstance(spec, Spec) else Spec.of({"label": "y", **spec})
+
+
+def clean_run(spec, rows):
+    """A classifier that has learned those rows in process."""
+    spec = as_spec(spec)
+    classifier = new_classifier(spec)
+    parsed = Schema(spec, labelled=True).parse(list(rows))
+    assert not parsed.rejected
+    classifier.learn(parsed.batch)
+    return classifier
+
+
+def assert_same_counters(ours, theirs):
+    ours, theirs = ours.dump(), theirs.dump()
+    assert ours.classes == theirs.classes
+    assert ours.counts == theirs.counts
+    assert ours.moments.keys() == theirs.moments.keys()
+    for band, (n, mean, m2) in theirs.moments.items():
+        assert ours.moments[band].n == n
+        assert ours.moments[band].mean == pytest.approx(mean, rel=1e-9, abs=1e-12)
+        assert ours.moments[band].m2 == pytest.approx(m2, rel=1e-7, abs=1e-9 * mean * mean)
+
+
+class Rig:
+    def __init__(self, url, model, spec=None, **settings):
+        self.url, self.model = url, model
+        self.settings = Settings.load(**settings)
+        self.store = Store(url, model)
+        self.client = Client(url, model)
+        self._links = [self.store.link]
+        self._tokens = 0
+        if spec:
+            self.create(spec)
+        self.trainer, self.predictor = self.worker(Trainer), self.worker(Predictor)
+
+    def create(self, spec):
+        self.spec = catalog.create(self.store, as_spec(spec))[0]
+
+    def worker(self, role, **settings):
+        store = Store(self.url, self.model)
+        self._links.append(store.link)
+        return role(store, self.settings.model_copy(update=settings))
+
+    def close(self):
+        with suppress(NoSuchModel, Unavailable):
+            catalog.delete(self.store)
+        self.client.close()
+        for link in self._links:
+            link.close()
+
+    def call(self, command, key, *arguments):
+        return self.store.link.call(command, self.store.key(key), *arguments)
+
+    def add(self, stream, *fields, entry="*", **named):
+        flat = [item for pair in named.items() for item in pair]
+        return self.call("XADD", stream, entry, *fields, *flat)
+
+    def send(self, *payloads):
+        """One event entry for each payload, as JSON."""
+        key = self.store.key("events")
+        self.store.link.pipeline([("XADD", key, "*", "_json", json.dumps(p)) for p in payloads])
+
+    def learn(self, *payloads):
+        self.send(*payloads)
+        self.drain()
+
+    def drain(self, worker=None):
+        worker = worker or self.trainer
+        deadline = time.monotonic() + 60
+        while worker.step() or Backlog.read(self.store, worker.stream).oldest:
+            assert time.monotonic() < deadline
+
+    def ask_raw(self, *fields, **named):
+        self._tokens += 1
+        self.add("requests", "_reply", f"t{self._tokens}", *fields, **named)
+        self.drain(self.predictor)
+        return self.call("LPOP", f"reply:t{self._tokens}")
+
+    def ask(self, payload, **named):
+        reply = self.ask_raw(_json=json.dumps(payload), **named)
+        return json.loads(reply, parse_constant=lambda name: pytest.fail(f"{name} is not JSON"))
+
+    @property
+    def status(self):
+        return Status.read(self.store).to_dict()
+
+    @property
+    def letters(self):
+        return list(dead.letters(self.store))
+
+    @property
+    def stored(self):
+        """A classifier loaded afresh from the hashes."""
+        replica = Replica(self.store)
+        replica.load()
+        return replica.classifier
+
+    def assert_holds(self, rows):
+        assert_same_counters(self.stored, clean_run(self.spec, rows))
+
+    @contextmanager
+    def running(self, *workers):
+        stop = threading.Event()
+        workers = workers or (self.trainer, self.predictor)
+        threads = [threading.Thread(target=worker.run, args=[stop]) for worker in workers]
+        for thread in threads:
+            thread.start()
+        try:
+            yield self.client
+        finally:
+            stop.set()
+            for thread in threads:
+                thread.join()
