@@ -184,7 +184,7 @@ class Classifier(Counters):
         """What the model has learned, for `inspect`. Lists follow `classes`."""
         classes, shown, prior = self._note_prior()
         with np.errstate(all="ignore"):
-            features = {
+            features: dict[str, dict[str, Any]] = {
                 name: {"kind": own.kind, "enabled": own.enabled}
                 | (self.features[name].describe(classes, top) if classes else {})
                 for name, own in self.spec.features.items()

@@ -26,6 +26,7 @@ _MEMBERS = (
     ("linear", 0.4, False),
     ("recent_linear", 0.0, True),
     ("neighbours", 0.4, False),
+    ("fading_neighbours", 0.0, True),
     ("recent_neighbours", 0.0, True),
 )
 NAMES = [name for name, _, _ in _MEMBERS]
@@ -36,7 +37,8 @@ _FLOOR = -15.0  # of a member's log probability, so that none has a veto
 _PERIOD = 16  # rows between steps
 _HALF_LIFE = 300  # rows, of the curvature and of the losses
 _DAMPING = 10.0 * np.eye(len(NAMES))
-_SURPRISE = 0.3  # the gradients' share of the curvature: it keeps a step after a bad miss short
+_RENT = 0.004  # log loss that a short memory must save, for each unit of weight that it holds
+_SURPRISE = 0.2  # the gradients' share of the curvature: it keeps a step after a bad miss short
 
 
 class Member(NamedTuple):
@@ -128,6 +130,7 @@ class Blend:
     def _step(self, rows: int) -> None:
         """A Newton step. A short memory can only speak for a class, so its weight stops at zero."""
         matrix = self.curvature + _DAMPING
+        self.gradient += _RENT * rows * _SHORT
         target = matrix @ self.weights - self.gradient
         # Those at zero that the gradient pushes down would be the first to go.
         held = _SHORT & (self.weights == 0) & (self.gradient >= 0)

@@ -11,7 +11,7 @@ from tallybayes.features import new_feature
 from tallybayes.features.categorical import Discrete
 from tallybayes.spec import BinnedSpec, CategoricalSpec, Spec
 
-MOST = 256  # pairs: each costs every row a counter
+MOST = 66  # pairs, which is all those of twelve features: each costs every row a counter
 _CANDIDATES = 64  # features, among which pairs are sought
 _ASSUMED_VALUES = 8  # of a category that no sample shows
 

@@ -24,6 +24,7 @@ from tallybayes.tally import Tally
 from tallybayes.timeline import Timeline
 
 BLENDED = "_blend"  # in an explanation, the term that leads from the plain score to the blend's
+_LARGER = 8
 
 
 class _Question(NamedTuple):
@@ -138,7 +139,8 @@ class AdaptiveClassifier(Classifier):
         return plain._replace(total=total, notes=written), tally
 
     def _room(self, batch: Batch) -> Ints:
-        return batch.items + self._pairs.width + len(NAMES)
+        # A cut costs a pass over every changed cell, so parts are larger than the plain model's.
+        return (batch.items + self._pairs.width + len(NAMES)) // _LARGER + 1
 
     def _question(self, batch: Batch, plain: Scores, timeline: Timeline) -> _Question:
         terms = (evidence.log_likelihood for evidence in plain.evidence.values())

@@ -25,8 +25,8 @@ class Geometry:
         self._fit: _Fit | None = None
 
     def score(self, history: History, rows: Rows, places: Ints) -> Floats:
-        """By member, class and row: linear, recent linear, neighbours, recent neighbours."""
-        scores = np.empty((4, len(history.classes.names), len(rows)))
+        """By member, class and row: the two discriminants, then the three neighbour votes."""
+        scores = np.empty((5, len(history.classes.names), len(rows)))
         for run, period in runs(places, PERIOD, 2 * PERIOD):
             basis = (
                 period,
@@ -54,7 +54,8 @@ class _Fit:
         self._points = np.zeros((period.stop - self._first, self._space.size))
         self._labels = np.full(len(self._points), MISSING)
         self._marks = np.full(len(self._points), -1)  # no hash is -1
-        self._neighbours = Neighbours(self._first, period.stop, self._linear.relevance)
+        met = np.count_nonzero(np.bincount(window.labels + 1)[1:])
+        self._neighbours = Neighbours(self._first, period.stop, self._linear.relevance, int(met))
         self._recent: tuple[int, Discriminant] | None = None
 
     def follow(self, history: History, stop: int) -> None:
@@ -74,11 +75,9 @@ class _Fit:
     def score(self, rows: Rows, places: Ints, into: Floats) -> None:
         points = self._space.points(rows)
         into[0] = self._linear.score(points)
-        for run, period in runs(places, _RECENT_PERIOD, 2 * _RECENT_PERIOD):
+        for run, period in runs(places, _RECENT_PERIOD):
             into[1, :, run] = self._recent_linear(period.start - self._first).score(points[run])
-            into[2:, :, run] = self._neighbours.score(
-                points[run], places[run], period, self._classes
-            )
+        into[2:] = self._neighbours.score(points, places, self._classes)
 
     def _recent_linear(self, stop: int) -> Discriminant:
         if self._recent is None or self._recent[0] != stop:

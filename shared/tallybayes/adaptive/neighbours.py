@@ -1,66 +1,98 @@
 """Votes of the nearest rows, which find the boundaries that are neither straight nor additive.
 
-A vote fades to nothing at the first row left out, so rounding cannot change who wins a tie.
+A vote fades to nothing at the edge of the neighbourhood, so rounding cannot swing an answer.
 """
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
+from tallybayes.adaptive.periods import runs
 from tallybayes.columns import MISSING, Floats, Ints
 
 REACH = 2048
-_NEAREST = 32
+_PERIOD = 64
+_NEAREST = 26
+_HALF_LIFE = 200  # of a fading vote
 _RECENT_REACH = 256
-_RECENT_NEAREST = 8
-_RECENT_AGE = 50  # at which a row counts as twice as far
-_TIE = 1e-6  # per row of age: of rows equally near, the newer is nearer
-_FAR = 1e30
+_RECENT_NEAREST = 6
+_RECENT_AGE = 50  # at which a recent row counts as twice as far
+_SLACK = 1e-5  # on every distance and on the edge, so that rows which tie there all vote
+_FAR = 1e30  # the distance of a row that is forgotten, or not yet learned
 _LEAST_RELEVANCE = 0.1  # a feature that says nothing alone may say much with another
-_DOUBT = 0.05  # votes shared among all the classes
+_DOUBT = 0.05  # of a vote, shared among the classes met
+
+# Tables by a row's place in its period, and the place of a recent row.
+_AGES = np.arange(_PERIOD)[:, None] - np.arange(-_RECENT_REACH, _PERIOD)
+_STRETCH = 1 + abs(_AGES) / _RECENT_AGE
+_UNLEARNED = _AGES[:, _RECENT_REACH:] <= 0
 
 
 class Neighbours:
     """The rows from place `first` on, in a metric that stresses the relevant dimensions."""
 
-    def __init__(self, first: int, stop: int, relevance: Floats) -> None:
+    def __init__(self, first: int, stop: int, relevance: Floats, met: int) -> None:
         self._first = first
+        self._doubt = _DOUBT / max(met, 2)
         self._stress = _LEAST_RELEVANCE + relevance / (relevance.max(initial=0) + 1e-6)
-        # One product with (point, 1) gives the squared distance, less the point's own norm.
-        self._terms = np.zeros((stop - first, len(relevance) + 1))
+        # One product with (point, its norm, 1) gives the squared distances.
+        self._terms = np.ones((len(relevance) + 2, stop - first))
         self._labels = np.zeros(stop - first, np.intp)
 
     def set(self, rows: slice, points: Floats, labels: Ints) -> None:
-        ages = -np.arange(rows.start, rows.stop)
-        norms = points**2 @ self._stress + _TIE * ages
-        self._terms[rows, :-1] = -2 * self._stress * points
-        self._terms[rows, -1] = np.where(labels == MISSING, _FAR, norms)
+        norms = points**2 @ self._stress
+        self._terms[:-2, rows] = (-2 * self._stress * points).T
+        self._terms[-1, rows] = np.where(labels == MISSING, _FAR, norms)
         self._labels[rows] = np.maximum(labels, 0)
 
-    def score(self, points: Floats, places: Ints, period: range, classes: int) -> list[Floats]:
-        """Scores by class and point: from all the rows in reach, and from the latest."""
-        start, stop = period.start - self._first, period.stop - self._first
-        reach, now = slice(max(start - REACH, 0), stop), places - self._first
-        partial = np.hstack([points, np.ones((len(points), 1))]) @ self._terms[reach].T
-        own = (points**2 @ self._stress + _TIE * now)[:, None]
-        ages = now[:, None] - np.arange(max(start - _RECENT_REACH, 0), stop)
-        np.copyto(partial[:, -len(period) :], _FAR, where=ages[:, -len(period) :] <= 0)
-        recent = (partial[:, -ages.shape[1] :] + own) * (1 + abs(ages) / _RECENT_AGE)
+    def score(self, points: Floats, places: Ints, classes: int) -> Floats:
+        """By member, class and point: plain votes, votes that fade with age, and recent rows'."""
+        norms = points**2 @ self._stress + _SLACK
+        points = np.column_stack([points, norms, np.ones(len(norms))])
+        votes = np.empty((3, classes, len(points)))
+        room = np.empty(min(len(points), _PERIOD) * (REACH + _PERIOD))  # fresh memory is slow
+        for run, period in runs(places, _PERIOD, _PERIOD):
+            reach = slice(max(period.start - REACH, 0) - self._first, period.stop - self._first)
+            labels, ahead = self._labels[reach], places[run] - period.start
+            distances = room[: len(ahead) * len(labels)].reshape(len(ahead), -1)
+            np.matmul(points[run], self._terms[:, reach], out=distances)
+            distances[:, -len(period) :][_UNLEARNED[ahead, : len(period)]] = _FAR
+            votes[:, :, run] = _poll(distances, labels, ahead, period, classes)
+        scores: Floats = np.log(votes / (votes.sum(axis=1, keepdims=True) + 1e-30) + self._doubt)
+        return scores
 
-        labels, most = self._labels[reach], max(math.isqrt(2 * period.start), 1)
-        return [
-            _vote(partial, own, labels, min(most, _NEAREST), classes),
-            _vote(recent, 0, labels[-ages.shape[1] :], min(most, _RECENT_NEAREST), classes),
-        ]
+
+class _Voters(NamedTuple):
+    owners: Ints  # the point that each votes on
+    columns: Ints
+    weights: Floats
 
 
-def _vote(partial: Floats, own: Floats | float, labels: Ints, voters: int, classes: int) -> Floats:
-    rows = np.arange(len(partial))[:, None]
-    nearest = partial.argpartition(voters, axis=1)[:, : voters + 1]
-    distances = (partial[rows, nearest] + own).clip(_TIE / 2, _FAR)
-    weights = np.square(1 - distances / distances[:, -1:])
-    weights /= weights.sum(axis=1, keepdims=True) + 1e-300
-    cells = labels.take(nearest) * len(rows) + rows
-    votes = np.bincount(cells.ravel(), weights.ravel(), classes * len(rows))
-    scores: Floats = np.log(votes.reshape(classes, -1) + _DOUBT / classes)
-    return scores
+def _poll(
+    distances: Floats, labels: Ints, ahead: Ints, period: range, classes: int
+) -> list[Floats]:
+    def count(voters: _Voters, labels: Ints, fading: Floats | float = 1.0) -> Floats:
+        cells = labels.take(voters.columns) * len(ahead) + voters.owners
+        votes = np.bincount(cells, voters.weights * fading, classes * len(ahead))
+        return votes.reshape(classes, -1).astype(float)
+
+    most = max(math.isqrt(2 * period.start), 1)
+    near = _nearest(distances, min(most, _NEAREST))
+    fading = np.exp2((near.columns - len(labels)) / _HALF_LIFE)
+
+    stop = _RECENT_REACH + len(period)
+    latest = min(stop, len(labels))
+    stretched = distances[:, -latest:] * _STRETCH[ahead, stop - latest : stop]
+    recent = _nearest(stretched, min(most, _RECENT_NEAREST))
+    return [count(near, labels), count(near, labels, fading), count(recent, labels[-latest:])]
+
+
+def _nearest(distances: Floats, at_least: int) -> _Voters:
+    rows, width = distances.shape
+    # Ranking only the nearest of each lane is several times faster, and lets in a few more.
+    lanes = distances if width % _PERIOD else distances.reshape(rows, -1, _PERIOD).min(axis=1)
+    edges = np.partition(lanes, at_least, axis=1)[:, at_least].clip(0, _FAR / 2) + _SLACK
+    within = np.flatnonzero(distances < edges[:, None])
+    owners, columns = np.divmod(within, width)
+    return _Voters(owners, columns, np.square(1 - distances.take(within) / edges.take(owners)))

@@ -16,7 +16,7 @@ from tallybayes.tally import Cell, Tally
 from tallybayes.timeline import Timeline
 
 PAIRS = "_pairs"  # the feature name under which the cells are kept
-BUDGET = 30_000  # cells, for which pairs are chosen
+BUDGET = 10_000  # cells, for which pairs are chosen
 CEILING = 2 * BUDGET  # cells, past which the rarest are pruned
 _GROUPS = 4  # neighbouring bins are merged into so many: finer pairs fill too slowly
 _PSEUDO_COUNT = 1.0
@@ -104,14 +104,12 @@ class Pairs(Categorical):
         return mean.reshape(len(stored), rows)
 
     def overflow(self) -> Iterator[tuple[Cell, int]]:
-        excess = len(self.counts) - CEILING
-        if excess <= 0:
-            return
-        excess += CEILING // 10  # so that the search is rare
-        values = max(excess * len(self.counts.value_totals) // len(self.counts), 1)
-        while len(doomed := list(self.counts.rarest(values))) < excess:
-            values += values // 2 + 1
-        yield from (((PAIRS, value, label), n) for value, label, n in doomed)
+        if len(self.counts) > CEILING:
+            totals = self.counts.value_totals
+            rarest = sorted(self.counts, key=lambda cell: (totals[cell[0]], cell[0]))
+            # A tenth more than needed, so that the search is rare.
+            for value, label, n in rarest[: len(rarest) - CEILING + CEILING // 10]:
+                yield (PAIRS, value, label), n
 
 
 def _distinct(keys: Ints, bound: int) -> tuple[Ints, Ints]:

@@ -68,7 +68,8 @@ class Layout:
             elif column is not None and isinstance(feature, Discrete):
                 items.append(_items(place, feature.categories(column))[:, None])
         if texts:
-            items.append(_sample(*map(np.concatenate, zip(*texts, strict=True)), size=len(batch)))
+            owners, tokens = map(np.concatenate, zip(*texts, strict=True))
+            items.append(_sample(owners, tokens, len(batch)))
         return Rows(numbers, np.hstack(items), labels)
 
     def row(self, values: Mapping[str, Any], labels: Ints) -> Rows:
