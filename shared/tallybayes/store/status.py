@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from tallybayes.adaptive import BLEND, Member, members
 from tallybayes.errors import SetupError
 from tallybayes.outcomes import OUTCOME, Quality, ratio
 from tallybayes.spec import Spec
@@ -32,18 +33,20 @@ class Status:
     dead: int
     cells: int
     ids: int
+    members: list[Member]  # of an adaptive model
     bytes: int | None  # None where the server will not say
 
     @classmethod
     def read(cls, store: Store) -> "Status":
         spec = read_meta(store).spec
         tail = -spec.window * OUTCOME.itemsize
-        counts, names, stats, window, served, dead, ids, *cells = store.link.pipeline(
+        counts, names, stats, window, served, dead, ids, blend, *cells = store.link.pipeline(
             [
                 *(("HGETALL", key) for key in store.keys("classes", "names", "stats")),
                 *(("GETRANGE", key, tail, -1) for key in store.keys("window", "served_window")),
                 ("XLEN", store.key("dead")),
                 ("ZCARD", store.key("id_times")),
+                ("HGET", store.key("memory"), BLEND),
                 *(("HLEN", key) for key in store.keys("counts", "moments")),
             ]
         )
@@ -62,12 +65,19 @@ class Status:
             dead,
             sum(cells),
             ids,
+            members(blend.decode() if blend else ""),
             _memory(store),
         )
 
     @property
     def events(self) -> int:
         return sum(self.classes.values())
+
+    @property
+    def drift(self) -> float | None:
+        """The share of the blend's weight that the short memories carry."""
+        short = sum(abs(member.weight) for member in self.members if member.short)
+        return ratio(short, sum(abs(member.weight) for member in self.members))
 
     def to_dict(self) -> dict[str, Any]:
         """What `tallybayes status --json` prints."""
@@ -83,6 +93,7 @@ class Status:
             "rolling_majority_accuracy": self.rolling.majority_accuracy,
             "rolling_repeat_accuracy": self.rolling.repeat_accuracy,
             "rolling_log_loss": self.rolling.log_loss,
+            "short_memory_share": self.drift,
             "served": stats["served"],
             "served_scored": stats["served_scored"],
             "served_correct": stats["served_correct"],

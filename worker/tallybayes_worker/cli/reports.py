@@ -63,6 +63,8 @@ def _status_lines(state: Status) -> Iterator[tuple[str, str]]:
         accuracy = f"{percent(s['rolling_accuracy'])} over the last {state.rolling.rows:,}"
         majority, repeat = (percent(s[f"rolling_{of}_accuracy"]) for of in ("majority", "repeat"))
         yield "accuracy", f"{accuracy} (majority {majority}, repeating the last label {repeat})"
+    if state.drift is not None:
+        yield "drift", f"short memories carry {percent(state.drift)} of the blend"
     if state.spec.id_field:
         labelled = f"{s['served_scored']:,} of {s['served']:,} answers got a label"
         yield "served", f"{labelled}, and {s['served_correct']:,} were right"

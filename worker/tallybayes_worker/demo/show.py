@@ -44,13 +44,14 @@ class Lane:
     sample: tuple[dict[str, Any], Prediction] | None = None
 
     def learn(self, rows: Rows) -> None:
-        """Ask about the last row first, as a caller would, then send all and see them learned."""
-        self.sample = rows[-1], self.client.predict(rows[-1], timeout=30)
+        """Send the rows and see them learned. The last is asked about first, as a caller would."""
+        answer = self.client.predict(rows[-1], timeout=30)
         started = time.perf_counter()
         self.client.learn_many(rows)
         self.client.wait()
         self.rate = len(rows) / (time.perf_counter() - started)
         self.best_rate = max(self.best_rate, self.rate)
+        self.sample = rows[-1], answer if answer.label else self.client.predict(rows[-1])
         self.status = Status.read(self.store)
         self.history.append(self.status.rolling.accuracy or 0.0)
 

@@ -18,6 +18,7 @@ _AS_IN_STATUS = {
     "served_accuracy": ("served_accuracy", "Accuracy of the latest answers that got a label."),
     "served_labelled_ratio": ("labelled_share", "Share of answers with an id that got a label."),
     "label_delay_seconds": ("label_delay_seconds", "Mean time from a request to its label."),
+    "short_memory_ratio": ("short_memory_share", "Short memories' share of the blend: drift."),
     "model_events": ("events", "Events that the model holds."),
     "model_cells": ("cells", "Counters that the model holds."),
     "model_ids": ("ids", "Ids that the model remembers."),
@@ -62,6 +63,18 @@ def add_shared(into: Families, status: Status | None) -> None:
         samples = _largest_classes(status, measure) if status else None
         into.gauge(f"rolling_{name}", f"{meaning} over the window, by class.", samples, "class")
 
+    gauge(
+        "member_weight",
+        "Each member's weight in an adaptive model's blend.",
+        lambda s: {member.name: member.weight for member in s.members},
+        "member",
+    )
+    gauge(
+        "member_log_loss",
+        "Each member's recent log loss, in nats.",
+        lambda s: {member.name: member.log_loss for member in s.members},
+        "member",
+    )
     gauge(
         "backlog_entries",
         "Entries unread or pending.",

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from itertools import chain
 from typing import Any
 
+from tallybayes.adaptive import BINS
 from tallybayes.spec import RESERVED, Spec
 from tallybayes.values import fold, quote
 from tallybayes_worker.tables import kinds
@@ -14,7 +15,6 @@ from tallybayes_worker.tables.records import FileError, Record
 SAMPLE_ROWS = 10_000
 _SAMPLE_CHARS = 4 * 2**20
 _TEXT_ALPHA = 0.1  # at 1, a large vocabulary drowns what was counted
-BINS = 16
 
 Columns = dict[str, list[Any]]
 

@@ -1,0 +1,69 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 4
+export PATH := $(PATH):$(CURDIR)/.tools/redis/bin:$(CURDIR)/.tools/deploy/bin
+
+.PHONY: demo test test-faults test-servers test-deploy lint bench soak dashboard redis
+
+demo: .venv/has-base redis
+	@$(BIN)/tallybayes demo $(ARGS)
+
+test: .venv/has-test redis
+	$(PYTEST) $(ARGS)
+
+# Kills real processes and servers; Sentinel, Cluster, TLS and maxmemory.
+test-faults: .venv/has-test redis
+	$(PYTEST) -m faults $(ARGS)
+
+# The scripts on the oldest Redis supported, and on Valkey.
+test-servers: .venv/has-test .tools/redis7 .tools/valkey
+	for server in redis7/bin/redis-server valkey/bin/valkey-server; do \
+		TEST_REDIS_SERVER="$(CURDIR)/.tools/$$server" $(PYTEST) -k 'not fake' \
+			tests/service/test_workers.py tests/service/test_ids.py tests/service/test_transfer.py \
+			|| exit; \
+	done
+
+# Needs prometheus and promtool on PATH.
+test-deploy: .venv/has-test .venv/has-deploy .tools/deploy redis
+	$(PYTEST) -m deploy $(ARGS)
+
+lint: .venv/has-test .venv/has-lint
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/has-bench redis
+	$(BIN)/python -m bench $(ARGS)
+
+soak: .venv/has-bench redis
+	$(BIN)/python -m bench soak $(ARGS)
+
+dashboard: .venv/has-deploy
+	$(BIN)/python deploy/grafana/build_dashboard.py > deploy/grafana/dashboards/tallybayes.json
+
+# Fresh passwords for compose.
+deploy/.env:
+	umask 077 && for name in REDIS GRAFANA; do \
+		echo "$${name}_PASSWORD=$$(od -An -N16 -tx1 /dev/urandom | tr -d ' ')"; \
+	done > $@
+
+redis:
+	@sh scripts/get-redis
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/has-%: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install --quiet --disable-pip-version-check --no-compile -c constraints.txt \
+		-e '.$(if $(filter base,$*),,[$*])'
+	@touch $@
+
+.tools/redis7:
+	sh scripts/conda-install $@ redis-server=7.0
+
+.tools/valkey:
+	sh scripts/conda-install $@ valkey-server
+
+.tools/deploy:
+	sh scripts/conda-install $@ docker-compose

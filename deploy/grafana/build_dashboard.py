@@ -1,0 +1,330 @@
+"""Prints the dashboard, built with Grafana's Foundation SDK. `make dashboard` stores it."""
+
+from itertools import count
+from string import ascii_uppercase
+
+from grafana_foundation_sdk.builders import common, dashboard, prometheus, stat, timeseries
+from grafana_foundation_sdk.cog.encoder import JSONEncoder
+from grafana_foundation_sdk.models import common as kinds
+from grafana_foundation_sdk.models import dashboard as models
+
+SOURCE = models.DataSourceRef(type_val="prometheus", uid="prometheus")
+SHARE, RATE, SECONDS = "percentunit", "cps", "s"
+
+Panel = stat.Panel | timeseries.Panel
+Queries = dict[str, str]  # by legend
+
+_ids = count(1)
+
+
+def series(name: str, also: str = "") -> str:
+    return f'tallybayes_{name}{{model="$model"{also}}}'
+
+
+def shared(name: str, by: str = "model", also: str = "") -> str:
+    """Every replica reports the same figure, read from Redis."""
+    return f"max by ({by}) ({series(name, also)})"
+
+
+def rate(name: str, by: str = "model") -> str:
+    """Each replica counts its own work."""
+    return f"sum by ({by}) (rate({series(name)}[$__rate_interval]))"
+
+
+def quantiles(name: str) -> Queries:
+    buckets = rate(f"{name}_bucket", "le")
+    return {f"p{p}": f"histogram_quantile({p / 100}, {buckets})" for p in (50, 99)}
+
+
+def by_feature(name: str) -> Queries:
+    share = f"{rate(name, 'role, feature')} / on (role) group_left {rate('rows_total', 'role')}"
+    return {"{{feature}} ({{role}})": share}
+
+
+def described(panel: Panel, title: str, about: str, unit: str, queries: Queries) -> Panel:
+    panel.id(next(_ids)).title(title).description(about).unit(unit).datasource(SOURCE)
+    for ref, (legend, expr) in zip(ascii_uppercase, queries.items(), strict=False):
+        query = prometheus.Dataquery().ref_id(ref).expr(expr).legend_format(legend)
+        panel.with_target(query.instant() if isinstance(panel, stat.Panel) else query.range())
+    return panel
+
+
+def figure(title: str, about: str, unit: str, expr: str, *steps: str | float) -> Panel:
+    """`steps` are colours, with the value between each and the next."""
+    bounds = zip([None, *steps[1::2]], steps[::2] or ["text"], strict=True)
+    thresholds = dashboard.ThresholdsConfig().mode(models.ThresholdsMode.ABSOLUTE)
+    panel = (
+        stat.Panel()
+        .span(4)
+        .height(4)
+        .graph_mode(kinds.BigValueGraphMode.NONE)
+        .reduce_options(common.ReduceDataOptions().calcs(["lastNotNull"]))
+        .thresholds(thresholds.steps([models.Threshold(value, color) for value, color in bounds]))
+    )
+    return described(panel, title, about, unit, {title: expr})
+
+
+def graph(title: str, about: str, unit: str, queries: Queries, width: int = 8) -> Panel:
+    legend = common.VizLegendOptions().show_legend(True).placement(kinds.LegendPlacement.BOTTOM)
+    panel = (
+        timeseries.Panel()
+        .span(width)
+        .height(8)
+        .axis_soft_min(0)
+        .show_points(kinds.VisibilityMode.NEVER)
+        .legend(legend.display_mode(kinds.LegendDisplayMode.LIST))
+        .tooltip(common.VizTooltipOptions().mode(kinds.TooltipDisplayMode.MULTI))
+    )
+    return described(panel, title, about, unit, queries)
+
+
+def quality() -> list[Panel]:
+    accuracy, majority = shared("rolling_accuracy"), shared("rolling_majority_accuracy")
+    by_class = {
+        "Precision": ("Of the answers of each class, the share that were right.", "precision"),
+        "Recall": ("Of the labels of each class, the share that were found.", "recall"),
+        "Labels by class": ("The mix of labels in the window.", "label_ratio"),
+    }
+    answers = rate("answers_total", "class")
+    return [
+        figure(
+            "Accuracy", "Over the window; each row is scored before it is learned.", SHARE, accuracy
+        ),
+        figure(
+            "Lead over majority",
+            "Accuracy less that of always giving the commonest label.",
+            SHARE,
+            f"{accuracy} - {majority}",
+            "red",
+            0,
+            "green",
+        ),
+        figure(
+            "Served accuracy",
+            "Of the latest answers that got a label. Needs ids.",
+            SHARE,
+            shared("served_accuracy"),
+        ),
+        figure(
+            "Backlog age",
+            "How long the oldest unfinished entry has waited.",
+            SECONDS,
+            shared("backlog_age_seconds"),
+            "green",
+            10,
+            "orange",
+            60,
+            "red",
+        ),
+        figure(
+            "Trainers",
+            "Heard from in the last five seconds.",
+            "none",
+            shared("workers", also=',role="trainer"'),
+            "red",
+            1,
+            "green",
+        ),
+        figure(
+            "Predictors",
+            "Heard from in the last five seconds.",
+            "none",
+            shared("workers", also=',role="predictor"'),
+            "red",
+            1,
+            "green",
+        ),
+        graph(
+            "Rolling accuracy",
+            "A useful model stays above both baselines.",
+            SHARE,
+            {
+                "model": accuracy,
+                "served answers": shared("served_accuracy"),
+                "majority": majority,
+                "repeat the last label": shared("rolling_repeat_accuracy"),
+            },
+            width=16,
+        ),
+        graph(
+            "Log loss",
+            "In nats. It rises first when the model is confidently wrong.",
+            "none",
+            {"log loss": shared("rolling_log_loss")},
+        ),
+        *(
+            graph(title, about, SHARE, {"{{class}}": shared(f"rolling_{name}", "class")}, width=6)
+            for title, (about, name) in by_class.items()
+        ),
+        graph(
+            "Answers by class",
+            "The mix of answers served. It should resemble that of labels.",
+            SHARE,
+            {"{{class}}": f"{answers} / scalar(sum({answers}))"},
+            width=6,
+        ),
+        graph(
+            "Unseen values",
+            "Rows whose value the model had never met. A jump means changed input.",
+            SHARE,
+            by_feature("unseen_values_total"),
+        ),
+        graph(
+            "Missing values",
+            "Rows that lacked the feature. A jump often means a renamed field.",
+            SHARE,
+            by_feature("missing_values_total"),
+        ),
+        graph(
+            "Inconclusive and labelled",
+            "Rows with no evidence or low confidence; and answers with an id that got a label.",
+            SHARE,
+            {
+                "inconclusive": shared("rolling_inconclusive_ratio"),
+                "got a label": shared("served_labelled_ratio"),
+            },
+        ),
+    ]
+
+
+def drift() -> list[Panel]:
+    return [
+        graph(
+            "Drift",
+            "The short memories' share of the blend. It rises when the past misleads.",
+            SHARE,
+            {"short memories": shared("short_memory_ratio")},
+        ),
+        graph(
+            "Member weights",
+            "What each member counts for in the blend.",
+            "none",
+            {"{{member}}": shared("member_weight", "member")},
+        ),
+        graph(
+            "Member log loss",
+            "How each member would do alone, in nats.",
+            "none",
+            {"{{member}}": shared("member_log_loss", "member")},
+        ),
+    ]
+
+
+def flow() -> list[Panel]:
+    return [
+        graph(
+            "Events",
+            "Rows a second, by what became of them.",
+            RATE,
+            {"{{outcome}}": rate("events_total", "outcome")},
+        ),
+        graph(
+            "Requests",
+            "Rows a second, by status. Dropped ones had waited too long.",
+            RATE,
+            {"{{outcome}}": rate("requests_total", "outcome")},
+        ),
+        graph(
+            "Dead letters",
+            "Rejections a second. `tallybayes dead` gives the reasons.",
+            RATE,
+            {"{{kind}}": rate("dead_letters_total", "kind")},
+        ),
+        graph(
+            "Request latency",
+            "From a request's arrival in Redis to its answer.",
+            SECONDS,
+            quantiles("request_seconds"),
+            width=6,
+        ),
+        graph(
+            "Commit time",
+            "To send and store one batch.",
+            SECONDS,
+            quantiles("commit_seconds"),
+            width=6,
+        ),
+        graph(
+            "Backlog",
+            "Entries unread or pending. One entry may hold many rows.",
+            "short",
+            {"{{stream}}": shared("backlog_entries", "stream")},
+            width=6,
+        ),
+        graph(
+            "Waiting times",
+            "The age of each stream's oldest unfinished entry, and the mean wait for a label.",
+            SECONDS,
+            {
+                "{{stream}}": shared("backlog_age_seconds", "stream"),
+                "label delay": shared("label_delay_seconds"),
+            },
+            width=6,
+        ),
+    ]
+
+
+def health() -> list[Panel]:
+    return [
+        graph(
+            "Workers and Redis",
+            "Live workers, and whether all of them reach Redis (1) or not (0).",
+            "none",
+            {"{{role}}s": shared("workers", "role"), "Redis up": f"min({series('redis_up')})"},
+            width=6,
+        ),
+        graph(
+            "Reloads and refusals",
+            "Both follow a failover or a takeover. A steady rate means that a worker lags.",
+            RATE,
+            {
+                "reloads ({{role}})": rate("replica_reloads_total", "role"),
+                "refused ({{reason}})": rate("refused_commits_total", "reason"),
+            },
+            width=6,
+        ),
+        graph(
+            "Model size",
+            "Counters and remembered ids.",
+            "short",
+            {"counters": shared("model_cells"), "ids": shared("model_ids")},
+            width=6,
+        ),
+        graph(
+            "Redis memory",
+            "Under this model's keys, streams included.",
+            "bytes",
+            {"memory": shared("model_bytes")},
+            width=6,
+        ),
+    ]
+
+
+def build() -> str:
+    selector = (
+        dashboard.QueryVariable("model")
+        .label("Model")
+        .datasource(SOURCE)
+        .query("label_values(tallybayes_redis_up, model)")
+        .refresh(models.VariableRefresh.ON_TIME_RANGE_CHANGED)
+        .sort(models.VariableSort.ALPHABETICAL_ASC)
+    )
+    board = (
+        dashboard.Dashboard("tallybayes")
+        .uid("tallybayes")
+        .description("Is the model right, keeping up and healthy?")
+        .time("now-15m", "now")
+        .refresh("5s")
+        .tooltip(models.DashboardCursorSync.CROSSHAIR)
+        .with_variable(selector)
+    )
+    rows = {"Quality": quality, "Quality: adaptive mode": drift, "Flow": flow, "Health": health}
+    for title, panels in rows.items():
+        board.with_row(dashboard.Row(title).id(next(_ids)))
+        for panel in panels():
+            board.with_panel(panel)
+    return JSONEncoder(sort_keys=True, indent=1).encode(board.build())
+
+
+if __name__ == "__main__":
+    print(build())

@@ -1,0 +1,172 @@
+"""All that can be checked of the deployment without a Docker engine or Grafana."""
+
+import json
+import math
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from urllib.parse import urlencode
+
+import pytest
+import yaml
+
+from support.processes import fetch, try_fetch
+from support.rig import Rig, until
+from tallybayes_worker.server import free_port
+
+pytestmark = pytest.mark.deploy
+
+ROOT = Path(__file__).parents[2]
+DEPLOY = ROOT / "deploy"
+DASHBOARD = DEPLOY / "grafana/dashboards/tallybayes.json"
+PANELS = [panel for panel in json.loads(DASHBOARD.read_text())["panels"] if panel["type"] != "row"]
+PROMETHEUS = yaml.safe_load((DEPLOY / "prometheus/prometheus.yml").read_text())
+DOCKERFILE = re.sub(r"\\\n", " ", (ROOT / "Dockerfile").read_text()).splitlines()
+
+
+def run(*command, **options):
+    result = subprocess.run(command, capture_output=True, text=True, **options)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def compose(**passwords):
+    command = ["docker-compose", "--env-file", os.devnull, "--profile", "demo", "config"]
+    env = {"PATH": os.environ["PATH"], **passwords}
+    return yaml.safe_load(run(*command, cwd=DEPLOY, env=env))["services"]
+
+
+def instructions(word):
+    return [line.split(maxsplit=1)[1] for line in DOCKERFILE if line.startswith(word + " ")]
+
+
+@pytest.fixture(scope="module")
+def services():
+    return compose(REDIS_PASSWORD="s3cret", GRAFANA_PASSWORD="other")
+
+
+def test_compose_has_no_default_password():
+    with pytest.raises(AssertionError, match=r"make deploy/\.env"):
+        compose()
+
+
+def test_compose_mounts_what_exists_and_publishes_on_loopback(services):
+    assert services.keys() == {"redis", "trainer", "predictor", "feed", "prometheus", "grafana"}
+    for service in services.values():
+        if "build" in service:
+            assert (Path(service["build"]["context"]) / "Dockerfile").is_file()
+            assert not {"ports", "container_name"} & service.keys(), "it could not be scaled"
+        else:
+            assert re.search(r":v?\d+\.\d+\.\d+", service["image"])
+        assert all(Path(v["source"]).exists() for v in service["volumes"] if v["type"] == "bind")
+        assert all(port["host_ip"] == "127.0.0.1" for port in service.get("ports", ()))
+    (discovery,) = PROMETHEUS["scrape_configs"][0]["dns_sd_configs"]
+    assert (discovery["names"], [str(discovery["port"])]) == (
+        ["trainer", "predictor"],
+        instructions("EXPOSE"),
+    )
+
+
+def test_promtool_passes_the_config_and_every_alert_is_tested():
+    tests = Path(__file__).with_name("alerts_test.yml")
+    run("promtool", "check", "config", DEPLOY / "prometheus/prometheus.yml")
+    run("promtool", "test", "rules", tests)
+    for rule in yaml.safe_load((DEPLOY / "prometheus/alerts.yml").read_text())["groups"][0][
+        "rules"
+    ]:
+        assert rule["annotations"]["action"]
+        assert rule["alert"] in tests.read_text()
+        assert rule["alert"] in (ROOT / "docs/operations.md").read_text()
+
+
+def test_the_dashboard_is_what_the_sdk_builds_and_its_source_is_provisioned():
+    assert run(sys.executable, DEPLOY / "grafana/build_dashboard.py") == DASHBOARD.read_text()
+    provisioned = (DEPLOY / "grafana/provisioning/datasources/prometheus.yml").read_text()
+    (source,) = yaml.safe_load(provisioned)["datasources"]
+    squares = []
+    for panel in PANELS:
+        assert panel["datasource"]["uid"] == source["uid"]
+        assert panel["description"]
+        assert panel["fieldConfig"]["defaults"]["unit"]
+        x, y, w, h = map(panel["gridPos"].get, "xywh")
+        squares += [(x + right, y + down) for right in range(w) for down in range(h)]
+    assert len(squares) == len(set(squares)) == 24 * len({y for _, y in squares})
+
+
+def test_the_stack_feeds_every_panel(services, start_redis, spawn, tmp_path):
+    redis = start_redis(*services["redis"]["command"][1:])
+
+    def start(name, *more):
+        (mount,), port = services[name]["volumes"], free_port()
+        command = [
+            word.replace(mount["target"], mount["source"]) for word in services[name]["command"]
+        ]
+        env = {
+            k: v.replace("redis:6379", f"127.0.0.1:{redis.port}")
+            for k, v in services[name]["environment"].items()
+        }
+        return spawn(*command, *more, **env, TALLYBAYES_METRICS_PORT=str(port)), port
+
+    ports = [start(name)[1] for name in ("trainer", "predictor") * 2]
+    feed, _ = start("feed", "--seconds", "120")
+    (job,) = PROMETHEUS["scrape_configs"]
+    job = {
+        "job_name": job["job_name"],
+        "static_configs": [{"targets": [f"127.0.0.1:{p}" for p in ports]}],
+    }
+    config = {"global": {"scrape_interval": "1s"}, "scrape_configs": [job]}
+    (tmp_path / "prometheus.yml").write_text(yaml.safe_dump(config))
+    address = f"127.0.0.1:{free_port()}"
+    flags = "--config.file=prometheus.yml", "--storage.tsdb.path=tsdb"
+    spawn(*flags, f"--web.listen-address={address}", program=["prometheus"])
+
+    def query(expr):
+        expr = expr.replace("$model", "tickets").replace("$__rate_interval", "20s")
+        reply = try_fetch(f"http://{address}/api/v1/query?{urlencode({'query': expr})}")
+        values = (
+            [float(r["value"][1]) for r in json.loads(reply)["data"]["result"]] if reply else []
+        )
+        return [value for value in values if math.isfinite(value)]
+
+    until(lambda: query("sum(up)") == [4], 60)
+    for panel in PANELS:
+        for target in panel["targets"]:
+            print(panel["title"], target["expr"])
+            until(lambda target=target: query(target["expr"]))
+
+    rules = (DEPLOY / "prometheus/alerts.yml").read_text()
+    assert all(query(name) for name in set(re.findall(r"tallybayes_\w+", rules)))
+    pages = [fetch(f"http://127.0.0.1:{port}/metrics") for port in ports[:2]]
+    for page in pages:
+        run("promtool", "check", "metrics", input=page)
+    check = json.loads(instructions("HEALTHCHECK")[0].partition("CMD")[2])
+    run(sys.executable, *check[1:], env={"TALLYBAYES_METRICS_PORT": str(ports[0])})
+
+    assert feed.end() == 0
+    rig = Rig(f"redis://:s3cret@127.0.0.1:{redis.port}", "tickets")
+    until(lambda: not rig.status["unread"] + rig.status["pending"])
+    figures = {panel["title"]: panel["targets"][0]["expr"] for panel in PANELS}
+    until(lambda: query(figures["Accuracy"]) == [rig.status["rolling_accuracy"]])
+    until(lambda: query("sum(tallybayes_scored_total)") == [rig.status["scored"]])
+    assert query(figures["Trainers"]) == query(figures["Predictors"]) == [2]
+
+
+def test_the_dockerfile_replayed_gives_a_working_command(tmp_path):
+    (context := tmp_path / "src").mkdir()
+    allowed = re.findall(r"^!(.*)", (ROOT / ".dockerignore").read_text(), re.MULTILINE)
+    for *sources, target in (c.split() for c in instructions("COPY") if "--from" not in c):
+        for source in sources:
+            assert source in allowed
+            copy = shutil.copytree if (ROOT / source).is_dir() else shutil.copy
+            copy(ROOT / source, context / target)
+    prefix = tmp_path / "opt"
+    env = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    for step in instructions("RUN"):
+        run("sh", "-c", step.replace("/opt/tallybayes", str(prefix)), cwd=context, env=env)
+    shutil.rmtree(context)
+    (command,) = json.loads(instructions("ENTRYPOINT")[0])
+    assert "Next" in run(prefix / "bin" / command, "demo", "--seconds", "0", cwd=tmp_path)
+    assert instructions("USER") == ["10001:10001"]
