@@ -37,7 +37,7 @@ def _own_environment(monkeypatch, tmp_path):
 
 @pytest.fixture(scope="session")
 def binary():
-    if not (found := server.find_binary()):
+    if not (found := os.environ.get("TEST_REDIS_SERVER") or server.find_binary()):
         (pytest.fail if os.environ.get("CI") else pytest.skip)(NO_REDIS)
     return found
 

@@ -1,0 +1,134 @@
+"""Spec inference, and `evaluate`."""
+
+import json
+import random
+import tomllib
+from itertools import pairwise
+
+import pytest
+
+from support.data import MIXED, mixed_rows
+from tallybayes import Model, Spec
+
+
+@pytest.fixture
+def write(tmp_path):
+    def jsonl(rows, name="rows.jsonl"):
+        (tmp_path / name).write_text("".join(json.dumps(row) + "\n" for row in rows))
+        return tmp_path / name
+
+    return jsonl
+
+
+@pytest.fixture
+def spec_file(tmp_path):
+    (tmp_path / "mixed.toml").write_text(MIXED.to_toml())
+    return tmp_path / "mixed.toml"
+
+
+def test_inference_writes_what_a_person_would(cli, write):
+    chance = random.Random(0)
+    words = [f"word{n}" for n in range(40)]
+    rows = [
+        {
+            "OrderId": chance.randrange(10**6),
+            "row": n,
+            "token": f"{chance.getrandbits(64):x}",
+            "placed": f"2024-05-{n % 28 + 1:02} 10:{n % 60:02}",
+            "shop": "main",
+            "blank": None,
+            "secret": n % 2,
+            "price": "NA" if n % 50 == 0 else round(chance.uniform(1, 99), 2),
+            "weight": "null" if n % 40 == 0 else chance.randrange(500),
+            "stars": chance.randint(1, 5),
+            "zip": f"0{chance.randrange(1000, 1030)}",
+            "size": chance.choice(["extra large", "small", "NA"]),
+            "review": " ".join(chance.sample(words, 6)),
+            "评论": "".join(chance.sample("免费领取奖品明天上午开会请你准时参加", 12)),
+            "tags": chance.sample(words, 2),
+            "customer": {"plan": chance.choice("ab")},
+            "y": chance.choice("AB"),
+        }
+        for n in range(200)
+    ]
+    result = cli("evaluate", write(rows), "--label", "Y", "--ignore", "Secret", "--json")
+    text = {"kind": "text", "alpha": 0.1}
+    assert tomllib.loads(result.json["spec"]) == {
+        "label": "y",
+        "missing": ["na", "null"],
+        "features": dict.fromkeys(["price", "weight"], "gaussian")
+        | dict.fromkeys(["stars", "zip", "size", "customer.plan"], "categorical")
+        | dict.fromkeys(["review", "评论", "tags"], text),
+    }
+    for name in ("OrderId", "row", "token", "placed", "shop", "blank"):
+        assert f"'{name}' is left out" in result.err
+
+
+def test_a_column_that_varies_only_late_is_kept(cli, write, monkeypatch):
+    monkeypatch.setattr("tallybayes_worker.tables.infer.SAMPLE_ROWS", 50)
+    rows = [{"late": "ab"[n > 150], "never": "a", "y": n % 2} for n in range(200)]
+    spec = cli("evaluate", write(rows), "--label", "y", "--json").json["spec"]
+    assert tomllib.loads(spec)["features"] == {"late": "categorical"}
+
+
+@pytest.mark.parametrize("delay", [0, 1, 25, 500])
+def test_test_then_train_with_labels_that_come_late(cli, write, spec_file, delay, monkeypatch):
+    monkeypatch.setattr("tallybayes_worker.tables.reader._CHUNK_CHARS", 3000)
+    rows, model, answers = mixed_rows(150), Model(MIXED), []
+    for at, row in enumerate(rows):
+        answers.append((row["y"], model.predict_one(row)))
+        if at >= delay:
+            model.learn_one(rows[at - delay], rows[at - delay]["y"])
+    report = cli("evaluate", write(rows), "--spec", spec_file, "--delay", delay, "--json").json
+    assert (report["rows"], report["correct"]) == (150, sum(a == b for a, b in answers))
+    assert report["confusion"]["C1"].get("C0", 0) == answers.count(("C1", "C0"))
+    assert report["classes"]["C1"]["recall"] == answers.count(("C1", "C1")) / sum(
+        a == "C1" for a, _ in answers
+    )
+    assert report["repeat_accuracy"] == sum(a[0] == b[0] for a, b in pairwise(answers)) / 150
+
+
+def test_holdout_and_test_file_agree_and_learn_no_test_row(cli, write, spec_file):
+    rows, model = mixed_rows(100), Model(MIXED)
+    model.learn_many(rows[:80])
+    right = [answer == row["y"] for answer, row in zip(model.predict_many(rows), rows, strict=True)]
+    held = cli("evaluate", write(rows), "--spec", spec_file, "--holdout", 0.2, "--json").json
+    assert (held["rows"], held["accuracy"]) == (20, sum(right[80:]) / 20)
+    assert held["train_accuracy"] == sum(right[:80]) / 80
+    files = write(rows[:80]), "--test", write(rows[80:], "test.jsonl")
+    assert cli("evaluate", *files, "--spec", spec_file, "--json").json == held
+
+
+@pytest.mark.parametrize(("flags", "fitted_on"), [([], 1000), (["--holdout", 0.5], 600)])
+def test_bins_are_fitted_on_the_first_training_rows_only(cli, write, tmp_path, flags, fitted_on):
+    (spec := tmp_path / "s.toml").write_text(
+        'label = "y"\n[features]\nx = {kind = "binned", bins = 2}'
+    )
+    rows = write({"x": n, "y": n % 2} for n in range(1200))
+    report = cli("evaluate", rows, "--spec", spec, "--json", *flags).json
+    assert Spec.of(tomllib.loads(report["spec"])).features["x"].edges == ((fitted_on - 1) / 2,)
+
+
+def test_a_sorted_file_gets_a_warning_and_a_shuffle_is_seeded(cli, write, spec_file):
+    command = "evaluate", write(sorted(mixed_rows(90), key=lambda r: r["y"])), "--spec", spec_file
+    assert "sorted by class" in cli(*command).err
+    one, again, other = (cli(*command, "--json", "--shuffle", "--seed", n) for n in (1, 1, 2))
+    assert one.err == ""
+    assert one.json == again.json != other.json
+
+
+@pytest.mark.parametrize("delay", [0, 40])
+def test_adaptive_bins_the_numbers(cli, write, delay):
+    rows = write(mixed_rows(300))
+    report = cli("evaluate", rows, "--label", "y", "--adaptive", "--delay", delay, "--json").json
+    assert tomllib.loads(report["spec"])["features"]["gaussian"]["kind"] == "binned"
+    assert report["accuracy"] > report["baseline_accuracy"] + 0.1
+
+
+def test_the_report_for_people_and_the_plot(cli, write, tmp_path):
+    rows = [{**row, "y": f"[bold]\x1b[31m{row['y']}:smile:"} for row in mixed_rows(100)]
+    out = cli("evaluate", write(rows), "--label", "y", "--plot", tmp_path / "p.png").out
+    assert "[bold]\\x1b[31mC0:smile:" in out
+    assert "\x1b" not in out
+    assert all(part in out for part in ("majority", "precision", "confusion", "over time"))
+    assert (tmp_path / "p.png").read_bytes().startswith(b"\x89PNG")
