@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from tallybayes.adaptive.periods import places_of, runs
+from tallybayes.adaptive.periods import period, places_of
 from tallybayes.columns import MISSING, Floats, Ints, Mask
 from tallybayes.outcomes import MIN_PROBABILITY
 
@@ -32,9 +32,11 @@ _MEMBERS = (
 NAMES = [name for name, _, _ in _MEMBERS]
 _SHORT = np.array([short for _, _, short in _MEMBERS])
 _UPPER = np.triu_indices(len(NAMES))
+_BOUNDS = np.cumsum([len(NAMES), len(NAMES), 2, len(NAMES) + 1])  # of the state's parts
 
 _FLOOR = -15.0  # of a member's log probability, so that none has a veto
-_PERIOD = 16  # rows between steps
+_PERIOD = 128  # rows between steps, at most
+_PATIENCE = 12.0  # log loss since the last step that brings the next one forward, as in a drift
 _HALF_LIFE = 300  # rows, of the curvature and of the losses
 _DAMPING = 10.0 * np.eye(len(NAMES))
 _RENT = 0.004  # log loss that a short memory must save, for each unit of weight that it holds
@@ -69,6 +71,7 @@ class Blend:
     clock: int
     weights: Floats
     gradient: Floats  # of the rows since the last step
+    pending: Floats  # their number, and the blend's log loss on them
     curvature: Floats
     losses: Floats  # decayed sums: each member's log loss, then the number of rows
 
@@ -78,15 +81,16 @@ class Blend:
         curvature = np.zeros((size, size))
         if not state:
             weights = np.array([weight for _, weight, _ in _MEMBERS])
-            return cls(0, weights, np.zeros(size), curvature, np.zeros(size + 1))
+            return cls(0, weights, np.zeros(size), np.zeros(2), curvature, np.zeros(size + 1))
         clock, data = state.split()
         numbers = np.frombuffer(a2b_base64(data), "<f8").astype(float)
-        curvature[_UPPER] = curvature.T[_UPPER] = numbers[3 * size + 1 :]
-        weights, gradient = numbers[: 2 * size].reshape(2, size)
-        return cls(int(clock), weights, gradient, curvature, numbers[2 * size : 3 * size + 1])
+        weights, gradient, pending, losses, upper = np.split(numbers, _BOUNDS)
+        curvature[_UPPER] = curvature.T[_UPPER] = upper
+        return cls(int(clock), weights, gradient, pending, curvature, losses)
 
     def encode(self) -> str:
-        numbers = np.concatenate([self.weights, self.gradient, self.losses, self.curvature[_UPPER]])
+        parts = [self.weights, self.gradient, self.pending, self.losses, self.curvature[_UPPER]]
+        numbers = np.concatenate(parts)
         return f"{self.clock} {b2a_base64(numbers.astype('<f8').tobytes(), newline=False).decode()}"
 
     def score(self, opinions: Opinions) -> Floats:
@@ -106,30 +110,39 @@ class Blend:
         losses = np.column_stack([losses, np.ones(len(labels))]) * useful[:, None]
 
         weights = np.empty((len(labels), 1, len(NAMES)))
-        for run, period in runs(places, _PERIOD):
-            weights[run] = self.weights
-            self._observe(gaps[run], barred[run])
+        start = 0
+        while start < len(labels):
+            due = period(int(places[start]), _PERIOD).stop
+            ahead = slice(start, min(int(places.searchsorted(due)), start + 2 * _PERIOD))
+            run = slice(start, start + self._observe(gaps[ahead], barred[ahead], useful[ahead]))
+            weights[run], start = self.weights, run.stop
             self.losses += losses[run].sum(axis=0)
-            if places[run.stop - 1] + learned[run.stop - 1] == period.stop:
-                self._step(len(period))
+            self.pending[0] += np.count_nonzero(useful[run])
+            if self.pending[1] >= _PATIENCE or places[start - 1] + learned[start - 1] == due:
+                self._step()
         self.clock += int(learned.sum())
         scores: Floats = (weights @ opinions.scores)[:, 0] + opinions.barred
         return scores.T
 
-    def _observe(self, gaps: Floats, barred: Floats) -> None:
-        scores = self.weights @ gaps + barred
-        odds = np.exp(scores - scores.max(axis=1, keepdims=True))
-        shares = (odds / odds.sum(axis=1, keepdims=True))[:, None, :]
+    def _observe(self, gaps: Floats, barred: Floats, useful: Mask) -> int:
+        """Take in rows until patience runs out, and say how many."""
+        odds = np.exp(np.minimum(self.weights @ gaps + barred, 500))  # the true class has one
+        totals = odds.sum(axis=1)
+        suffered = self.pending[1] + (np.log(totals) * useful).cumsum()
+        rows = min(int(suffered.searchsorted(_PATIENCE)) + 1, len(gaps))
+        self.pending[1] = suffered[rows - 1]
+        gaps, shares = gaps[:rows], (odds / totals[:, None])[:rows, None, :]
         weighted = gaps * shares
         gradients = weighted.sum(axis=2)
         second = (weighted @ gaps.transpose(0, 2, 1)).sum(axis=0)
         # The Hessian is `second` less the gradients' outer product; part of that is put back.
         self.curvature += (1 - _SURPRISE) * second - (1 - 2 * _SURPRISE) * gradients.T @ gradients
         self.gradient += gradients.sum(axis=0)
+        return rows
 
-    def _step(self, rows: int) -> None:
+    def _step(self) -> None:
         """A Newton step. A short memory can only speak for a class, so its weight stops at zero."""
-        matrix = self.curvature + _DAMPING
+        rows, matrix = self.pending[0], self.curvature + _DAMPING
         self.gradient += _RENT * rows * _SHORT
         target = matrix @ self.weights - self.gradient
         # Those at zero that the gradient pushes down would be the first to go.
@@ -145,7 +158,7 @@ class Blend:
         decay = 0.5 ** (rows / _HALF_LIFE)
         self.curvature *= decay
         self.losses *= decay
-        self.gradient = np.zeros(len(NAMES))
+        self.gradient[:] = self.pending[:] = 0
 
 
 def members(state: str) -> list[Member]:

@@ -101,6 +101,10 @@ class Index:
         self._table = np.zeros(_BUCKETS, np.min_scalar_type(len(wanted)))
         self._table[buckets(wanted)] = np.arange(1, len(wanted) + 1)
 
+    def of(self, items: Items) -> Ints:
+        """Each item's position among the wanted, or MISSING."""
+        return self._table.take(buckets(items)).astype(np.intp) - 1
+
     def find(self, items: Items) -> tuple[Ints, Ints]:
         """For each wanted item in the matrix, its row and its position among the wanted."""
         found = self._table.take(buckets(items)).ravel()

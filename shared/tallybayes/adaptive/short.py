@@ -3,96 +3,88 @@
 import numpy as np
 
 from tallybayes.adaptive.periods import runs
-from tallybayes.adaptive.rows import Index, Rows, buckets
+from tallybayes.adaptive.rows import Index, Items, Rows, buckets
 from tallybayes.adaptive.tail import History
 from tallybayes.columns import MISSING, Coded, Floats, Ints
 from tallybayes.timeline import Timeline, sum_before
 
-HALF_LIVES = (200, 20)
-_REACH = 6  # half-lives, after which a row is left out
+_HALF_LIVES = np.array([200, 20, 1])  # the last is for the labels alone
+_REACH = 1024
 _PERIOD = 256  # in which no weight grows so large that sums lose their precision
 _PSEUDO_COUNT = 0.3
-_LAST_REACH = 32
 _LAST_PSEUDO_COUNT = 0.1
+
+# By half-life, the weights of the past rows, newest last. The floor avoids slow subnormals.
+_DECAY = np.exp2(np.maximum(np.arange(-_REACH - _PERIOD, 0) / _HALF_LIVES[:, None], -100))
 
 
 def short_memories(history: History, rows: Rows, places: Ints) -> Floats:
-    """Scores by member, class and row: one member for each half-life, then the last labels."""
-    scores = np.empty((len(HALF_LIVES) + 1, len(history.classes.names), len(rows)))
+    """Scores by half-life, class and row."""
+    scores = np.empty((len(_HALF_LIVES), len(history.classes.names), len(rows)))
     for run, period in runs(places, _PERIOD, 2 * _PERIOD):
-        now = int(places[run.start])
-        past = history.rows(period.start - _REACH * max(HALF_LIVES), now)
-        timeline = Timeline(history.classes.names, rows.labels[run])
-        items, since = _Items(rows[run], past), now - period.start
-        for member, half_life in enumerate(HALF_LIVES):
-            memory = _Memory(past.labels, since + _REACH * half_life, half_life, timeline)
-            scores[member, :, run] = _naive_bayes(memory, items)
-        latest = _Memory(past.labels, since + _LAST_REACH, 1, timeline)
-        scores[-1, :, run] = np.log(latest.by_class() + _LAST_PSEUDO_COUNT)
+        past = history.rows(period.start - _REACH, int(places[run.start]))
+        scores[:, :, run] = _Memory(past, rows[run], history.classes.names).score()
     return scores
 
 
-class _Items:
-    """The items of some rows, and where in the past each was met."""
-
-    def __init__(self, rows: Rows, past: Rows) -> None:
-        held = rows.items != 0
-        self.owners = np.nonzero(held)[0]
-        wanted, codes = np.unique(buckets(rows.items[held]), return_inverse=True)
-        self.distinct, self.column = len(wanted), Coded[str]([], codes)
-        self.past_owners, self.past_codes = Index(wanted).find(past.items)
-        self.sizes: Floats = held @ np.ones(held.shape[1])
-        self.past_sizes: Floats = (past.items != 0) @ np.ones(past.items.shape[1])
-
-    def sum_by_row(self, by_item: Floats) -> Floats:
-        sums, filled = np.zeros((len(by_item), len(self.sizes))), np.flatnonzero(self.sizes)
-        if len(filled):
-            sums[:, filled] = np.add.reduceat(by_item, self.owners.searchsorted(filled), axis=1)
-        return sums
-
-
 class _Memory:
-    """Decayed counts as each row meets them.
+    """Decayed counts as each row meets them, by half-life and class.
 
     Rather than shrink the old rows at each step, it lets the new ones grow, and divides.
     """
 
-    def __init__(self, labels: Ints, reach: int, half_life: float, timeline: Timeline) -> None:
-        self._first = max(len(labels) - reach, 0)
-        labels = labels[self._first :]
-        self._labels, self._timeline = np.maximum(labels, 0), timeline
-        self._weights = np.exp2(np.arange(-len(labels), 0) / half_life) * (labels != MISSING)
-        self._growth = np.exp2(sum_before(timeline.learned) / half_life)
+    def __init__(self, past: Rows, rows: Rows, classes: list[str]) -> None:
+        self._past, self._rows, self._classes = past, rows, len(classes)
+        self._timeline = Timeline(classes, rows.labels)
+        self._growth = np.exp2(sum_before(self._timeline.learned) / _HALF_LIVES[:, None])
+        self._labels = np.maximum(past.labels, 0)
+        self._weights = _DECAY[:, _DECAY.shape[1] - len(past) :] * (past.labels != MISSING)
 
-    def by_class(self, items: _Items | None = None) -> Floats:
-        """Rows, or their items if those are given."""
-        old, new = self._weights, self._growth
-        if items:
-            old, new = old * items.past_sizes[self._first :], new * items.sizes
-        stored = np.bincount(self._labels, old, len(self._timeline.classes)).astype(float)
-        return self._timeline.running(stored, new) / self._growth
+    def score(self) -> Floats:
+        totals = self._by_class(1.0, 1.0)
+        totals[:-1] += _PSEUDO_COUNT
+        totals[-1] += _LAST_PSEUDO_COUNT
+        scores = np.log(totals)
+        held = self._rows.items != 0
+        owners = held.nonzero()[0]
+        if len(owners):
+            sizes = held.sum(axis=1)
+            filled = sizes.nonzero()[0]
+            terms = self._terms(self._rows.items[held], owners, sizes)
+            scores[:-1, :, filled] += np.add.reduceat(terms, owners.searchsorted(filled), axis=2)
+        return scores
 
-    def by_item(self, items: _Items) -> Floats:
-        classes, width = len(self._timeline.classes), items.distinct + 1
-        reached = slice(items.past_owners.searchsorted(self._first), None)
-        owners = items.past_owners[reached] - self._first
-        cells = (self._labels * width).take(owners) + items.past_codes[reached]
-        stored = np.bincount(cells, self._weights.take(owners), classes * width).astype(float)
-        growth = self._growth.take(items.owners)
-        counts = self._timeline.running_by_value(
-            stored.reshape(classes, width), items.column, items.owners, growth
-        )
-        counts /= growth
+    def _terms(self, items: Items, owners: Ints, sizes: Ints) -> Floats:
+        """Each item's count, set against what it would be if it said nothing of the class."""
+        past_sizes = (self._past.items != 0) @ np.ones(self._past.items.shape[1])
+        shares = self._by_class(past_sizes, sizes)[:-1]
+        shares /= shares.sum(axis=1, keepdims=True) + 1e-300
+        counts, expected = self._by_item(items, owners), shares.take(owners, axis=2)
+        expected *= counts.sum(axis=1, keepdims=True)
+        expected += _PSEUDO_COUNT
+        counts += _PSEUDO_COUNT
+        counts /= expected
+        return np.log(counts, out=counts)
+
+    def _by_class(self, old: Floats | float, new: Ints | float) -> Floats:
+        sums = [np.bincount(self._labels, own, self._classes) for own in self._weights * old]
+        totals = np.array(sums, float)[:, :, None]
+        if not self._timeline.learns:
+            return totals.repeat(len(self._rows), axis=2)
+        growth = self._growth[:, None]
+        return (totals + sum_before(self._timeline.one_hot * (growth * new))) / growth
+
+    def _by_item(self, items: Items, owners: Ints) -> Floats:
+        wanted = np.unique(buckets(items))
+        index, width = Index(wanted), len(wanted) + 1
+        rows, codes = index.find(self._past.items)
+        cells, column = (self._labels * width).take(rows) + codes, Coded[str]([], index.of(items))
+        counts = np.empty((len(_HALF_LIVES) - 1, self._classes, len(items)))
+        for into, weights, growth in zip(counts, self._weights, self._growth, strict=False):
+            stored = np.bincount(cells, weights.take(rows), self._classes * width).astype(float)
+            grown = growth.take(owners)
+            running = self._timeline.running_by_value(
+                stored.reshape(-1, width), column, owners, grown
+            )
+            np.divide(running, grown, out=into)
         return counts
-
-
-def _naive_bayes(memory: _Memory, items: _Items) -> Floats:
-    """Each count is set against what it would be if the item said nothing of the class."""
-    counts, sizes = memory.by_item(items), memory.by_class(items)
-    expected = (sizes / np.maximum(sizes.sum(axis=0), 1e-300)).take(items.owners, axis=1)
-    expected *= counts.sum(axis=0)
-    expected += _PSEUDO_COUNT
-    counts += _PSEUDO_COUNT
-    counts /= expected
-    scores: Floats = np.log(memory.by_class() + _PSEUDO_COUNT) + items.sum_by_row(np.log(counts))
-    return scores
