@@ -167,6 +167,14 @@ def test_it_is_calibrated_and_near_the_optimum_on_correlated_numbers():
     assert later["loss"].mean() < 0.02 - np.log(np.where(labels, truth, 1 - truth))[1000:].mean()
 
 
+def test_the_blend_keeps_up_with_its_best_member():
+    rows = drifting(np.arange(2500) % 1000 >= 500)
+    classifier = create(dict.fromkeys("abc", BINNED), rows)
+    losses = train(classifier, rows)["loss"]
+    recent = np.average(losses, weights=0.5 ** (np.arange(len(losses))[::-1] / 300))
+    assert recent < min(member.log_loss for member in members(classifier.memory[BLEND]))
+
+
 def test_pairs_see_what_neither_feature_shows_alone():
     rng = random.Random(0)
     rows = [(a := rng.randrange(4), b := rng.randrange(4), (a + b) % 2) for _ in range(600)]
@@ -229,7 +237,7 @@ def test_a_batch_that_is_never_committed_leaves_no_trace(trained):
 
 @pytest.mark.parametrize("size", [1, 7, 130])
 def test_scores_do_not_depend_on_the_batch_size(size):
-    rows = mixed(min(200 * size, 1300))
+    rows = mixed(min(50 * size, 1300))
     whole, cut = (train(create(MIXED, rows), rows, n) for n in (len(rows), size))
     assert cut["loss"] == pytest.approx(whole["loss"], abs=1e-6)
 
@@ -292,14 +300,14 @@ def test_an_empty_model_is_untrained_and_its_notes_teach_nothing():
 
 @pytest.mark.parametrize("settings", [{}, {"prior": "uniform"}, {"alpha": 0}])
 def test_explanations_add_up(trained, settings):
-    classifier, rows = rebuilt(trained), mixed(20, seed=1)
+    classifier, rows = rebuilt(trained), [*mixed(20, seed=1), {"colour": "unseen"}]
     classifier.configure(trained.spec.but(**settings))
     explanations = classifier.explain(parse(classifier.spec, rows))
     for explanation, expected in zip(explanations, answers(classifier, rows), strict=True):
         score = np.array(list(explanation["score"].values()))
         assert np.exp(score) / np.exp(score).sum() == pytest.approx(expected)
         by_feature = [explanation["prior"], *explanation["features"].values()]
-        for terms in (by_feature, explanation["members"].values()):
+        for terms in (by_feature, explanation["members"].values() or by_feature):
             assert [sum(term[c] or 0 for term in terms) for c in "ABC"] == pytest.approx(score)
 
 

@@ -117,7 +117,6 @@ class Blend:
             run = slice(start, start + self._observe(gaps[ahead], barred[ahead], useful[ahead]))
             weights[run], start = self.weights, run.stop
             self.losses += losses[run].sum(axis=0)
-            self.pending[0] += np.count_nonzero(useful[run])
             if self.pending[1] >= _PATIENCE or places[start - 1] + learned[start - 1] == due:
                 self._step()
         self.clock += int(learned.sum())
@@ -130,7 +129,7 @@ class Blend:
         totals = odds.sum(axis=1)
         suffered = self.pending[1] + (np.log(totals) * useful).cumsum()
         rows = min(int(suffered.searchsorted(_PATIENCE)) + 1, len(gaps))
-        self.pending[1] = suffered[rows - 1]
+        self.pending[:] = self.pending[0] + np.count_nonzero(useful[:rows]), suffered[rows - 1]
         gaps, shares = gaps[:rows], (odds / totals[:, None])[:rows, None, :]
         weighted = gaps * shares
         gradients = weighted.sum(axis=2)

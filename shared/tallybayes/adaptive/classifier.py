@@ -97,6 +97,9 @@ class AdaptiveClassifier(Classifier):
             terms = self._ask(question).scores * self._blend.weights[:, None]
             terms[:, NAMES.index("prior")] += self._tilt(timeline).T
         for explanation, by_member in zip(explanations, terms.tolist(), strict=True):
+            if not explanation["features"]:  # with no evidence the answer is the prior
+                explanation |= {"score": explanation["prior"], "members": {}}
+                continue
             _reconcile(explanation)
             explanation["members"] = {
                 name: dict(zip(shown, own, strict=True))

@@ -72,7 +72,9 @@ class _Memory:
         if not self._timeline.learns:
             return totals.repeat(len(self._rows), axis=2)
         growth = self._growth[:, None]
-        return (totals + sum_before(self._timeline.one_hot * (growth * new))) / growth
+        added = sum_before(self._timeline.one_hot * (growth * new))
+        running: Floats = (totals + added) / growth
+        return running
 
     def _by_item(self, items: Items, owners: Ints) -> Floats:
         wanted = np.unique(buckets(items))
