@@ -34,9 +34,12 @@ class Admission:
         labels = batch.labels
         if any(map(self._needs_judging, labels.values)):
             # In row order, so that the last free places go to the classes that came first.
-            for row in np.flatnonzero(judged).tolist():
-                if error := self._judge(labels.values[labels.codes[row]]):
-                    rejected[row] = error
+            rows = np.flatnonzero(judged)
+            codes = labels.codes[rows].tolist()
+            errors = {code: self._judge(labels.values[code]) for code in dict.fromkeys(codes)}
+            if any(errors.values()):
+                found = zip(rows.tolist(), map(errors.get, codes), strict=True)
+                rejected.update({row: error for row, error in found if error})
         usable[list(rejected)] = False
         return usable
 

@@ -1,6 +1,8 @@
 """Clean columns, and the batch of rows that they make up."""
 
 import math
+import struct
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -28,11 +30,10 @@ class Coded(Generic[T]):
 
     @classmethod
     def of(cls, items: Sequence[T | None]) -> Self:
-        distinct: dict[Any, None] = dict.fromkeys(items)
-        distinct.pop(None, None)
-        index = dict(zip(distinct, count()))
-        index[None] = MISSING
-        return cls(list(distinct), np.fromiter(map(index.__getitem__, items), np.intp, len(items)))
+        index: dict[Any, int] = defaultdict(count().__next__, {None: MISSING})
+        # Packing the codes is the quickest way from Python integers to an array.
+        codes = bytearray(struct.pack(f"{len(items)}n", *map(index.__getitem__, items)))
+        return cls(list(index)[1:], np.frombuffer(codes, np.intp))
 
     @classmethod
     def repeat(cls, item: T | None, size: int) -> Self:

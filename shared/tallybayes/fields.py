@@ -20,6 +20,7 @@ Rejections = dict[int, InputError]  # by row
 Value = TypeVar("Value")
 Clean = TypeVar("Clean")
 
+_REMEMBERED = 200
 _TEXTUAL = {str, bytes}
 _NUMERIC = {int, float, type(None)}
 
@@ -70,6 +71,20 @@ class _CodedField(Field[str, Coded[str]]):
 
 
 class CategoryField(_CodedField):
+    def __init__(self, name: str, spec: Spec) -> None:
+        super().__init__(name, spec)
+        self._met: dict[str | bytes, str | None] = {}  # the same few values come again and again
+
+    def value(self, raw: object) -> str | None:
+        if type(raw) is not str and type(raw) is not bytes:
+            return super().value(raw)
+        if raw in self._met:
+            return self._met[raw]
+        category = super().value(raw)
+        if len(self._met) < _REMEMBERED:
+            self._met[raw] = category
+        return category
+
     def _convert(self, raw: object) -> str | None:
         category = fold(to_name(raw), self._case_sensitive)
         return None if category in self._missing else category
@@ -95,6 +110,11 @@ class NumberField(Field[float, Numbers]):
         for text in spec.missing:
             with suppress(InputError):
                 self._sentinels.append(to_number(text))
+
+    def value(self, raw: object) -> float | None:
+        if (type(raw) is float or type(raw) is int) and abs(raw) <= limits.MAGNITUDE:
+            return None if raw in self._sentinels else float(raw)
+        return super().value(raw)
 
     def _convert(self, raw: object) -> float | None:
         try:

@@ -1,8 +1,10 @@
 """Rows, tuples and frames to a clean batch: which field is which."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from itertools import repeat
+from itertools import chain, repeat
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from tallybayes import limits
@@ -166,9 +168,7 @@ class Schema:
         keys = self._plain_keys(seen)
         if keys is None:
             return self._from_irregular_rows(rows, rejected)
-        columns: dict[str, RawColumn] = {
-            name: list(map(dict.get, rows, repeat(key))) for key, name in keys.items()
-        }
+        columns: dict[str, RawColumn] = dict(zip(keys.values(), _pick(rows, [*keys]), strict=True))
         if len(seen) == len(keys):
             return columns, Coded.repeat(None, len(rows))
         shapes: Coded[tuple[Any, ...]] = Coded.of(list(map(tuple, rows)))
@@ -239,6 +239,15 @@ class Schema:
                 known[name] = value
             elif value is not None and value != known[name]:
                 raise InputError(f"{name}: given twice, with different values")
+
+
+def _pick(rows: Sequence[Row], keys: list[object]) -> list[list[Any]]:
+    """The column under each key. Where every row has them all, one visit to each is quicker."""
+    if len(keys) > 1:
+        with suppress(KeyError):
+            flat = list(chain.from_iterable(map(itemgetter(*keys), rows)))
+            return [flat[at :: len(keys)] for at in range(len(keys))]
+    return [list(map(dict.get, rows, repeat(key))) for key in keys]
 
 
 def _printable(key: object) -> str:

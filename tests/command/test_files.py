@@ -114,6 +114,12 @@ def test_bad_rows_are_counted_and_shown_with_their_lines(evaluate):
         assert f"line {line}: {cause}" in result.err
 
 
+def test_a_row_of_totals_is_not_learned(evaluate):
+    result = evaluate(saved([HEADER, *ROWS, ["Total", "80613.75", "", "30"]]))
+    assert result.json == evaluate(saved()).json | {"rejected": 1}
+    assert "row of totals" in result.err
+
+
 def test_tsv_with_no_quoting(evaluate):
     lines = ["kind\tnote", 'A\t"so he said', "B\tand then", 'A\tthe end"', 'B\t"a" or "b"']
     assert evaluate("\n".join(lines)).json["rows"] == 4

@@ -1,9 +1,9 @@
 """Adaptive mode in the live service."""
 
 import pytest
+
 from support.data import MIXED, mixed_rows
 from support.rig import until
-
 from tallybayes.build import new_classifier
 from tallybayes.schema import Schema
 from tallybayes.store import transfer

@@ -103,7 +103,7 @@ def test_a_send_cut_short_says_which_rows_arrived(real_rig, arrives, sent, in_do
     rig = real_rig(COLOR)
     client, added = Client(rig.url, rig.model, max_backlog=100), []
 
-    def exchange(commands, real=client._store.link._exchange):
+    def exchange(commands, _=None, real=client._store.link._exchange):
         added.extend(command for command in commands if command[0] == "XADD")
         if commands[0][0] == "XADD" and len(added) == 2:
             if arrives:

@@ -4,6 +4,7 @@ import hashlib
 import json
 import random
 from collections import Counter
+from functools import partial
 
 import pytest
 
@@ -63,10 +64,10 @@ class Simulation:
         # With no idle time needed, a takeover depends on the seed and not on the clock.
         worker = self.rig.worker(role, batch=self.random.choice([1, 3, 20]), reclaim_after=0)
         link = worker.store.link
-        link._exchange = lambda commands, real=link._exchange: self._exchange(real, commands)
+        link._exchange = partial(self._exchange, link._exchange)
         return worker
 
-    def _exchange(self, real, commands):
+    def _exchange(self, real, commands, meanwhile=None):
         roll = 1 if self._calm else self.random.random()
         if roll < 0.12 and len(self._stalled) < 3:
             self.faults["stall"] += 1
@@ -79,7 +80,7 @@ class Simulation:
             crashed = self.random.random() < 0.3
             self.faults["crash" if crashed else "lost reply" if ran else "outage"] += 1
             raise Crash if crashed else Unavailable("simulated", in_doubt=True)
-        return real(commands)
+        return real(commands, meanwhile)
 
 
 def simulate_events(rig, seed, count=150):

@@ -39,7 +39,7 @@ def test_an_export_is_of_one_instant_while_training_goes_on(real_rig, monkeypatc
     rig.learn(rows[:200])
     later, copier = iter(rows[200:]), Store(rig.url, rig.model)
 
-    def exchange(commands, real=copier.link._exchange):
+    def exchange(commands, _=None, real=copier.link._exchange):
         rig.learn(next(later))
         return real(commands)
 

@@ -263,7 +263,9 @@ def test_pruning_spares_a_cell_that_has_changed(rig):
     rig = rig(COLOR)
     rig.learn(T)
     doomed = {("color", "red", "a"): 2, ("color", "blue", "b"): 1}
-    assert commit(rig.store, rig.trainer.replica, Commit(pruned=doomed)) == "ok"
+    assert (
+        rig.store.link.run(commit(rig.store, rig.trainer.replica, Commit(pruned=doomed))) == b"ok"
+    )
     assert rig.stored.dump().counts == {("color", "red", "a"): 3}
 
 

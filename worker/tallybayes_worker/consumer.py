@@ -7,6 +7,7 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from contextlib import suppress
+from functools import partial
 from typing import Any, ClassVar, Generic, TypeVar
 
 from tallybayes.errors import InputError
@@ -15,8 +16,9 @@ from tallybayes.store.keys import Store
 from tallybayes.store.replica import Replica
 from tallybayes.store.script import Command
 from tallybayes.store.streams import Backlog, Member, Stream
-from tallybayes.wire.messages import Decoder, Entry, Message
+from tallybayes.wire.messages import Entry, Message
 from tallybayes_worker.backoff import OUTAGES, Backoff
+from tallybayes_worker.hand import Hand
 from tallybayes_worker.isolation import Isolation
 from tallybayes_worker.logs import log
 from tallybayes_worker.meters import Meters
@@ -28,8 +30,6 @@ _UPKEEP_S = 1.0
 _IDLE_BLOCK_MS = 250
 _BUSY_BLOCK_MS = 10  # while changes flow, so that few pile up in front of the next entry
 _FIRST_COUNT = 16  # entries may be huge, so reads grow only once they are known to be small
-_BATCH_VALUES = 200_000  # rows times features
-_BATCH_BYTES = 2**21
 
 _OFTEN_DELIVERED = 3
 _TRIES_ALONE = 3
@@ -54,10 +54,9 @@ class Consumer(ABC, Generic[Work]):
         self.outbox: list[Command] = []  # sent ahead of the next read, in its round trip
 
         self._isolation = Isolation(self.prepare)
-        self._held: list[Entry] = []
-        self._suspects: set[bytes] = set()
+        self._hand = Hand()
         self._on_trial: bytes | None = None
-        self._holds_unread = False
+        self._holds_unread = self._backlogged = self._stopping = False
         self._count = min(_FIRST_COUNT, settings.batch)
         self._revision = ""
         self._upkeep_at = self._changed_at = self._clock_skew = 0.0
@@ -89,8 +88,9 @@ class Consumer(ABC, Generic[Work]):
                     break
             except OUTAGES as outage:
                 backoff.wait(outage)
+        self._stopping = True
         with suppress(*OUTAGES):
-            while self._held and self.step(0):
+            while self._hand and self.step(0):
                 pass
             self._send([])
             self.member.leave()
@@ -102,14 +102,27 @@ class Consumer(ABC, Generic[Work]):
             if self.meters.beat >= self._upkeep_at:
                 self._upkeep()
             self._read(block_ms)
-            return bool(self._held) and self.is_ready(self._held[0][0]) and self._handle() > 0
+            return bool(self._hand) and self.is_ready(self._hand.first[0]) and self._handle() > 0
         except BaseException:
             self.outbox, self._upkeep_at = [], 0.0
             self.read_again()
             raise
 
     def read_again(self) -> None:
-        self._held, self._holds_unread = [], True
+        self._hand.clear()
+        self._holds_unread = True
+
+    def run_ahead(self, command: Command, done: int) -> Any:
+        """Run the command that completes `done` entries. Under a backlog, fetch a later batch in
+        the same trip and decode the next one meanwhile, so that Redis works while we do.
+        """
+        wanted = self._backlogged and not (self._holds_unread or self._stopping)
+        reads = [self.member.read_new(self._count, 0)] * wanted * (2 - self._hand.reads_after(done))
+        meanwhile = partial(self._hand.decode_next, self._count)
+        reply, *fetched = self.store.link.pipeline([command, *reads], meanwhile)
+        for entries in fetched:
+            self._take(entries)
+        return reply
 
     @property
     def now_ms(self) -> float:
@@ -135,25 +148,28 @@ class Consumer(ABC, Generic[Work]):
             self.read_again()
 
     def _read(self, block_ms: int) -> None:
-        """Fill `_held`. The changes are read after the entries, so the replica is no older."""
-        if self._held:
+        """Fill the hand. The changes are read after the entries, so the replica is no older."""
+        if self._hand:
             self.replica.follow(*self._send(self.replica.news()))
             return
         if time.monotonic() < self._changed_at + _UPKEEP_S:
             block_ms = min(block_ms, _BUSY_BLOCK_MS)
-        own = self._holds_unread
-        count = self._count
+        own, count = self._holds_unread, self._count
         read = self.member.read_own(count) if own else self.member.read_new(count, block_ms)
         entries, head, changes = self._send([read, *self.replica.news()])
-        self._held = entries[0][1] if entries else []
-        self._suspects = set()
-        if own and self._held:
+        self._holds_unread = bool(self._take(entries)) and own
+        if own:
             deliveries = self.member.deliveries(count).items()
-            self._suspects = {entry for entry, times in deliveries if times > _OFTEN_DELIVERED}
-        self._holds_unread = own and bool(self._held)
+            self._hand.suspects = {entry for entry, n in deliveries if n > _OFTEN_DELIVERED}
         if changes:
             self._changed_at = time.monotonic()
         self.replica.follow(head, changes)
+
+    def _take(self, reply: Any) -> list[Entry]:
+        entries: list[Entry] = reply[0][1] if reply else []
+        self._hand.add(entries)
+        self._backlogged = len(entries) == self._count
+        return entries
 
     def _send(self, commands: list[Command]) -> list[Any]:
         outbox, self.outbox = self.outbox, []
@@ -165,44 +181,31 @@ class Consumer(ABC, Generic[Work]):
         if self._revision != self.replica.revision:
             spec = self.replica.classifier.spec
             self.schema = Schema(spec, labelled=self.stream == "events")
-            self._decoder, self._revision = Decoder(spec), self.replica.revision
-        first = self._held[0][0]
-        if first not in self._suspects:
-            return self._carry_out(*self._decode())
+            self._hand.configure(spec)
+            self._revision = self.replica.revision
+        entry, fields = self._hand.first
+        if entry not in self._hand.suspects:
+            return self._carry_out(*self._hand.batch(self._count))
         # It may be what kills workers. Its tries are counted in Redis, where they outlive us.
-        self._on_trial = first
-        if self.member.note_try(first) <= _TRIES_ALONE:
-            message = self._decoder.decode(self._held[0])
+        self._on_trial = entry
+        if self.member.note_try(entry) <= _TRIES_ALONE:
+            message = self._hand.decoder.decode((entry, fields))
         else:
-            message = Message(first, self._held[0][1] or [])
+            message = Message(entry, fields or [])
             message.fail(InputError(f"{_TRIES_ALONE} workers died on this entry", "internal"))
-            self._decoder.address(message)
-        done = self._carry_out([message], 1.0)
-        self._end_trial(first)
+            self._hand.decoder.address(message)
+        done = self._carry_out([message], 1)
+        self._end_trial(entry)
         return done
 
     def _end_trial(self, entry: bytes) -> None:
         self.member.clear_tries(entry)
         self._on_trial = None
 
-    def _decode(self) -> tuple[list[Message], float]:
-        """As many held entries as fit in a batch, and how many times that would fit."""
-        messages: list[Message] = []
-        decode, suspects = self._decoder.decode, self._suspects
-        max_rows = _BATCH_VALUES // len(self.schema.features)
-        rows = size = 1
-        for entry in self._held[: self._count]:
-            if rows > max_rows or size > _BATCH_BYTES or entry[0] in suspects:
-                break
-            messages.append(message := decode(entry))
-            rows += len(message.rows)
-            size += message.size
-        return messages, min(max_rows / rows, _BATCH_BYTES / size)
-
-    def _carry_out(self, messages: list[Message], room: float) -> int:
+    def _carry_out(self, messages: list[Message], would_fit: float) -> int:
         work = self._isolation.prepare(messages)
         if done := self.finish(work):
-            del self._held[:done]
-            wanted = min(done * min(room, self.growth(work)), max(4 * done, _FIRST_COUNT))
+            self._hand.drop(done)
+            wanted = min(would_fit, done * self.growth(work), max(8 * done, _FIRST_COUNT))
             self._count = max(min(int(wanted), self.settings.batch), 1)
         return done

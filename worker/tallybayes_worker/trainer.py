@@ -98,7 +98,8 @@ class Trainer(Consumer[Study | None]):
             time.sleep(_POLL_S)
             return 0
         started = time.perf_counter()
-        verdict = commit(self.store, self.replica, work.commit)
+        command = commit(self.store, self.replica, work.commit)
+        verdict = self.run_ahead(command, len(work.messages)).decode()
         self.meters.seconds.observe(time.perf_counter() - started)
         if verdict == "ok":
             self._measure(work)
@@ -129,7 +130,7 @@ class Trainer(Consumer[Study | None]):
             cells = iter(doomed.items())
             while page := dict(islice(cells, COMMIT_CELLS)):
                 self.meters.pulse()
-                commit(self.store, self.replica, Commit(pruned=page))
+                self.store.link.run(commit(self.store, self.replica, Commit(pruned=page)))
                 self.replica.refresh()
 
     def _own_cells(self, change: Commit) -> int:

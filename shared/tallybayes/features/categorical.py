@@ -13,6 +13,8 @@ from tallybayes.timeline import Timeline
 
 C = TypeVar("C")
 
+_REMEMBERED_SCORES = 10_000
+
 
 class Discrete(Counted[C]):
     """`P(v|c) = (n(v,c) + α) / (n(f,c) + α·V)`, over whatever `categories` makes of a column."""
@@ -22,6 +24,12 @@ class Discrete(Counted[C]):
     def configure(self, spec: Spec) -> None:
         super().configure(spec)
         self._width = len(spec.enabled) if spec.smoothing == "feature_count" else None
+        self._scored: dict[str, list[float]] = {}  # by value, until a cell or a class changes
+        self._scored_for: list[str] | None = None
+
+    def set(self, value: str, label: str, amount: int) -> None:
+        self._scored_for = None
+        self.counts.set(value, label, amount)
 
     def categories(self, column: Any) -> Coded[str]:
         categories: Coded[str] = column
@@ -48,9 +56,22 @@ class Discrete(Counted[C]):
         return Evidence(scores, given, unseen)
 
     def score_one(self, value: Any, classes: list[str]) -> tuple[list[float] | None, bool]:
-        counts, category = self.counts, self.category(value)
-        if category not in counts.value_totals:
-            return None, True
+        category = self.category(value)
+        if classes != self._scored_for or len(self._scored) * len(classes) > _REMEMBERED_SCORES:
+            self._scored, self._scored_for = {}, classes
+        if category not in self._scored:
+            if category not in self.counts.value_totals:
+                return None, True
+            self._scored[category] = self._log_shares(category, classes)
+        return self._scored[category], False
+
+    def probabilities(self, values: list[str], classes: list[str]) -> Floats:
+        size = self.fixed_size or len(self.counts.value_totals)
+        counts, totals = self.counts.block(values, classes), self.counts.totals(classes)
+        return smoothed(counts[:, :-1], totals[:, None], self.alpha, self._width or size, size)
+
+    def _log_shares(self, category: str, classes: list[str]) -> list[float]:
+        counts = self.counts
         size = self.fixed_size or len(counts.value_totals)
         extra = self.alpha * (self._width or size)
         scores = []
@@ -58,12 +79,7 @@ class Discrete(Counted[C]):
             total = counts.class_totals.get(label, 0) + extra
             share = (counts.get(category, label) + self.alpha) / total if total else 1 / size
             scores.append(math.log(share) if share else -math.inf)
-        return scores, False
-
-    def probabilities(self, values: list[str], classes: list[str]) -> Floats:
-        size = self.fixed_size or len(self.counts.value_totals)
-        counts, totals = self.counts.block(values, classes), self.counts.totals(classes)
-        return smoothed(counts[:, :-1], totals[:, None], self.alpha, self._width or size, size)
+        return scores
 
     def _smoothed(self, counts: Floats, totals: Floats, timeline: Timeline, unseen: Ints) -> Floats:
         size = self.fixed_size or timeline.vocabulary(len(self.counts.value_totals), unseen)

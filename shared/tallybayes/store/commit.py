@@ -14,7 +14,7 @@ batch must be the oldest pending, and nothing may have been committed since it w
 
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Literal, TypeVar
+from typing import TypeVar
 
 from tallybayes import cells
 from tallybayes.classifier import Lesson
@@ -24,14 +24,14 @@ from tallybayes.store.catalog import LOG_CAPS, new_token
 from tallybayes.store.keys import Store
 from tallybayes.store.records import retention
 from tallybayes.store.replica import Replica
-from tallybayes.store.script import Script
+from tallybayes.store.script import Command, Script
 from tallybayes.tally import Cell, Tally
 from tallybayes.wire.letters import Letter
 
 DEAD_LETTERS = 10_000
 
 K = TypeVar("K")
-Verdict = Literal["ok", "spec", "pending", "order", "classes"]
+REFUSALS = ("spec", "pending", "order", "classes")  # the verdicts other than "ok"
 
 _COMMIT = Script("commit")
 _KEYS = (
@@ -62,41 +62,38 @@ def in_stream_order(spec: Spec) -> bool:
     return bool(spec.id_field or spec.adaptive)
 
 
-def commit(store: Store, replica: Replica, change: Commit) -> Verdict:
-    """Store a change that was worked out from that replica."""
+def commit(store: Store, replica: Replica, change: Commit) -> Command:
+    """The command that stores a change worked out from that replica. It replies with a verdict."""
     spec, added, removed = replica.classifier.spec, change.lesson.added, change.lesson.removed
     classes, counts = _net(added.classes, removed.classes), _net(added.counts, removed.counts)
     taken_out = Tally(moments={band: -moments for band, moments in removed.moments.items()})
     plus, minus = cells.encode_moments(added), cells.encode_moments(taken_out)
     window_bytes = spec.window * OUTCOME.itemsize
-    verdict: Verdict = store.link.run(
-        _COMMIT(
-            store.keys(*_KEYS),
-            change.entries,
-            *(list(classes), list(classes.values()), [added.names.get(c, c) for c in classes]),
-            *(cells.count_fields(counts), list(counts.values())),
-            *(cells.count_fields(change.pruned), list(change.pruned.values())),
-            *([*plus, *minus], [*plus.values(), *minus.values()]),
-            *(list(added.memory), list(added.memory.values())),
-            [item for name, n in change.stats.items() if n for item in (name, n)],
-            [
-                change.lesson.outcomes[-spec.window :].tobytes(),
-                change.served_outcomes[-window_bytes:],
-            ],
-            *(list(change.learned), list(change.learned.values())),
-            *(list(change.consumed), list(change.consumed.values())),
-            *(letter.fields() for letter in change.letters),
-            revision=replica.revision,
-            head=in_stream_order(spec) and bool(change.entries) and replica.head,
-            max_classes=spec.max_classes,
-            window_bytes=window_bytes,
-            dead_letters=DEAD_LETTERS,
-            token=new_token(),
-            **LOG_CAPS,
-            **retention(spec),
-        )
-    ).decode()
-    return verdict
+    return _COMMIT(
+        store.keys(*_KEYS),
+        change.entries,
+        *(list(classes), list(classes.values()), [added.names.get(c, c) for c in classes]),
+        *(cells.count_fields(counts), list(counts.values())),
+        *(cells.count_fields(change.pruned), list(change.pruned.values())),
+        *([*plus, *minus], [*plus.values(), *minus.values()]),
+        *(list(added.memory), list(added.memory.values())),
+        [item for name, n in change.stats.items() if n for item in (name, n)],
+        [
+            change.lesson.outcomes[-spec.window :].tobytes(),
+            change.served_outcomes[-window_bytes:],
+        ],
+        *(list(change.learned), list(change.learned.values())),
+        *(list(change.consumed), list(change.consumed.values())),
+        *(letter.fields() for letter in change.letters),
+        revision=replica.revision,
+        head=in_stream_order(spec) and bool(change.entries) and replica.head,
+        max_classes=spec.max_classes,
+        window_bytes=window_bytes,
+        dead_letters=DEAD_LETTERS,
+        token=new_token(),
+        **LOG_CAPS,
+        **retention(spec),
+    )
 
 
 def _net(added: dict[K, int], removed: dict[K, int]) -> dict[K, int]:

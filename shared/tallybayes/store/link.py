@@ -6,7 +6,7 @@ reaches the caller as `Unavailable`, which tells whether it may have.
 
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -18,6 +18,8 @@ from redis.exceptions import MovedError
 from tallybayes.errors import NoSuchModel, SetupError, TallybayesError, Unavailable
 from tallybayes.store.address import Address, Node
 from tallybayes.store.script import SOURCES, Command
+
+Work = Callable[[], None]
 
 _MOVING = {"MOVED", "ASK", "TRYAGAIN"}
 _PASSING = _MOVING | {
@@ -46,9 +48,9 @@ class Link:
     def run(self, command: Command) -> Any:
         return self.pipeline([command])[0]
 
-    def pipeline(self, commands: Sequence[Command]) -> list[Any]:
-        """Run commands in order, in one round trip."""
-        replies = self._exchange(commands)
+    def pipeline(self, commands: Sequence[Command], meanwhile: Work | None = None) -> list[Any]:
+        """Run commands in order, in one round trip; and `meanwhile`, while Redis is at them."""
+        replies = self._exchange(commands, meanwhile)
         if any(isinstance(reply, Exception) for reply in replies):
             self._recover(commands, replies)
         return replies
@@ -92,7 +94,7 @@ class Link:
             return Unavailable(f"Redis at {self.address} says: {text}", in_doubt=in_doubt)
         return SetupError(f"Redis at {self.address} says: {text}")
 
-    def _exchange(self, commands: Sequence[Command]) -> list[Any]:
+    def _exchange(self, commands: Sequence[Command], meanwhile: Work | None = None) -> list[Any]:
         sent = False
         replies: list[Any] = []
         try:
@@ -100,6 +102,8 @@ class Link:
             packed = b"".join([pack_command(self._with_source(c)) for c in commands])  # type: ignore[arg-type]
             sent = True
             connection.send_packed_command([packed], check_health=False)
+            if meanwhile:
+                meanwhile()
             for _ in commands:
                 try:
                     replies.append(connection.read_response())

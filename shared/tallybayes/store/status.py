@@ -76,8 +76,7 @@ class Status:
     @property
     def drift(self) -> float | None:
         """The share of the blend's weight that the short memories carry."""
-        short = sum(abs(member.weight) for member in self.members if member.short)
-        return ratio(short, sum(abs(member.weight) for member in self.members))
+        return sum(m.weight for m in self.members if m.short) if self.members else None
 
     def to_dict(self) -> dict[str, Any]:
         """What `tallybayes status --json` prints."""

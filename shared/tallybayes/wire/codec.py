@@ -34,10 +34,11 @@ def pack_each(values: Iterable[object]) -> list[bytes]:
 def unpack(data: bytes) -> Any:
     """Decode what a stranger sent."""
     try:
-        if len(data) > _SMALL:
-            walker = msgpack.Unpacker(max_buffer_size=len(data))
-            walker.feed(data)
-            walker.skip()  # proves every length true before anything is allocated
+        if len(data) <= _SMALL:
+            return msgpack.unpackb(data, unicode_errors="surrogateescape", strict_map_key=False)
+        walker = msgpack.Unpacker(max_buffer_size=len(data))
+        walker.feed(data)
+        walker.skip()  # proves every length true before anything is allocated
         hooks = _counting_hooks() if len(data) > limits.ENTRY_CONTAINERS else {}
         return msgpack.unpackb(
             data, unicode_errors="surrogateescape", strict_map_key=False, **hooks

@@ -20,7 +20,8 @@ Shape = Literal["row", "array", "packed"]
 
 _TOKEN = re.compile(rb"[A-Za-z0-9_.:=+@-]{1,128}")
 _FLAGS = {b"1": True, b"true": True, b"0": False, b"false": False}
-_PROTOCOL = frozenset({b"_reply", b"_explain", b"_op", b"_json", b"_msgpack"})
+_PAYLOADS = (b"_msgpack", b"_json")
+_PROTOCOL = frozenset({b"_reply", b"_explain", b"_op", *_PAYLOADS})
 
 
 @dataclass(slots=True)
@@ -57,10 +58,10 @@ class Decoder:
         self._max_rows = min(limits.ENTRY_ROWS, limits.ENTRY_VALUES // len(spec.features))
 
     def decode(self, entry: Entry) -> Message:
-        message = Message(entry[0], entry[1] or [])
+        entry_id, fields = entry
+        message = Message(entry_id, fields or [])
         try:
-            fields = message.fields
-            if len(fields) == 2 and fields[0] in (b"_msgpack", b"_json"):
+            if fields and len(fields) == 2 and fields[0] in _PAYLOADS:
                 message.msgpack, message.size = fields[0] == b"_msgpack", len(fields[1])
                 self._read_payload(message, fields[1])
             else:
@@ -119,7 +120,7 @@ class Decoder:
             message.forget = op.lower() == b"forget"
             if message.forget and not self._spec.id_field:
                 raise InputError("_op: forget needs a model with an id_field", "malformed")
-        return [row.pop(name) for name in (b"_json", b"_msgpack") if name in row]
+        return [row.pop(name) for name in _PAYLOADS if name in row]
 
     def _read_payload(self, message: Message, data: bytes) -> None:
         if message.size > limits.ENTRY_BYTES:

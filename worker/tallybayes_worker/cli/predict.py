@@ -130,7 +130,6 @@ def _reasons(explanation: dict[str, Any], label: str, rival: str) -> Table:
     for name, scores in explanation["features"].items():
         terms.append((name, scores))
         terms += [(f"  {token!r}", s) for token, s in explanation["tokens"].get(name, {}).items()]
-    terms += explanation.get("members", {}).items()
     terms.append(("total", explanation["score"]))
 
     def odds(scores: dict[str, float | None]) -> float:

@@ -115,11 +115,10 @@ def _feature(feature: dict[str, Any], classes: dict[str, int]) -> Iterator[Rende
 def _blend(found: dict[str, Any]) -> Iterator[RenderableType]:
     pairs, members = found["pairs"], found["members"]
     yield text(f"the blend, with {pairs['kept']:,} of {pairs['possible']:,} pairs", "bold")
-    heaviest = max([abs(member["weight"]) for member in members], default=0) or 1
     yield table(
         ["member", "", "weight", "log loss"],
         [
-            (m["name"], bar(m["weight"] / heaviest), f"{m['weight']:.3f}", f"{m['log_loss']:.3f}")
+            (m["name"], bar(m["weight"]), f"{m['weight']:.3f}", f"{m['log_loss']:.3f}")
             for m in members
         ],
         left=2,

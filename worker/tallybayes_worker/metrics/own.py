@@ -6,13 +6,12 @@ from typing import Any, get_args
 
 from tallybayes.errors import Kind
 from tallybayes.prediction import STATUSES
-from tallybayes.store.commit import Verdict
+from tallybayes.store.commit import REFUSALS
 from tallybayes_worker.consumer import Consumer
 from tallybayes_worker.meters import Meters
 from tallybayes_worker.metrics.families import Families
 
 _EVENT_OUTCOMES = ("learned", "duplicate", "corrected", "forgotten", "rejected")
-_REFUSALS = [verdict for verdict in get_args(Verdict) if verdict != "ok"]
 
 
 def add_own(into: Families, workers: Sequence[Consumer[Any]]) -> None:
@@ -55,7 +54,7 @@ def _add_trainer(into: Families, m: Meters | None) -> None:
     into.counter("events_total", "Event rows, by what became of them.", outcomes, "outcome")
     letters = _from_zero(m.letters, get_args(Kind)) if m else None
     into.counter("dead_letters_total", "Dead letters, by kind of reason.", letters, "kind")
-    refusals = _from_zero(m.refusals, _REFUSALS) if m else None
+    refusals = _from_zero(m.refusals, REFUSALS) if m else None
     into.counter("refused_commits_total", "Commits worked out afresh.", refusals, "reason")
     into.histogram("commit_seconds", "Time to send and store one commit.", m.seconds if m else None)
 

@@ -30,7 +30,7 @@ def read_text(data: IO[bytes], layout: Layout, wanted: Wanted, note: Note) -> It
     except LookupError:
         raise FileError(f"--encoding {layout.encoding} is no known text encoding") from None
     head, lines = peek(_lines(text), len, _HEAD_LINES, _HEAD_CHARS)
-    undecoded = [at for at, line in enumerate(head, 1) if "\0" in line or not grid.is_decoded(line)]
+    undecoded = [at for at, line in enumerate(head, 1) if not _is_text(line)]
     if 100 * len(undecoded) > len(head):
         raise FileError(
             f"line {undecoded[0]} is not {layout.encoding or 'UTF-8'} text; name the file's "
@@ -98,6 +98,11 @@ def _lines(text: IO[str]) -> Iterator[str]:
         yield line.removeprefix("\ufeff")  # also where files were joined end to end
 
 
+def _is_text(line: str) -> bool:
+    """UTF-16 read as UTF-8 has a NUL beside each ASCII character."""
+    return grid.is_decoded(line) and 4 * line.count("\0") <= len(line)
+
+
 def _json_lines(lines: Iterable[str]) -> Iterator[Record]:
     for number, line in enumerate(lines, 1):
         if line.strip():
@@ -131,7 +136,9 @@ def _delimited(
 def _with_plain_numbers(
     records: Iterator[Record], wanted: Wanted, delimiter: str, decimal: str | None
 ) -> Iterator[Record]:
-    head, records = peek(records, lambda record: record.size, _HEAD_LINES, _HEAD_CHARS)
+    head, records = peek(
+        grid.without_total(records), lambda record: record.size, _HEAD_LINES, _HEAD_CHARS
+    )
     marks = notation.decimal_marks(head, wanted, delimiter, decimal)
     return notation.rewrite(records, marks, delimiter)
 

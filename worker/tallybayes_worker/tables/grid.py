@@ -11,6 +11,7 @@ from tallybayes_worker.tables.delimited import Cells
 from tallybayes_worker.tables.records import FileError, Record
 
 TITLE_LINES = 50  # the most that may stand above a header
+_TOTALS = frozenset({"total", "totals", "grand total", "sum"})
 NO_HEADER = "if the file has no header, name its columns with --columns"
 
 
@@ -92,6 +93,22 @@ def records(rows: Iterable[Cells], header: Header, note: Callable[[str], None]) 
                     note(f"column {at + 1} has no name, so its values (line {line}) are left out")
                     nameless.remove(at)
             yield Record(line, dict(zip(names, pick(cells), strict=False)), len(text))
+
+
+def without_total(rows: Iterable[Record]) -> Iterator[Record]:
+    """Reject a last row that starts with a word for "total", unless other rows do too."""
+    last, met = None, False
+    for record in rows:
+        if last:
+            yield last
+        first = next(iter(record.row.values()), "")
+        if not met and first.strip(" :").lower() in _TOTALS:
+            last, met = record, True
+        else:
+            last = None
+            yield record
+    if last:
+        yield Record(last.line, {}, last.size, "it looks like a row of totals")
 
 
 def is_decoded(text: str) -> bool:

@@ -16,10 +16,16 @@ local now = math.floor(now_us() / 1000)
 redis.call('ZADD', workers, whole(now), group .. ' ' .. consumer)
 redis.call('ZREMRANGEBYSCORE', workers, '-inf', whole(now - options.dead_after_ms))
 
-local claim = redis.call('XAUTOCLAIM', stream, group, consumer, whole(options.reclaim_ms), '0-0',
-  'COUNT', options.claim, 'JUSTID')
-local deleted = claim[3] or {}
-if #deleted > 0 then redis.call('HINCRBY', stats, 'lost_' .. group, #deleted) end
+local function take_over(count)
+  local reply = redis.call('XAUTOCLAIM', stream, group, consumer, whole(options.reclaim_ms), '0-0',
+    'COUNT', count, 'JUSTID')
+  local deleted = #(reply[3] or {})
+  if deleted > 0 then redis.call('HINCRBY', stats, 'lost_' .. group, deleted) end
+  return #reply[2] + deleted
+end
+-- Looking costs in proportion to the count, and there is seldom anything to find.
+local claimed = take_over(10)
+if claimed > 0 then claimed = claimed + take_over(options.claim) end
 
 -- Nobody else's group may lose an entry either, so the floor is the lowest of them all.
 local floor = whole(math.max(now - options.retain_ms + 1, 0)) .. '-0'
@@ -40,4 +46,4 @@ if options.max_ids and redis.call('HGET', meta, 'revision') == options.revision 
   touch_ids({}, id_times, learned, served, stats)
 end
 
-return {now, #claim[2]}
+return {now, claimed}
