@@ -5,6 +5,8 @@ from collections.abc import Iterable, Mapping
 from json.encoder import encode_basestring as _quoted
 from typing import Any
 
+from pydantic_core import from_json
+
 from tallybayes.tally import Cell, Moments, Tally
 
 HASHES = ("classes", "names", "counts", "moments", "memory")
@@ -41,6 +43,14 @@ def decode(hashes: Mapping[str, Any]) -> Tally:
         dict(zip(_parse(moments), map(_moments, moments.values()), strict=True)),
         dict(memory),
     )
+
+
+def decode_change(body: bytes) -> Tally:
+    """An entry of the change log: the small hashes, then the counts' cells, and their values."""
+    hashes, cells, counts = from_json(body, cache_strings=False)
+    tally = decode(hashes)
+    tally.counts = dict(zip(map(tuple, cells), counts, strict=True))
+    return tally
 
 
 def _parse(fields: Iterable[str]) -> Iterable[Any]:

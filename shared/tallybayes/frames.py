@@ -36,10 +36,14 @@ def as_frame(table: Table) -> Frame | None:
     """The table's columns, if it is made of columns. pandas is recognised, never imported."""
     if not isinstance(table, Mapping) and not hasattr(table, "iloc"):
         return None
-    items = list(table.items())  # type: ignore[union-attr]
-    if len(dict(items)) < len(items):
+    return Frame({str(name): as_column(name, c) for name, c in dict_of_columns(table).items()})
+
+
+def dict_of_columns(table: Any) -> dict[str, Any]:
+    items = list(table.items())
+    if len(columns := dict(items)) < len(items):
         raise InputError("two columns have the same name", "malformed")
-    return Frame({str(name): as_column(name, values) for name, values in items})
+    return columns
 
 
 def as_column(name: object, values: Any) -> RawColumn:

@@ -86,7 +86,7 @@ class Bulk:
         if spec is None:
             return 5000
         if spec.adaptive:
-            return 200  # each row also changes its pairs' counters
+            return 500  # each row also changes its pairs' counters
         rows = 4000 if spec.id_field else 10_000
         return min(rows, limits.ENTRY_VALUES // len(spec.features), self._publisher.max_backlog)
 

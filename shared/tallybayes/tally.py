@@ -53,8 +53,11 @@ class Tally:
     def __iadd__(self, other: "Tally") -> "Tally":
         for label, n in other.classes.items():
             self.classes[label] = self.classes.get(label, 0) + n
-        for cell, n in other.counts.items():
-            self.counts[cell] = self.counts.get(cell, 0) + n
+        sums = {
+            c: self.counts[c] + other.counts[c] for c in self.counts.keys() & other.counts.keys()
+        }
+        self.counts |= other.counts
+        self.counts |= sums
         for band, moments in other.moments.items():
             self.moments[band] = self.moments.get(band, Moments()).merge(moments)
         self.names = other.names | self.names

@@ -59,7 +59,8 @@ class Timeline:
         width = stored.shape[1]
         # MISSING wraps round to the top, and NumPy sorts narrow integers in linear time.
         order = np.argsort(items.codes.astype(np.min_scalar_type(width)), kind="stable")
-        sizes = np.roll(np.bincount(items.codes + 1, minlength=width), -1)
+        sizes = np.bincount(items.codes + 1, minlength=width)
+        sizes = np.concatenate([sizes[1:], sizes[:1]])
         starts = np.cumsum(sizes) - sizes
 
         added = self.one_hot.take(order if rows is None else rows.take(order), axis=1)

@@ -175,7 +175,7 @@ def test_a_bad_setting_is_named(cli, monkeypatch):
     assert "TALLYBAYES_RETAIN: 'long' is not a duration" in cli("status", "m").error
 
 
-@pytest.mark.parametrize("name", [name for group in COMMANDS.values() for name, _, _ in group])
+@pytest.mark.parametrize("name", COMMANDS)
 def test_every_command_has_help(cli, name):
     assert f"tallybayes {name}" in cli(name, "--help").out
 

@@ -69,12 +69,12 @@ class Consumer(ABC, Generic[Work]):
     def finish(self, work: Work) -> int:
         """Carry it out. Returns how many messages are done with; none means "not yet"."""
 
-    def is_ready(self, first: bytes) -> bool:
-        """Whether the work that starts at that entry may begin."""
-        return True
+    def ready(self, entries: list[Entry]) -> int:
+        """How many of those entries may be dealt with now."""
+        return len(entries)
 
-    def growth(self, work: Work) -> float:
-        """How many times that work could have been done at once."""
+    def right_size(self, work: Work) -> float:
+        """How many entries like those of that work are best taken at once."""
         return float("inf")
 
     def run(self, stop: threading.Event, drain: bool = False) -> None:
@@ -90,7 +90,7 @@ class Consumer(ABC, Generic[Work]):
                 backoff.wait(outage)
         self._stopping = True
         with suppress(*OUTAGES):
-            while self._hand and self.step(0):
+            while self._hand.entries and self.step(0):
                 pass
             self._send([])
             self.member.leave()
@@ -102,7 +102,7 @@ class Consumer(ABC, Generic[Work]):
             if self.meters.beat >= self._upkeep_at:
                 self._upkeep()
             self._read(block_ms)
-            return bool(self._hand) and self.is_ready(self._hand.first[0]) and self._handle() > 0
+            return bool(self._hand.entries) and self._handle() > 0
         except BaseException:
             self.outbox, self._upkeep_at = [], 0.0
             self.read_again()
@@ -113,15 +113,16 @@ class Consumer(ABC, Generic[Work]):
         self._holds_unread = True
 
     def run_ahead(self, command: Command, done: int) -> Any:
-        """Run the command that completes `done` entries. Under a backlog, fetch a later batch in
-        the same trip and decode the next one meanwhile, so that Redis works while we do.
+        """Run the command that completes `done` entries. Under a backlog, fetch later ones in the
+        same trip and decode the next batch meanwhile, so that Redis works while we do.
         """
-        wanted = self._backlogged and not (self._holds_unread or self._stopping)
-        reads = [self.member.read_new(self._count, 0)] * wanted * (2 - self._hand.reads_after(done))
-        meanwhile = partial(self._hand.decode_next, self._count)
+        wanted = 2 * self._count - (len(self._hand.entries) - done)
+        may_read = self._backlogged and not (self._holds_unread or self._stopping)
+        reads = [self.member.read_new(wanted, 0)] if may_read and wanted > 0 else []
+        meanwhile = partial(self._hand.batch, self._count, done)
         reply, *fetched = self.store.link.pipeline([command, *reads], meanwhile)
         for entries in fetched:
-            self._take(entries)
+            self._take(entries, wanted)
         return reply
 
     @property
@@ -149,7 +150,7 @@ class Consumer(ABC, Generic[Work]):
 
     def _read(self, block_ms: int) -> None:
         """Fill the hand. The changes are read after the entries, so the replica is no older."""
-        if self._hand:
+        if self._hand.entries:
             self.replica.follow(*self._send(self.replica.news()))
             return
         if time.monotonic() < self._changed_at + _UPKEEP_S:
@@ -157,7 +158,7 @@ class Consumer(ABC, Generic[Work]):
         own, count = self._holds_unread, self._count
         read = self.member.read_own(count) if own else self.member.read_new(count, block_ms)
         entries, head, changes = self._send([read, *self.replica.news()])
-        self._holds_unread = bool(self._take(entries)) and own
+        self._holds_unread = self._take(entries, count) and own
         if own:
             deliveries = self.member.deliveries(count).items()
             self._hand.suspects = {entry for entry, n in deliveries if n > _OFTEN_DELIVERED}
@@ -165,11 +166,11 @@ class Consumer(ABC, Generic[Work]):
             self._changed_at = time.monotonic()
         self.replica.follow(head, changes)
 
-    def _take(self, reply: Any) -> list[Entry]:
-        entries: list[Entry] = reply[0][1] if reply else []
-        self._hand.add(entries)
-        self._backlogged = len(entries) == self._count
-        return entries
+    def _take(self, reply: Any, asked: int) -> bool:
+        entries = reply[0][1] if reply else []
+        self._hand.entries += entries
+        self._backlogged = len(entries) == asked
+        return bool(entries)
 
     def _send(self, commands: list[Command]) -> list[Any]:
         outbox, self.outbox = self.outbox, []
@@ -178,14 +179,16 @@ class Consumer(ABC, Generic[Work]):
         return self.store.link.pipeline(outbox + commands)[len(outbox) :]
 
     def _handle(self) -> int:
+        if not (count := self.ready(self._hand.entries[: self._count])):
+            return 0
         if self._revision != self.replica.revision:
             spec = self.replica.classifier.spec
             self.schema = Schema(spec, labelled=self.stream == "events")
             self._hand.configure(spec)
             self._revision = self.replica.revision
-        entry, fields = self._hand.first
+        entry, fields = self._hand.entries[0]
         if entry not in self._hand.suspects:
-            return self._carry_out(*self._hand.batch(self._count))
+            return self._carry_out(*self._hand.batch(count))
         # It may be what kills workers. Its tries are counted in Redis, where they outlive us.
         self._on_trial = entry
         if self.member.note_try(entry) <= _TRIES_ALONE:
@@ -194,7 +197,7 @@ class Consumer(ABC, Generic[Work]):
             message = Message(entry, fields or [])
             message.fail(InputError(f"{_TRIES_ALONE} workers died on this entry", "internal"))
             self._hand.decoder.address(message)
-        done = self._carry_out([message], 1)
+        done = self._carry_out([message], _FIRST_COUNT)
         self._end_trial(entry)
         return done
 
@@ -204,8 +207,10 @@ class Consumer(ABC, Generic[Work]):
 
     def _carry_out(self, messages: list[Message], would_fit: float) -> int:
         work = self._isolation.prepare(messages)
-        if done := self.finish(work):
-            self._hand.drop(done)
-            wanted = min(would_fit, done * self.growth(work), max(8 * done, _FIRST_COUNT))
-            self._count = max(min(int(wanted), self.settings.batch), 1)
+        wanted = self.right_size(work)
+        if wanted >= len(messages):  # a small batch is no reason to ask for less
+            wanted = max(min(wanted, 8 * len(messages)), self._count)
+        self._count = max(int(min(wanted, would_fit, self.settings.batch)), 1)
+        done = self.finish(work)
+        self._hand.drop(done)
         return done

@@ -1,8 +1,9 @@
 """The trainer: read events, score and sum them, commit. `store/commit.py` says why that is safe."""
 
+import math
 import time
 from functools import partial
-from itertools import islice
+from itertools import islice, takewhile
 
 from tallybayes import limits
 from tallybayes.errors import InputError
@@ -10,13 +11,16 @@ from tallybayes.store.commit import Commit, commit, in_stream_order
 from tallybayes.store.keys import Store
 from tallybayes.store.records import Records
 from tallybayes.store.streams import Backlog, position
-from tallybayes.wire.messages import Message
+from tallybayes.wire.messages import Entry, Message
 from tallybayes_worker.consumer import Consumer
 from tallybayes_worker.logs import log
 from tallybayes_worker.settings import Settings
 from tallybayes_worker.study import Study
 
-COMMIT_CELLS = 5000  # the aim, which holds Redis for about 10 ms
+# The aim. A request may have to wait for one commit, and for its predictor to take that in.
+COMMIT_CELLS = 5000
+_CELLS_BESIDE_REQUESTS = 1000
+_REQUESTS_ARE_RECENT_MS = 10_000
 
 _POLL_S = 0.002
 _TURN_PATIENCE_S = 1.0
@@ -42,7 +46,8 @@ class Trainer(Consumer[Study | None]):
     def __init__(self, store: Store, settings: Settings) -> None:
         super().__init__(store, settings)
         self._oldest_event, self._oldest_request = Standstill(), Standstill()
-        self._report_at = 0.0
+        self._aim = COMMIT_CELLS
+        self._aim_at = self._report_at = 0.0
 
     def step(self, block_ms: int = 0) -> bool:
         busy = super().step(block_ms)
@@ -50,27 +55,27 @@ class Trainer(Consumer[Study | None]):
             self._prune()
         return busy
 
-    def is_ready(self, first: bytes) -> bool:
+    def ready(self, entries: list[Entry]) -> int:
         """Where order matters, wait until every earlier entry is committed, or take them over."""
+        self._take_aim()
         self._prune()
         if not in_stream_order(self.replica.classifier.spec):
-            return True
-        pending, *news = self.store.link.pipeline(
-            [self.member.oldest_pending(), *self.replica.news()]
+            return len(entries)
+        first = entries[0][0]
+        (_, oldest, _, holders), *news = self.store.link.pipeline(
+            [self.member.pending(), *self.replica.news()]
         )
         self.replica.follow(*news)
-        oldest = pending[0][0] if pending else b""
         if oldest == first:
-            return True
+            return len(entries) if len(holders) == 1 else self._unbroken(entries)
+        patience = min(_TURN_PATIENCE_S, self.settings.reclaim_after)
         if not oldest or position(oldest) > position(first):
             self.read_again()
-        elif self._oldest_event.seconds(oldest) > min(
-            _TURN_PATIENCE_S, self.settings.reclaim_after
-        ):
+        elif self._oldest_event.seconds(oldest) > patience:
             self._seize()
         else:
             time.sleep(_POLL_S)
-        return False
+        return 0
 
     def prepare(self, messages: list[Message]) -> Study | None:
         # Looked at before the records are read: a request answered in between is waited for.
@@ -81,8 +86,8 @@ class Trainer(Consumer[Study | None]):
         study.work_out(partial(Records.read, self.store))
 
         cells = study.commit.cells
-        if cells > 2 * COMMIT_CELLS and len(messages) > 1:
-            return self.prepare(messages[: max(len(messages) * COMMIT_CELLS // cells, 1)])
+        if cells > 2 * self._aim and len(messages) > 1:
+            return self.prepare(messages[: max(len(messages) * self._aim // cells, 1)])
         if cells > limits.ENTRY_CELLS and (own := self._own_cells(study.commit)) > (
             limits.ENTRY_CELLS
         ):
@@ -111,8 +116,21 @@ class Trainer(Consumer[Study | None]):
             self._seize()
         return 0
 
-    def growth(self, work: Study | None) -> float:
-        return COMMIT_CELLS / max(work.commit.cells, 1) if work else 1.0
+    def right_size(self, work: Study | None) -> float:
+        return len(work.messages) * self._aim / max(work.commit.cells, 1) if work else math.inf
+
+    def _take_aim(self) -> None:
+        # An adaptive model touches most of its pairs in any batch, so small ones only waste.
+        if time.monotonic() > self._aim_at and not self.replica.classifier.spec.adaptive:
+            self._aim_at = time.monotonic() + 1
+            requests = Backlog.read(self.store, "requests")
+            quiet = requests.now_ms - position(requests.last_read)[0] > _REQUESTS_ARE_RECENT_MS
+            self._aim = COMMIT_CELLS if quiet else _CELLS_BESIDE_REQUESTS
+
+    def _unbroken(self, entries: list[Entry]) -> int:
+        """How many of them come before the first that another trainer holds."""
+        pairs = zip(entries, self.member.oldest_pending(len(entries)), strict=False)
+        return sum(1 for _ in takewhile(lambda pair: pair[0][0] == pair[1], pairs))
 
     def _seize(self) -> None:
         self.member.seize_oldest(self.settings.batch)
@@ -128,7 +146,7 @@ class Trainer(Consumer[Study | None]):
     def _prune(self) -> None:
         if doomed := self.replica.classifier.overflow():
             cells = iter(doomed.items())
-            while page := dict(islice(cells, COMMIT_CELLS)):
+            while page := dict(islice(cells, self._aim)):
                 self.meters.pulse()
                 self.store.link.run(commit(self.store, self.replica, Commit(pruned=page)))
                 self.replica.refresh()

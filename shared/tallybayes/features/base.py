@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from itertools import repeat
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -151,10 +152,9 @@ class Counted(Feature[C]):
             cells, keys = np.unique(keys, return_inverse=True)
             sums = np.bincount(keys, times)
         codes, owners = np.divmod(cells, len(classes))
-        for code, owner, n in zip(
-            codes.tolist(), owners.tolist(), sums.astype(np.int64).tolist(), strict=True
-        ):
-            into.counts[self.name, items.values[code], classes[owner]] = n
+        values = map(items.values.__getitem__, codes.tolist())
+        found = zip(repeat(self.name), values, map(classes.__getitem__, owners.tolist()))
+        into.counts.update(zip(found, sums.astype(np.int64).tolist(), strict=True))
 
 
 def smoothed(

@@ -19,7 +19,7 @@ from tallybayes.errors import NoSuchModel, SetupError, TallybayesError, Unavaila
 from tallybayes.store.address import Address, Node
 from tallybayes.store.script import SOURCES, Command
 
-Work = Callable[[], None]
+Work = Callable[[], object]
 
 _MOVING = {"MOVED", "ASK", "TRYAGAIN"}
 _PASSING = _MOVING | {

@@ -9,8 +9,6 @@ import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from pydantic_core import from_json
-
 from tallybayes import cells
 from tallybayes.build import new_classifier
 from tallybayes.classifier import Classifier
@@ -83,7 +81,7 @@ class Replica:
             self.classifier.set(page)
         for position, (*_, kind, body) in entries:
             if kind == b"cells":
-                self.classifier.set(cells.decode(from_json(body, cache_strings=False)))
+                self.classifier.set(cells.decode_change(body))
             self.position = position.decode()
         self.head = chain[-1]
         return True

@@ -31,6 +31,7 @@ class Backlog(NamedTuple):
     pending: int
     oldest: bytes  # the first entry that is not acknowledged; empty if there is none
     behind: bytes  # another group that holds trimming back; empty if there is none
+    last_read: bytes
 
     @classmethod
     def read(cls, store: Store, stream: Stream, exact: bool = False) -> "Backlog":
@@ -69,8 +70,12 @@ class Member:
         """Read again what this consumer holds unacknowledged."""
         return self._read(count, after="0")
 
-    def oldest_pending(self) -> Command:
-        return ("XPENDING", *self._group, "-", "+", 1)
+    def pending(self) -> Command:
+        """The group's count of pending entries, the oldest, the newest, and who holds any."""
+        return ("XPENDING", *self._group)
+
+    def oldest_pending(self, count: int) -> list[bytes]:
+        return [held[0] for held in self.store.link.call(*self.pending(), "-", "+", count)]
 
     def deliveries(self, count: int) -> dict[bytes, int]:
         """How often each of its first entries has been handed out."""

@@ -9,13 +9,13 @@ import numpy as np
 
 from tallybayes.columns import Coded, Numbers
 from tallybayes.fields import RawColumn
-from tallybayes.frames import Table, as_column, as_frame
+from tallybayes.frames import Table, as_column, as_frame, dict_of_columns
 from tallybayes.schema import Frame
 from tallybayes.wire import codec
 from tallybayes.wire.packed import pack_column
 
 _VALUES = 100_000  # rows times columns
-_DISTINCT_BYTES = 40_000  # of text that is not repeated: about 5,000 counters
+_DISTINCT_BYTES = 10_000  # of text that is not repeated: about 1,000 counters
 _TEXT_BYTES = 1_500_000  # with repeats
 _WORTH_PACKING = 32  # rows
 
@@ -27,6 +27,11 @@ class Payload(NamedTuple):
 
 def payloads(table: Table, max_rows: int) -> Iterator[Payload]:
     """The table as msgpack, in order: packed frames wherever its rows have the same fields."""
+    if (by_position := getattr(table, "iloc", None)) is not None:
+        # A DataFrame is encoded a part at a time, so that the workers can start at once.
+        for start in range(0, len(by_position[:]), max_rows):
+            yield from payloads(dict_of_columns(by_position[start : start + max_rows]), max_rows)
+        return
     if (frame := as_frame(table)) is not None:
         yield from _from_frame(frame, max_rows)
         return

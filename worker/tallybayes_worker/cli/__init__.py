@@ -9,35 +9,27 @@ import typer
 
 from tallybayes_worker.cli.terminal import printable
 
-# Under each heading: the command, its module, and what it does.
+# Each command's module, and what it does.
 COMMANDS = {
-    "Try it": [
-        ("demo", "demo", "Run the whole system on a throw-away server, with a live view."),
-        ("evaluate", "evaluate", "See how well a file can be learned. Needs no Redis."),
-        ("feed", "demo", "Send generated tickets, requests and drift to the sample model."),
-    ],
-    "Run it": [
-        ("create", "models", "Store a model's spec, given or inferred from a file."),
-        ("serve", "workers", "Run a trainer and a predictor; with no URL, a local Redis too."),
-        ("trainer", "workers", "Learn from the events stream."),
-        ("predictor", "workers", "Answer the requests stream."),
-    ],
-    "Use it": [
-        ("publish", "events", "Send a file's rows as events."),
-        ("predict", "predict", "Ask about one row, or about a file's rows."),
-        ("label", "events", "Give or correct the label of an id."),
-        ("forget", "events", "Take out and erase the row of an id."),
-        ("status", "reports", "Show counts, accuracy and backlog."),
-        ("inspect", "reports", "Show what the model has learned."),
-    ],
-    "Keep it": [
-        ("update", "models", "Change a live model's spec, where no recount is needed."),
-        ("dead", "events", "List rejected rows with their reasons, or send them again."),
-        ("export", "models", "Copy a model to a file."),
-        ("import", "models", "Create or replace a model from an export."),
-        ("models", "models", "List the models on the server."),
-        ("delete", "models", "Remove a model and its streams."),
-    ],
+    "demo": ("demo", "Run the whole system on a throw-away server, with a live view."),
+    "evaluate": ("evaluate", "See how well a file can be learned. Needs no Redis."),
+    "feed": ("demo", "Send generated tickets, requests and drift to the sample model."),
+    "create": ("models", "Store a model's spec, given or inferred from a file."),
+    "serve": ("workers", "Run a trainer and a predictor; with no URL, a local Redis too."),
+    "trainer": ("workers", "Learn from the events stream."),
+    "predictor": ("workers", "Answer the requests stream."),
+    "publish": ("events", "Send a file's rows as events."),
+    "predict": ("predict", "Ask about one row, or about a file's rows."),
+    "label": ("events", "Give or correct the label of an id."),
+    "forget": ("events", "Take out and erase the row of an id."),
+    "status": ("reports", "Show counts, accuracy and backlog."),
+    "inspect": ("reports", "Show what the model has learned."),
+    "update": ("models", "Change a live model's spec, where no recount is needed."),
+    "dead": ("events", "List rejected rows with their reasons, or send them again."),
+    "export": ("models", "Copy a model to a file."),
+    "import": ("models", "Create or replace a model from an export."),
+    "models": ("models", "List the models on the server."),
+    "delete": ("models", "Remove a model and its streams."),
 }
 
 
@@ -69,16 +61,15 @@ def _app(arguments: list[str]) -> typer.Typer:
     app = typer.Typer(
         add_completion=False,
         pretty_exceptions_enable=False,
-        context_settings={"help_option_names": ["-h", "--help"]},
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     )
     app.callback()(_globals)
-    for heading, commands in COMMANDS.items():
-        for name, module, summary in commands:
-            run = _not_asked_for
-            if name in arguments:
-                run = getattr(import_module(f"{__name__}.{module}"), name.replace("import", "load"))
-            details = f"{summary}\n\n{run.__doc__ or ''}".replace("\n    ", "\n")
-            app.command(name, help=details, short_help=summary, rich_help_panel=heading)(run)
+    for name, (module, summary) in COMMANDS.items():
+        run = _not_asked_for
+        if name in arguments:
+            run = getattr(import_module(f"{__name__}.{module}"), name.replace("import", "load"))
+        app.command(name, help=f"{summary} {run.__doc__ or ''}", short_help=summary)(run)
     return app
 
 

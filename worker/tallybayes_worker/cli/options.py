@@ -32,20 +32,17 @@ Ignore = Annotated[
 ]
 Adaptive = Annotated[bool, Option("--adaptive", help="Follow drift, and use pairs of features.")]
 
-_READING = "Reading the file"
-Encoding = Annotated[
-    str | None, Option(metavar="NAME", help="If it is not UTF-8.", rich_help_panel=_READING)
-]
+Encoding = Annotated[str | None, Option(metavar="NAME", help="If the file is not UTF-8.")]
 Delimiter = Annotated[
-    str | None, Option(metavar="CHAR", help="One character, or tab.", rich_help_panel=_READING)
+    str | None, Option(metavar="CHAR", help="What parts the values: one character, or tab.")
 ]
 Columns = Annotated[
     str | None,
-    Option(metavar="NAMES", help="If it has no header: a,b,c.", rich_help_panel=_READING),
+    Option(metavar="NAMES", help="If the file has no header: a,b,c."),
 ]
 Decimal = Annotated[
     Literal[".", ","] | None,
-    Option(metavar="MARK", help="The decimal mark: . or ,", rich_help_panel=_READING),
+    Option(metavar="MARK", help="The decimal mark: . or ,"),
 ]
 
 

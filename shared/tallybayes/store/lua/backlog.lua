@@ -3,7 +3,7 @@
 -- KEYS     stream
 -- options  group, count (whether to count unread entries when Redis has lost track of them)
 -- returns  time in ms, entries unread, entries pending, the oldest id of either ('' if none),
---          and the name of another group that is further behind ('' if none)
+--          the name of another group that is further behind ('' if none), and the last id read
 
 local stream = KEYS[1]
 local groups = groups_of(stream)
@@ -31,4 +31,4 @@ for name, other in pairs(groups) do
 end
 
 local oldest = group.pending > 0 and group.floor or first and first[1] or ''
-return {math.floor(now_us() / 1000), unread, group.pending, oldest, behind}
+return {math.floor(now_us() / 1000), unread, group.pending, oldest, behind, group['last-delivered-id']}

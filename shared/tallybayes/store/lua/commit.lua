@@ -70,12 +70,12 @@ local function read(key, fields)
   return values
 end
 
-local new = {classes = {}, names = {}, counts = {}, moments = {}, memory = {}}
+local new = {classes = {}, names = {}, moments = {}, memory = {}}
 
 local room, arrivals = options.max_classes - redis.call('HLEN', classes), 0
 for i, old in ipairs(read(classes, labels)) do
   local n = math.max((old or 0) + label_deltas[i], 0)
-  new.classes[labels[i]] = n
+  new.classes[labels[i]] = whole(n)
   if n == 0 then
     new.names[labels[i]] = ''
   elseif not old then
@@ -84,17 +84,22 @@ for i, old in ipairs(read(classes, labels)) do
 end
 if arrivals > 0 and arrivals > room then return 'classes' end
 
--- A row that is taken out may have had its cells pruned since, hence the floor.
-local new_counts = new.counts
-for i, old in ipairs(read(counts, cells)) do
-  local n = (old or 0) + cell_deltas[i]
-  new_counts[cells[i]] = n > 0 and n or 0
+-- The counts are most of the work, so they stay in arrays, and as strings.
+local values, format, byte, MINUS = read(counts, cells), string.format, string.byte, 45
+for i = 1, #cells do
+  local n = values[i] and format('%d', values[i] + cell_deltas[i]) or cell_deltas[i]
+  -- A row that is taken out may have had its cells pruned since, hence the floor.
+  values[i] = byte(n) == MINUS and '0' or n
 end
 
 -- A cell that has changed since the trainer found it rare is spared.
 local removed = 0
 for i, old in ipairs(read(counts, pruned)) do
-  if old == pruned_counts[i] then new_counts[pruned[i]], removed = 0, removed + 1 end
+  if old == pruned_counts[i] then
+    table.insert(cells, pruned[i])
+    table.insert(values, '0')
+    removed = removed + 1
+  end
 end
 
 -- Chan's formula, as in Moments.merge.
@@ -129,22 +134,33 @@ end
 
 in_steps(#entries > 0 and entries or {'0-1'}, function(...) redis.call('XACK', events, 'trainers', ...) end)
 
-local changed = false
-for name, key in pairs({classes = classes, names = names, counts = counts, moments = moments, memory = memory}) do
+local function store(key, fields, contents, nothing)
   local kept, n, gone = {}, 0, {}
-  for field, value in pairs(new[name]) do
-    if value == 0 or value == '' then
-      gone[#gone + 1] = field
+  for i = 1, #fields do
+    if contents[i] == nothing then
+      gone[#gone + 1] = fields[i]
     else
-      kept[n + 1], kept[n + 2], n = field, type(value) == 'number' and whole(value) or value, n + 2
+      kept[n + 1], kept[n + 2], n = fields[i], contents[i], n + 2
     end
-    changed = true
   end
   call_with('HSET', key, kept)
   call_with('HDEL', key, gone)
 end
+
+store(counts, cells, values, '0')
+local changed = #cells > 0
+for name, key in pairs({classes = classes, names = names, moments = moments, memory = memory}) do
+  local fields, contents = {}, {}
+  for field, content in pairs(new[name]) do
+    fields[#fields + 1], contents[#contents + 1], changed = field, content, true
+  end
+  store(key, fields, contents, name == 'classes' and '0' or '')
+end
 -- With ids the head moves on every commit, so that it vouches for their records too.
-if changed or options.head then log_change(meta, changes, 'cells', cjson.encode(new)) end
+if changed or options.head then
+  log_change(meta, changes, 'cells', -- a cell's name is JSON already
+    '[' .. cjson.encode(new) .. ',[' .. table.concat(cells, ',') .. '],[' .. table.concat(values, ',') .. ']]')
+end
 
 for i = 1, #totals, 2 do redis.call('HINCRBY', stats, totals[i], totals[i + 1]) end
 if removed > 0 then redis.call('HINCRBY', stats, 'pruned', removed) end
