@@ -53,6 +53,14 @@ def decode_change(body: bytes) -> Tally:
     return tally
 
 
+def decode_page(name: str, flat: list[bytes]) -> Tally:
+    """Fields and values of one hash, as HSCAN gives them."""
+    if name == "counts":  # nearly all of a large model, so parsed in one step
+        return decode_change(b"[{},[%b],[%b]]" % (b",".join(flat[::2]), b",".join(flat[1::2])))
+    texts = map(bytes.decode, flat)
+    return decode({name: dict(zip(texts, texts, strict=True))})
+
+
 def _parse(fields: Iterable[str]) -> Iterable[Any]:
     return map(tuple, json.loads(f"[{','.join(fields)}]"))
 

@@ -264,8 +264,8 @@ class Classifier(Counters):
             yield slice(start, stop), batch if whole else batch.take(np.arange(start, stop))
 
     def _room(self, batch: Batch) -> Ints:
-        """How many scores each row takes, for each class."""
-        return batch.items
+        """The memory that each row takes, for each class, in tokens. Other values need less."""
+        return batch.items - 3 * len(batch.features) // 4
 
     def _read_labels(self, batch: Batch) -> tuple[list[str], Ints, dict[str, str]]:
         """The classes of model and batch, each row's position there, and how each was written."""

@@ -1,7 +1,9 @@
 """Everything that a model has learned, cell by cell."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any
 
 from tallybayes.features import new_feature
@@ -43,11 +45,11 @@ class Counters:
         _overwrite(self.class_counts, cells.classes)
         _overwrite(self.names, cells.names)
         _overwrite(self.memory, cells.memory)
-        features = self.features
-        for (name, value, label), n in cells.counts.items():
-            features[name].set(value, label, n)
-        for (name, band, label), moments in cells.moments.items():
-            features[name].set(band, label, moments)
+        groups: dict[tuple[str, str], dict[Any, Any]] = defaultdict(dict)
+        for (name, value, label), amount in chain(cells.counts.items(), cells.moments.items()):
+            groups[name, label][value] = amount
+        for (name, label), amounts in groups.items():
+            self.features[name].set(label, amounts)
 
     def get(self, cells: Tally) -> Tally:
         """The present values of those cells."""

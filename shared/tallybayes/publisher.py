@@ -87,7 +87,7 @@ class Bulk:
             return 5000
         if spec.adaptive:
             return 500  # each row also changes its pairs' counters
-        rows = 4000 if spec.id_field else 10_000
+        rows = 4000 if spec.id_field else 7000
         return min(rows, limits.ENTRY_VALUES // len(spec.features), self._publisher.max_backlog)
 
     def _send(self, payload: Payload) -> None:

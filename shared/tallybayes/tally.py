@@ -1,8 +1,9 @@
 """The model's state as values that merge: counts and moments."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import repeat
+from itertools import compress, repeat
+from operator import add, not_, sub
 from typing import NamedTuple
 
 import numpy as np
@@ -90,21 +91,19 @@ class Counts:
     def get(self, value: str, label: str) -> int:
         return self.by_class.get(label, _NO_COUNTS).get(value, 0)
 
-    def set(self, value: str, label: str, n: int) -> None:
-        counts = self.by_class.get(label)
-        if counts is None:
-            counts = self.by_class[label] = {}
-            self.class_totals[label] = 0
-        change = n - counts.get(value, 0)
-        self.class_totals[label] += change
-        total = self.value_totals[value] = self.value_totals.get(value, 0) + change
-        counts[value] = n
-        if not n:
+    def set(self, label: str, new: Mapping[str, int]) -> None:
+        """Overwrite some of one class's cells. Loading a model is mostly this, hence no loops."""
+        counts, totals = self.by_class.setdefault(label, {}), self.value_totals
+        changes = list(map(sub, new.values(), map(counts.get, new, repeat(0))))
+        counts.update(new)
+        totals.update(zip(new, map(add, changes, map(totals.get, new, repeat(0))), strict=True))
+        self.class_totals[label] = self.class_totals.get(label, 0) + sum(changes)
+        for value in compress(new, map(not_, new.values())):
             del counts[value]
-            if not total:
-                del self.value_totals[value]
-            if not counts:
-                del self.by_class[label], self.class_totals[label]
+            if not totals[value]:
+                del totals[value]
+        if not counts:
+            del self.by_class[label], self.class_totals[label]
 
     def block(self, values: Sequence[str], classes: Sequence[str]) -> Floats:
         """Counts by class and value, with a last column of zeros for MISSING to index."""

@@ -93,6 +93,8 @@ def test_bad_rows_become_dead_letters(cli, play, tmp_path):
     assert letter["reason"] == "humidity: '\\x1b[2J' is not a number"
     assert "\x1b" not in cli("dead", play).out
     assert cli("dead", play, "--replay", "--json").json["replayed"] == 1
+    (tmp_path / "bad.csv").write_text("humidity,play\ndamp,No\n")
+    assert "every row was rejected" in cli("publish", play, "bad.csv").error
 
 
 def test_evaluate_and_the_service_agree(cli, rig):

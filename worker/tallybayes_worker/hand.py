@@ -5,8 +5,9 @@ from collections.abc import Collection
 from tallybayes.spec import Spec
 from tallybayes.wire.messages import Decoder, Entry, Message
 
-_BATCH_VALUES = 200_000  # rows times features
-_BATCH_BYTES = 2**21
+_BATCH_ROWS = 14_000
+_BATCH_VALUES = 1_000_000  # rows times features
+_BATCH_BYTES = 2**22
 
 
 class Hand:
@@ -17,7 +18,7 @@ class Hand:
 
     def configure(self, spec: Spec) -> None:
         self.decoder = Decoder(spec)
-        self._max_rows = _BATCH_VALUES // len(spec.features)
+        self._max_rows = min(_BATCH_VALUES // len(spec.features), _BATCH_ROWS)
         self._messages = []
 
     def batch(self, count: int, start: int = 0) -> tuple[list[Message], float]:

@@ -122,7 +122,7 @@ class Trainer(Consumer[Study | None]):
     def _take_aim(self) -> None:
         # An adaptive model touches most of its pairs in any batch, so small ones only waste.
         if time.monotonic() > self._aim_at and not self.replica.classifier.spec.adaptive:
-            self._aim_at = time.monotonic() + 1
+            self._aim_at = time.monotonic() + 0.1
             requests = Backlog.read(self.store, "requests")
             quiet = requests.now_ms - position(requests.last_read)[0] > _REQUESTS_ARE_RECENT_MS
             self._aim = COMMIT_CELLS if quiet else _CELLS_BESIDE_REQUESTS

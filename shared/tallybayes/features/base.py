@@ -37,8 +37,8 @@ class Feature(ABC, Generic[C]):
         """One cell."""
 
     @abstractmethod
-    def set(self, value: Any, label: str, amount: Any) -> None:
-        """Overwrite one cell. Zero deletes it."""
+    def set(self, label: str, amounts: dict[Any, Any]) -> None:
+        """Overwrite some of one class's cells, by value. Zero deletes."""
 
     @abstractmethod
     def dump(self, into: Tally) -> None:
@@ -89,8 +89,8 @@ class Counted(Feature[C]):
     def get(self, value: str, label: str) -> int:
         return self.counts.get(value, label)
 
-    def set(self, value: str, label: str, amount: int) -> None:
-        self.counts.set(value, label, amount)
+    def set(self, label: str, amounts: dict[str, int]) -> None:
+        self.counts.set(label, amounts)
 
     def dump(self, into: Tally) -> None:
         into.counts.update(((self.name, value, label), n) for value, label, n in self.counts)

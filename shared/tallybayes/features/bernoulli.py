@@ -35,18 +35,19 @@ class Bernoulli(Text):
     def get(self, value: str, label: str) -> int:
         return self._texts[label] if value == TEXTS else super().get(value, label)
 
-    def set(self, value: str, label: str, amount: int) -> None:
-        if value == TEXTS:
-            _add(self._texts, label, amount - self._texts[label])
-            return
+    def set(self, label: str, amounts: dict[str, int]) -> None:
+        tokens = dict(amounts)
+        if TEXTS in tokens:
+            _add(self._texts, label, tokens.pop(TEXTS) - self._texts[label])
         histogram = self._histograms.setdefault(label, Counter())
-        if old := self.counts.get(value, label):
-            _add(histogram, old, -1)
-        if amount:
-            histogram[amount] += 1
+        for token, amount in tokens.items():
+            if old := self.counts.get(token, label):
+                _add(histogram, old, -1)
+            if amount:
+                histogram[amount] += 1
         if not histogram:
             del self._histograms[label]
-        super().set(value, label, amount)
+        super().set(label, tokens)
 
     def dump(self, into: Tally) -> None:
         super().dump(into)

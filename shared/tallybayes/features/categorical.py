@@ -27,9 +27,9 @@ class Discrete(Counted[C]):
         self._scored: dict[str, list[float]] = {}  # by value, until a cell or a class changes
         self._scored_for: list[str] | None = None
 
-    def set(self, value: str, label: str, amount: int) -> None:
+    def set(self, label: str, amounts: dict[str, int]) -> None:
         self._scored_for = None
-        self.counts.set(value, label, amount)
+        super().set(label, amounts)
 
     def categories(self, column: Any) -> Coded[str]:
         categories: Coded[str] = column

@@ -32,14 +32,11 @@ class Gaussian(Feature[Numbers]):
     def get(self, value: int, label: str) -> Moments:
         return self._bands.get(label, {}).get(value, Moments())
 
-    def set(self, value: int, label: str, amount: Moments) -> None:
+    def set(self, label: str, amounts: dict[int, Moments]) -> None:
         self._curves = None
-        bands = self._bands.setdefault(label, {})
-        bands[value] = amount
-        if not amount.n:
-            del bands[value]
-        if not bands:
-            del self._bands[label]
+        bands = self._bands.pop(label, {}) | amounts
+        if kept := {band: moments for band, moments in bands.items() if moments.n}:
+            self._bands[label] = kept
 
     def dump(self, into: Tally) -> None:
         for label, bands in self._bands.items():

@@ -10,7 +10,7 @@ from tallybayes.values import quote
 PREFIX = "tallybayes"
 GROUPS = {"events": "trainers", "requests": "predictors"}
 
-# Every key but the replies. docs/storage.md says what each holds.
+# Every key but the replies. docs/internals.md says what each holds.
 STREAMS = ("events", "requests", "predictions", "dead")
 STATE = (
     *("classes", "names", "counts", "moments", "memory"),

@@ -7,6 +7,7 @@ the one before it. Whenever that chain breaks, or the head is a token that the r
 
 import json
 from collections.abc import Callable, Sequence
+from functools import cache, partial
 from typing import Any
 
 from tallybayes import cells
@@ -89,14 +90,21 @@ class Replica:
     def _try_load(self) -> bool:
         spec, self.revision, self.head, self.position = read_meta(self._store)
         self.classifier = new_classifier(spec)
-        for name in cells.HASHES:
-            cursor = None
-            while cursor != b"0":
-                self._on_progress()
-                scan = ("HSCAN", self._store.key(name), cursor or 0, "COUNT", _PAGE)
-                (cursor, flat), head, log = self._store.link.pipeline([scan, *self.news()])
-                texts = map(bytes.decode, flat)
-                page = cells.decode({name: dict(zip(texts, texts, strict=True))})
-                if not self.advance(head, log[0][1] if log else (), page):
-                    return False
+        return all(map(self._load_hash, cells.HASHES))
+
+    def _load_hash(self, name: str) -> bool:
+        """Each page is followed by the log, and is parsed while Redis scans the next one."""
+
+        def scan(cursor: bytes) -> Command:
+            return ("HSCAN", self._store.key(name), cursor, "COUNT", _PAGE)
+
+        scanned = [self._store.link.run(scan(b"0"))]
+        while scanned:
+            self._on_progress()
+            cursor, flat = scanned[0]
+            page = cache(partial(cells.decode_page, name, flat))
+            commands = self.news() if cursor == b"0" else [*self.news(), scan(cursor)]
+            head, log, *scanned = self._store.link.pipeline(commands, meanwhile=page)
+            if not self.advance(head, log[0][1] if log else (), page()):
+                return False
         return True

@@ -14,9 +14,10 @@ from tallybayes.schema import Frame
 from tallybayes.wire import codec
 from tallybayes.wire.packed import pack_column
 
-_VALUES = 100_000  # rows times columns
+_VALUES = 600_000  # rows times columns
 _DISTINCT_BYTES = 10_000  # of text that is not repeated: about 1,000 counters
-_TEXT_BYTES = 1_500_000  # with repeats
+_COLUMN_BYTES = 500  # of the same, so that a wide table is not cut to shreds
+_TEXT_BYTES = 1_500_000  # of one column, with repeats
 _WORTH_PACKING = 32  # rows
 
 
@@ -62,8 +63,9 @@ def _from_frame(frame: Frame, max_rows: int) -> Iterator[Payload]:
     size = min(max_rows, max(_VALUES // max(len(frame.columns), 1), 1))
     excess = len(frame) / size
     if excess <= 1 and len(frame) > 1:
-        distinct, total = map(sum, zip(*map(_text_bytes, frame.columns.values()), strict=True))
-        excess = max(distinct / _DISTINCT_BYTES, total / _TEXT_BYTES)
+        distinct, totals = zip(*map(_text_bytes, frame.columns.values()), strict=True)
+        room = max(_DISTINCT_BYTES, _COLUMN_BYTES * len(frame.columns))
+        excess = max(sum(distinct) / room, max(totals) / _TEXT_BYTES)
     if excess > 1:
         for start, stop in _spans(len(frame), excess):
             part = {name: _between(column, start, stop) for name, column in frame.columns.items()}

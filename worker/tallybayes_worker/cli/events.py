@@ -64,6 +64,8 @@ def publish(
             raise Timeout(
                 f"all {bulk.sent:,} rows were sent, so do not send them again: {error}"
             ) from None
+    if rejects.count and not rejects.passed:
+        raise InputError(f"{file}: every row was rejected")
     if as_json:
         emit({"model": model, "sent": bulk.sent, "rejected": rejects.count})
     else:
@@ -141,6 +143,7 @@ def _screened(
             rejects.screen(chunk, schema, judge)
         else:
             rejects.add((record.line, record.error) for record in chunk if record.error)
+            rejects.passed += sum(not record.error for record in chunk)
         yield [record for record in chunk if not record.error]
 
 

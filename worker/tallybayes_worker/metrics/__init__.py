@@ -1,1 +1,1 @@
-"""`/metrics` and `/healthz`. docs/operations.md lists every metric."""
+"""`/metrics` and `/healthz`. docs/metrics.md lists every metric."""

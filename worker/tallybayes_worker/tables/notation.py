@@ -28,7 +28,7 @@ def decimal_marks(
     """Each numeric column's decimal mark, or "" if nothing so far has shown one."""
     columns = _numeric_columns(head, wanted)
     shown = {name: _shown(cells.values()) for name, cells in columns.items()}
-    in_file = set().union(*shown.values())
+    in_file = set().union(*shown.values()) - {delimiter or ","}
     marks = {}
     for name, cells in columns.items():
         evidence = {given} if given else shown[name] or in_file

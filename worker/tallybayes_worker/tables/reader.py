@@ -107,7 +107,7 @@ class Rejects:
     """The rows of a file that could not be used: how many, and the first few."""
 
     def __init__(self) -> None:
-        self.count = 0
+        self.count = self.passed = 0
         self.first: list[tuple[int, str]] = []
 
     def add(self, reasons: Iterable[tuple[int, str]]) -> None:
@@ -120,6 +120,7 @@ class Rejects:
         parsed = schema.parse([record.row for record in chunk])
         usable = Admission(classifier).screen(parsed)
         self.add((chunk[at].line, chunk[at].error or str(e)) for at, e in parsed.rejected.items())
+        self.passed += int(usable.sum())
         return parsed.batch.where(usable)
 
     def summary(self) -> list[str]:
