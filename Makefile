@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 4
+PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
 export PATH := $(PATH):$(CURDIR)/.tools/redis/bin:$(CURDIR)/.tools/deploy/bin
+# pip is told not to compile all that it installs, so Python must keep what it does compile.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-faults test-servers test-deploy lint bench soak dashboard redis
 
@@ -13,7 +15,7 @@ test: .venv/has-test redis
 
 # Kills real processes and servers; Sentinel, Cluster, TLS and maxmemory.
 test-faults: .venv/has-test redis
-	$(PYTEST) -m faults $(ARGS)
+	$(PYTEST) -m faults tests/faults $(ARGS)
 
 # The scripts on the oldest Redis supported, and on Valkey.
 test-servers: .venv/has-test .tools/redis7 .tools/valkey
@@ -25,13 +27,13 @@ test-servers: .venv/has-test .tools/redis7 .tools/valkey
 
 # Needs prometheus and promtool on PATH.
 test-deploy: .venv/has-test .venv/has-deploy .tools/deploy redis
-	$(PYTEST) -m deploy $(ARGS)
+	$(PYTEST) -m deploy tests/deploy $(ARGS)
 
 lint: .venv/has-test .venv/has-lint
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	$(BIN)/lint-imports
+	$(BIN)/lint-imports --no-logo
 
 bench: .venv/has-bench redis
 	$(BIN)/python -m bench $(ARGS)
@@ -54,10 +56,12 @@ redis:
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
+# The stem names extras, as in has-test or has-test,lint.
+COMMA := ,
 .venv/has-%: pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/pip install --quiet --disable-pip-version-check --no-compile -c constraints.txt \
 		-e '.$(if $(filter base,$*),,[$*])'
-	@touch $@
+	@touch $@ $(addprefix .venv/has-,base $(subst $(COMMA), ,$*))
 
 .tools/redis7:
 	sh scripts/conda-install $@ redis-server=7.0

@@ -33,6 +33,12 @@ def run(service: Service, table: Data, text: Data, runs: int) -> None:
         before, seconds = cpu_seconds(live.workers[0]), timed(lambda: time.sleep(10))
         idle = (cpu_seconds(live.workers[0]) - before) / seconds
 
+    with service.model(table.spec(adaptive=True), "serve") as live:
+        live.client.learn_many(table.frame.head(10_000))
+        live.client.wait()
+        found = np.median([percentiles(asker(live, table), 300) for _ in range(runs)], axis=0)
+        rows.append(("`Client.predict`, adaptive", *_ms(found)))
+
     for data, spec in (table, table.spec()), (text, text.text_spec()):
         for commands in ["serve"], ["trainer", "predictor"]:
             with service.model(spec, *commands) as live, flat_out(live, data):

@@ -107,6 +107,7 @@ def test_workers_start_first_and_follow_redis_back_in_time(start_redis, spawn):
     until(server.revive)
     assert_learned(rig, ROWS[:100])
     assert worker.poll() is None
+    assert admin(server).info("errorstats")["errorstat_LOADING"]["count"] > 0
 
 
 def test_a_primary_is_read_only_for_a_while(start_redis, work):

@@ -20,6 +20,7 @@ from tallybayes import (
     Unavailable,
     publisher,
 )
+from tallybayes.store.keys import Store
 from tallybayes_worker.server import free_port
 
 ROWS = mixed_rows(300)
@@ -117,6 +118,14 @@ def test_a_send_cut_short_says_which_rows_arrived(real_rig, arrives, sent, in_do
             client.learn_many(T * 100)
         assert (stopped.value.sent, stopped.value.in_doubt, len(added)) == (sent, in_doubt, 2)
         until(lambda: rig.status["events"] == sent)
+
+
+def test_a_write_whose_reply_is_lost_is_not_sent_again(real_rig):
+    rig = real_rig(COLOR)
+    link = Store(f"{rig.url}?socket_timeout=0.2&retry_on_timeout=true", rig.model).link
+    with pytest.raises(Unavailable) as lost:
+        link.pipeline([("CLIENT", "REPLY", "OFF"), ("XADD", rig.store.key("events"), "*", "a", 1)])
+    assert (lost.value.in_doubt, rig.call("XLEN", "events")) == (True, 1)
 
 
 def test_a_row_that_cannot_be_sent(real_rig):

@@ -114,6 +114,16 @@ def test_commits_stay_near_their_aim(real_rig, monkeypatch):
     assert max(sizes) <= 2 * trainer.COMMIT_CELLS
 
 
+def test_commits_are_smaller_while_requests_are_coming(real_rig):
+    def commits(rig):
+        rig.learn(*[[" ".join(f"w{n}x{m}" for m in range(50)), "A"] for n in range(400)])
+        return sum(rig.trainer.meters.seconds.counts)
+
+    quiet, asked = (real_rig({"features": {"note": "text"}}) for _ in range(2))
+    asked.ask(["hello"])
+    assert commits(asked) >= 3 * commits(quiet)
+
+
 def test_the_window_is_whole_after_small_commits(rig):
     rig = rig({**COLOR, "window": 5}, batch=1)
     rig.learn(*[["red", "A"]] * 20, *[["red", "B"]] * 2)

@@ -68,7 +68,12 @@ def demo(
     if as_json:
         emit([lane.status.to_dict() | {"events_per_second": lane.best_rate} for lane in watched])
     else:
-        say("", *map(_summary, watched), "", *_next_steps(file, specs.popitem()[1].label))
+        say(
+            "",
+            *(line for lane in watched for line in _summary(lane)),
+            "",
+            *_next_steps(file, specs.popitem()[1].label),
+        )
 
 
 def feed(
@@ -136,9 +141,8 @@ def _sample(watched: list[Lane]) -> Group:
     if not lane.sample:
         return Group()
     row, answer = lane.sample
-    asked = text(
-        f"request: {', '.join(f'{k}={v}' for k, v in row.items() if k not in answer.ignored)}"
-    )
+    given = [f"{k}={v}" for k, v in row.items() if v is not None and k not in answer.ignored]
+    asked = text(f"request: {', '.join(given)}")
     asked.truncate(min(console().width, 160), overflow="ellipsis")
     truth = text(
         f"answer: {answer.label or answer.status}; label: {row.get(lane.status.spec.label)}"
@@ -146,14 +150,14 @@ def _sample(watched: list[Lane]) -> Group:
     return Group("", asked, truth, probability_bars(answer.probabilities, 4))
 
 
-def _summary(lane: Lane) -> str:
-    status = lane.status
-    rejected = f", {status.stats['rejected']:,} rejected" if status.stats["rejected"] else ""
-    return (
-        f"{status.model}: {status.events:,} events{rejected}, {status.stats['correct']:,} right "
-        f"before they were learned, at up to {lane.best_rate:,.0f} a second; rolling accuracy "
-        f"{percent(status.rolling.accuracy)} (majority {percent(status.rolling.majority_accuracy)})"
-    )
+def _summary(lane: Lane) -> list[str]:
+    status, stats = lane.status, lane.status.stats
+    rejected = f", and {stats['rejected']:,} rejected" if stats["rejected"] else ""
+    return [
+        f"{status.model}: {status.events:,} events at up to {lane.best_rate:,.0f} a second{rejected}",
+        f"  {stats['correct']:,} right before they were learned; lately "
+        f"{percent(status.rolling.accuracy)} (majority {percent(status.rolling.majority_accuracy)})",
+    ]
 
 
 def _next_steps(file: str | None, label: str) -> list[str]:

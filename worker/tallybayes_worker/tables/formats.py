@@ -127,8 +127,8 @@ def _delimited(
         delimiter = delimited.NO_DELIMITER
     else:
         grid.check_header(header, rows, wanted.names)
-    if any("".join(row.cells).strip() for row in rows if row.line < header.line):
-        note(f"the header is on line {header.line}; what stands above it is left out")
+    if titles := [r.line for r in rows if r.line <= header.line and grid.is_title(r, header)]:
+        note(f"what stands above the table, down to line {titles[-1]}, is left out")
     records = grid.records(delimited.split(lines, delimiter), header, note)
     return _with_plain_numbers(records, wanted, delimiter, layout.decimal)
 

@@ -17,7 +17,7 @@ NO_HEADER = "if the file has no header, name its columns with --columns"
 
 class Header(NamedTuple):
     fit: tuple[int, ...]  # of several readings of a file, the greatest is the right one
-    line: int  # 0 if the names were given
+    line: int  # the rows start after it
     names: list[str]
 
 
@@ -27,9 +27,13 @@ def find_header(
     """The row that holds the most wanted names or, failing any, the first of the usual width."""
     rows = [row for row in head if _filled(row.cells)]
     if given:
-        fitting = [row.line for row in rows if _fits(row.cells, len(given))]
-        repeats = rows and [*map(fold, rows[0].cells)] == [*map(fold, given)]
-        return Header((len(fitting),), rows[0].line if repeats else 0, list(given))
+        fitting = [row for row in rows if _fits(row.cells, len(given))]
+        if not fitting:
+            return Header((0,), 0, list(given))
+        first, above = fitting[0], rows[: rows.index(fitting[0])]
+        titles = first.line - 1 if all(_filled(row.cells) == 1 for row in above) else 0
+        is_header = [*map(fold, first.cells)] == [*map(fold, given)]
+        return Header((len(fitting),), first.line if is_header else titles, list(given))
     if not rows:
         return Header((), 0, [])
     folded = {*map(fold, wanted)}
@@ -59,6 +63,10 @@ def check_header(header: Header, head: list[Cells], wanted: Collection[str]) -> 
     below = [r.cells for r in head if r.line > header.line and r.cells != header.names]
     if above and any(a == b != "" for r in below for a, b in zip(r, header.names, strict=False)):
         raise FileError(f"line {header.line} looks like data, not a header; {NO_HEADER}")
+
+
+def is_title(row: Cells, header: Header) -> bool:
+    return bool(_filled(row.cells)) and [*map(fold, row.cells)] != [*map(fold, header.names)]
 
 
 def no_such_column(name: str, columns: Collection[str]) -> FileError:
