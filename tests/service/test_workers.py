@@ -73,6 +73,19 @@ def test_a_stalled_trainer_cannot_commit_what_another_has(rig):
     rig.assert_holds(T)
 
 
+def test_entries_that_redis_forgot_delivering_count_once(real_rig):
+    rig = real_rig(COLOR)
+    rig.send(*T * 50)
+    assert rig.trainer.step()  # it has committed the first few, and read the rest ahead
+    pending = rig.trainer.member.oldest_pending(1000)
+    rig.call("XACK", "events", "trainers", *pending[-20:])
+    rig.store.link.call("XGROUP", "SETID", rig.store.key("events"), "trainers", pending[-21])
+    rig.send(*T)
+    rig.trainer._backlogged = True
+    rig.drain()
+    rig.assert_holds(T * 51)
+
+
 def test_a_spec_change_in_mid_batch_is_honoured(rig):
     rig = rig(COLOR)
     rig.send({"color": "red", "size": "big", "y": "A"})

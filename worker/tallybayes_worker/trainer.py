@@ -20,6 +20,7 @@ from tallybayes_worker.study import Study
 # The aim. A request may have to wait for one commit, and for its predictor to take that in.
 COMMIT_CELLS = 5000
 _CELLS_BESIDE_REQUESTS = 1000
+_CELLS_PER_FEATURE = 50  # at least, since each feature has a fixed cost in every batch
 _REQUESTS_ARE_RECENT_MS = 10_000
 
 _POLL_S = 0.002
@@ -88,14 +89,8 @@ class Trainer(Consumer[Study | None]):
         cells = study.commit.cells
         if cells > 2 * self._aim and len(messages) > 1:
             return self.prepare(messages[: max(len(messages) * self._aim // cells, 1)])
-        if cells > limits.ENTRY_CELLS and (own := self._own_cells(study.commit)) > (
-            limits.ENTRY_CELLS
-        ):
-            raise InputError(
-                f"the entry would change {own:,} counters and ids, over the limit of "
-                f"{limits.ENTRY_CELLS:,}; send fewer rows in each entry",
-                "limit",
-            )
+        if cells > limits.ENTRY_CELLS:
+            self._check_limit(study.commit)
         return study
 
     def finish(self, work: Study | None) -> int:
@@ -120,12 +115,14 @@ class Trainer(Consumer[Study | None]):
         return len(work.messages) * self._aim / max(work.commit.cells, 1) if work else math.inf
 
     def _take_aim(self) -> None:
+        if time.monotonic() < self._aim_at:
+            return
+        self._aim_at = time.monotonic() + 0.1
+        spec, requests = self.replica.classifier.spec, Backlog.read(self.store, "requests")
+        quiet = requests.now_ms - position(requests.last_read)[0] > _REQUESTS_ARE_RECENT_MS
         # An adaptive model touches most of its pairs in any batch, so small ones only waste.
-        if time.monotonic() > self._aim_at and not self.replica.classifier.spec.adaptive:
-            self._aim_at = time.monotonic() + 0.1
-            requests = Backlog.read(self.store, "requests")
-            quiet = requests.now_ms - position(requests.last_read)[0] > _REQUESTS_ARE_RECENT_MS
-            self._aim = COMMIT_CELLS if quiet else _CELLS_BESIDE_REQUESTS
+        aim = COMMIT_CELLS if quiet or spec.adaptive else _CELLS_BESIDE_REQUESTS
+        self._aim = max(aim, _CELLS_PER_FEATURE * len(spec.features))
 
     def _unbroken(self, entries: list[Entry]) -> int:
         """How many of them come before the first that another trainer holds."""
@@ -151,11 +148,17 @@ class Trainer(Consumer[Study | None]):
                 self.store.link.run(commit(self.store, self.replica, Commit(pruned=page)))
                 self.replica.refresh()
 
-    def _own_cells(self, change: Commit) -> int:
-        """Without the cells that the model adds of its own accord, such as adaptive pairs."""
+    def _check_limit(self, change: Commit) -> None:
+        """Cells that the model adds of its own accord, such as adaptive pairs, do not count."""
         features, lesson = self.schema.features, change.lesson
         cells = [*lesson.added.counts, *lesson.removed.counts, *lesson.added.moments]
-        return sum(cell[0] in features for cell in cells) + len(change.learned)
+        own = sum(cell[0] in features for cell in cells) + len(change.learned)
+        if own > limits.ENTRY_CELLS:
+            raise InputError(
+                f"the entry would change {own:,} counters and ids, over the limit of "
+                f"{limits.ENTRY_CELLS:,}; send fewer rows in each entry",
+                "limit",
+            )
 
     def _measure(self, study: Study) -> None:
         meters, stats = self.meters, study.commit.stats

@@ -151,12 +151,11 @@ def _sample(watched: list[Lane]) -> Group:
 
 
 def _summary(lane: Lane) -> list[str]:
-    status, stats = lane.status, lane.status.stats
-    rejected = f", and {stats['rejected']:,} rejected" if stats["rejected"] else ""
+    model, events, _, accuracy, majority = _figures(lane)
+    correct, rejected = (lane.status.stats[name] for name in ("correct", "rejected"))
     return [
-        f"{status.model}: {status.events:,} events at up to {lane.best_rate:,.0f} a second{rejected}",
-        f"  {stats['correct']:,} right before they were learned; lately "
-        f"{percent(status.rolling.accuracy)} (majority {percent(status.rolling.majority_accuracy)})",
+        f"{model}: {events} events at up to {lane.best_rate:,.0f} a second, {rejected:,} rejected",
+        f"  {correct:,} right before they were learned; lately {accuracy} (majority {majority})",
     ]
 
 

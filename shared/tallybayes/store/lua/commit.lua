@@ -30,9 +30,11 @@ if #entries > 0 then
   local pending = redis.call('XPENDING', events, 'trainers', from, entries[#entries], #entries)
   local oldest = true
   for i, id in ipairs(entries) do
-    if not (pending[i] and pending[i][1] == id) then
-      if #redis.call('XPENDING', events, 'trainers', id, id, 1) == 0 then return 'pending' end
-      oldest = false
+    oldest = oldest and pending[i] and pending[i][1] == id
+    if not oldest then
+      -- After a rollback, a trainer can be handed an entry that it still has in memory.
+      local again = i > 1 and not id_before(entries[i - 1], id)
+      if again or #redis.call('XPENDING', events, 'trainers', id, id, 1) == 0 then return 'pending' end
     end
   end
   if options.head and not (oldest and head == options.head) then return 'order' end
