@@ -1,0 +1,45 @@
+"""A replica reloads when it can no longer follow the change log."""
+
+from support.data import COLOR, MIXED, PLAY, QUESTION, WEATHER, T, mixed_rows
+from support.rig import assert_same_counters
+from tallybayes.store import catalog, replica
+
+
+def test_a_replica_reloads_when_the_model_is_made_again(rig):
+    rig = rig(COLOR)
+    rig.learn(T)
+    assert rig.ask(["red"])["events"] == 4
+    catalog.delete(rig.store)
+    rig.create(PLAY)
+    rig.learn(WEATHER)
+    assert rig.ask(QUESTION)["events"] == 14
+
+
+def test_a_replica_reloads_when_the_log_has_moved_on(rig, monkeypatch):
+    monkeypatch.setitem(catalog.LOG_CAPS, "log_entries", 2)
+    rig = rig(COLOR, batch=1)
+    rig.ask(["red"])
+    rig.learn(*T)
+    assert (rig.ask(["red"])["events"], rig.predictor.replica.loads) == (4, 2)
+
+
+def test_an_idle_replica_notices_that_redis_went_back_in_time(real_rig):
+    rig = real_rig(COLOR)
+    rig.learn(T)
+    earlier = {key: rig.call("DUMP", key) for key in ("meta", "changes", "classes", "counts")}
+    rig.learn(T)
+    assert rig.ask(["red"])["events"] == 8
+    for key, dump in earlier.items():
+        rig.call("RESTORE", key, 0, dump, "REPLACE")
+    assert rig.ask(["red"])["events"] == 4
+
+
+def test_a_load_finishes_though_the_log_turns_over_meanwhile(real_rig, monkeypatch):
+    monkeypatch.setitem(catalog.LOG_CAPS, "log_entries", 2)
+    monkeypatch.setattr(replica, "_PAGE", 50)
+    rig, rows = real_rig(MIXED), iter(mixed_rows(2000))
+    rig.learn([next(rows) for _ in range(1000)])
+    loading = replica.Replica(rig.store, on_progress=lambda: rig.learn(next(rows)))
+    loading.load()
+    assert rig.status["events"] > 1010
+    assert_same_counters(loading.classifier, rig.stored)
