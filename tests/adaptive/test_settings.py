@@ -5,9 +5,9 @@ import pytest
 
 from support.adaptive import MIXED, answers, copies, create, mixed, parse, rebuilt, train
 from tallybayes.adaptive import BLEND, recent_rows
+from tallybayes.counts.tally import Tally
 from tallybayes.data.schema import Schema
 from tallybayes.learning.ids import IdLedger
-from tallybayes.statistics.tally import Tally
 
 
 @pytest.mark.parametrize("settings", [{}, {"prior": "uniform"}, {"alpha": 0}])

@@ -6,9 +6,9 @@ import pytest
 from support.adaptive import MIXED, answers, create, mixed, parse, rebuilt, train
 from tallybayes import Model, Spec
 from tallybayes.adaptive import BLEND, members, recent_rows
+from tallybayes.counts.tally import Tally
 from tallybayes.data.schema import Schema
 from tallybayes.factory import new_classifier
-from tallybayes.statistics.tally import Tally
 
 
 def test_replicas_answer_as_the_trainer_does_after_the_recent_rows_wrap():

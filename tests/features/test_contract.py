@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from support.data import ALL_KINDS, mixed_rows
 from support.rig import as_spec, assert_same_counters, clean_run
 from tallybayes import Model
+from tallybayes.counts.tally import Moments
 from tallybayes.data.schema import Schema
 from tallybayes.factory import new_classifier
-from tallybayes.statistics.tally import Moments
 
 VARIANTS = {
     "default": {},

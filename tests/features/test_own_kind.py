@@ -10,8 +10,7 @@ from support.rig import as_spec
 from tallybayes import InputError, Model, Spec, SpecError
 from tallybayes.data.columns import DictionaryColumn
 from tallybayes.data.parsers import Field
-from tallybayes.features.base import Evidence
-from tallybayes.features.counted import Counted, CountedSpec, smoothed
+from tallybayes.features.base import Counted, CountedSpec, Evidence, smoothed
 from tallybayes.snapshot import export
 from tallybayes.spec import changes, kinds, register
 from tallybayes.store import transfer

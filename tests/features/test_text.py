@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from support.rig import as_spec, clean_run
 from tallybayes import InputError, Model
-from tallybayes.data.tokens import tokenise, words_and_grams
+from tallybayes.features.tokens import tokenise, words_and_grams
 
 WEIGHTED = {"kind": "text", "model": "weighted"}
 NORMALIZED = [

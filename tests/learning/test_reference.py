@@ -8,7 +8,7 @@ from sklearn.feature_extraction.text import CountVectorizer
 from support.data import mixed_rows
 from support.rig import as_spec
 from tallybayes import Model
-from tallybayes.data.tokens import tokenise
+from tallybayes.features.tokens import tokenise
 
 RANDOM = np.random.default_rng(0)
 LABELS = RANDOM.integers(4, size=400)

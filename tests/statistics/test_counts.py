@@ -5,7 +5,7 @@ from collections import Counter
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tallybayes.statistics.counts import Counts
+from tallybayes.counts.table import Counts
 
 VALUES, CLASSES = ["u", "v", "w"], ["a", "b", "c", "d"]
 AMOUNTS = st.dictionaries(st.sampled_from(VALUES), st.integers(-3, 3) | st.just(2**40))

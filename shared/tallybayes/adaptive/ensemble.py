@@ -15,6 +15,8 @@ from tallybayes.adaptive.experts.short_memory import ShortMemoriesAtRest, short_
 from tallybayes.adaptive.periods import sequences_of
 from tallybayes.adaptive.recent_rows import History, RecentRows
 from tallybayes.adaptive.rows import RowEncoder, Rows
+from tallybayes.counts.running import Timeline
+from tallybayes.counts.tally import Tally
 from tallybayes.data.columns import Batch, DictionaryColumn, Floats, Ints
 from tallybayes.data.schema import CleanRow
 from tallybayes.features.base import as_row_scores
@@ -23,8 +25,6 @@ from tallybayes.learning.class_codes import CODES, ClassCodes
 from tallybayes.learning.naive_bayes import NaiveBayes
 from tallybayes.learning.scorer import Revisions, RowScores, Scores
 from tallybayes.learning.state import State
-from tallybayes.statistics.tally import Tally
-from tallybayes.statistics.timeline import Timeline
 
 BLENDED = "_blend"  # in an explanation, the term that leads from the plain score to the blend's
 _LARGER_PARTS = 8  # a cut costs a pass over every changed cell, so there are fewer than plainly

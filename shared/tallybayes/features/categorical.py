@@ -5,13 +5,12 @@ from typing import Any, Literal, TypeVar
 
 import numpy as np
 
+from tallybayes.counts.running import Timeline
+from tallybayes.counts.tally import Tally
 from tallybayes.data.columns import DictionaryColumn, Floats, Ints
 from tallybayes.data.parsers import CategoryField
-from tallybayes.features.base import FEW_CLASSES, Evidence
-from tallybayes.features.counted import Counted, PrunedSpec, smoothed
+from tallybayes.features.base import FEW_CLASSES, Counted, Evidence, PrunedSpec, smoothed
 from tallybayes.spec import Spec, register
-from tallybayes.statistics.tally import Tally
-from tallybayes.statistics.timeline import Timeline
 
 C = TypeVar("C")
 

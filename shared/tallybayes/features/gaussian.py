@@ -6,12 +6,12 @@ from typing import Any, Literal
 
 import numpy as np
 
+from tallybayes.counts.running import Timeline
+from tallybayes.counts.tally import Moments, Tally
 from tallybayes.data.columns import Floats, Mask, Numbers
 from tallybayes.data.parsers import NumberField
 from tallybayes.features.base import Evidence, Feature
 from tallybayes.spec import FeatureSpec, Spec, register
-from tallybayes.statistics.tally import Moments, Tally
-from tallybayes.statistics.timeline import Timeline
 
 # Moments are kept apart by band of magnitude (binary exponent // 8), so that taking a wild
 # outlier out again leaves the others' variance intact. Zero has no exponent, so its own band.

@@ -7,10 +7,10 @@ import numpy as np
 
 from tallybayes.adaptive import BINS
 from tallybayes.data.columns import Floats
+from tallybayes.features.binned import fit_edges
 from tallybayes.inference.categories import ENOUGH_ROWS, ID_NAME, judge_codes
 from tallybayes.inference.evidence import CONVINCING, Evidence
 from tallybayes.inference.verdict import Verdict, left_out
-from tallybayes.statistics.bin_edges import fit_edges
 from tallybayes.values import fold
 
 _FEW_NUMBERS = 10  # distinct whole numbers, up to which they are categories

@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from tallybayes.counts.running import Timeline
+from tallybayes.counts.tally import Cell, Tally
 from tallybayes.data.columns import MISSING, Batch, DictionaryColumn, Floats, Ints, Mask, Numbers
 from tallybayes.data.schema import CleanRow
 from tallybayes.learning import outcomes
@@ -19,8 +21,6 @@ from tallybayes.learning.prediction import STATUSES, Answers, Prediction
 from tallybayes.learning.scorer import Revisions, RowScores, Scorer, Scores
 from tallybayes.learning.state import State
 from tallybayes.spec import Spec
-from tallybayes.statistics.tally import Cell, Tally
-from tallybayes.statistics.timeline import Timeline
 
 __all__ = ["WORKING_SET", "Classifier", "ModelUpdate", "Revisions"]
 

@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from tallybayes.counts.running import Timeline
+from tallybayes.counts.tally import Tally
 from tallybayes.data.columns import Batch, Ints
 from tallybayes.data.schema import CleanRow
 from tallybayes.features.base import FEW_CLASSES, as_row_scores
@@ -13,8 +15,6 @@ from tallybayes.learning.class_codes import ClassCodes
 from tallybayes.learning.prior import Prior
 from tallybayes.learning.scorer import Revisions, RowScores, Scores
 from tallybayes.learning.state import State
-from tallybayes.statistics.tally import Tally
-from tallybayes.statistics.timeline import Timeline
 
 
 class NaiveBayes:

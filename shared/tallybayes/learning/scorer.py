@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
+from tallybayes.counts.running import Timeline
+from tallybayes.counts.tally import Tally
 from tallybayes.data.columns import Batch, Floats, Ints, Mask
 from tallybayes.data.schema import CleanRow
 from tallybayes.features.base import Evidence
 from tallybayes.learning.class_codes import ClassCodes
-from tallybayes.statistics.tally import Tally
-from tallybayes.statistics.timeline import Timeline
 
 
 class Scores(NamedTuple):

@@ -9,12 +9,12 @@ from typing import Any, Self
 
 import numpy as np
 
+from tallybayes.counts.tally import Cell, Tally
 from tallybayes.data.columns import Floats
 from tallybayes.features.base import Feature
 from tallybayes.learning.class_codes import CODES, ClassCodes
 from tallybayes.spec import Spec
 from tallybayes.spec.classes import ClassRules
-from tallybayes.statistics.tally import Cell, Tally
 
 _BYTES_PER_CLASS = 400
 _BYTES_PER_FEATURE = 3000

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from tallybayes.adaptive import recent_rows
+from tallybayes.counts.tally import Tally
 from tallybayes.errors import SpecError
 from tallybayes.history import records
 from tallybayes.learning.classifier import Classifier
@@ -21,7 +22,6 @@ from tallybayes.snapshot import cells
 from tallybayes.snapshot.parts import REPLICATED
 from tallybayes.snapshot.plain import IndexedRow, columns_of
 from tallybayes.spec.classes import ClassRules, nearest, settings_naming, with_alias
-from tallybayes.statistics.tally import Tally
 from tallybayes.store import catalog
 from tallybayes.store.commit import Commit
 from tallybayes.store.database import Store

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 from pydantic_core import from_json
 
-from tallybayes.statistics.tally import Cell, Moments, Tally, VectorSum
+from tallybayes.counts.tally import Cell, Moments, Tally, VectorSum
 
 HASHES = ("classes", "names", "counts", "moments", "memory")
 

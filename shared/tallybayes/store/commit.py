@@ -19,12 +19,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from tallybayes.counts.tally import Cell, Tally
 from tallybayes.learning.classifier import ModelUpdate
 from tallybayes.learning.outcomes import OUTCOME
 from tallybayes.snapshot import cells
 from tallybayes.snapshot.parts import PARTS, REPLICATED, Merge
 from tallybayes.spec import Spec
-from tallybayes.statistics.tally import Cell, Tally
 from tallybayes.store.catalog import LOG_LIMITS, LogLimits, new_token
 from tallybayes.store.database import Store
 from tallybayes.store.deferred import DeferredEvent

@@ -12,12 +12,12 @@ from enum import Enum, auto
 from functools import cache, partial
 from typing import Any, NamedTuple, Self
 
+from tallybayes.counts.tally import Tally
 from tallybayes.factory import new_classifier
 from tallybayes.learning.classifier import Classifier
 from tallybayes.snapshot import cells
 from tallybayes.snapshot.parts import REPLICATED
 from tallybayes.spec import Spec
-from tallybayes.statistics.tally import Tally
 from tallybayes.store.catalog import read_meta
 from tallybayes.store.database import Store
 from tallybayes.store.script import Command

@@ -3,10 +3,10 @@
 from functools import partial
 from itertools import islice, takewhile
 
+from tallybayes.counts.tally import Cell
 from tallybayes.data.parsers import TRAINER_LIMITS
 from tallybayes.data.schema import Schema
 from tallybayes.spec import Spec
-from tallybayes.statistics.tally import Cell
 from tallybayes.store.commit import Commit, HeldEntries, in_stream_order
 from tallybayes.store.streams import Backlog
 from tallybayes.store.transport import Work

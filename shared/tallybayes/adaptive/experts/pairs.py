@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from tallybayes.counts.running import Timeline
+from tallybayes.counts.tally import Cell, Tally
 from tallybayes.data.columns import MISSING, Batch, DictionaryColumn, Floats, Ints
 from tallybayes.features.base import Feature
 from tallybayes.features.categorical import Categorical, Discrete
 from tallybayes.spec import Spec
-from tallybayes.statistics.tally import Cell, Tally
-from tallybayes.statistics.timeline import Timeline
 
 PAIRS = "_pairs"  # the feature name under which the cells are kept
 BUDGET = 10_000  # cells, for which pairs are chosen

@@ -5,8 +5,8 @@ import numpy as np
 from tallybayes.adaptive.periods import runs
 from tallybayes.adaptive.recent_rows import History
 from tallybayes.adaptive.rows import Index, Items, Rows, buckets
+from tallybayes.counts.running import Timeline, sum_before
 from tallybayes.data.columns import MISSING, DictionaryColumn, Floats, Ints
-from tallybayes.statistics.timeline import Timeline, sum_before
 
 _NAMES = ("half_life_200", "half_life_20", "last_labels")
 _HALF_LIVES = np.array([200, 20, 1])  # the last is for the labels alone

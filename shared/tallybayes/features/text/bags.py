@@ -13,13 +13,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tallybayes.counts.running import RunningCells, Timeline
+from tallybayes.counts.table import SparseCounts
+from tallybayes.counts.tally import Tally
 from tallybayes.data.columns import Bags, Floats, Ints, Mask
-from tallybayes.features.base import Evidence, as_row_scores
-from tallybayes.features.counted import Counted
-from tallybayes.statistics.counts import SparseCounts
-from tallybayes.statistics.running_cells import RunningCells
-from tallybayes.statistics.tally import Tally
-from tallybayes.statistics.timeline import Timeline
+from tallybayes.features.base import Counted, Evidence, as_row_scores
 
 _DENSE_ROW = 4096  # tokens times classes of the average row, up to which all are scored at once
 _DENSE_BATCH = 2**21  # the same of the whole batch

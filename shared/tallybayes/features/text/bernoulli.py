@@ -12,13 +12,12 @@ from typing import Self, TypeVar
 
 import numpy as np
 
+from tallybayes.counts.running import Timeline
+from tallybayes.counts.tally import Tally
 from tallybayes.data.columns import Bags, DictionaryColumn, Floats
-from tallybayes.features.base import Evidence, Feature, as_row_scores
-from tallybayes.features.counted import smoothed
+from tallybayes.features.base import Evidence, Feature, as_row_scores, smoothed
 from tallybayes.features.text.bags import Text, sum_by_row
 from tallybayes.spec import Spec
-from tallybayes.statistics.tally import Tally
-from tallybayes.statistics.timeline import Timeline
 
 TEXTS = ""  # the value under which a class's texts are counted; no token is empty
 _STRIDE = 128  # rows for which the histogram is laid out at once

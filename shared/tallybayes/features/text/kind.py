@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from tallybayes.features.counted import PrunedSpec
+from tallybayes.features.base import PrunedSpec
 from tallybayes.features.text.bags import Text
 from tallybayes.features.text.bernoulli import Bernoulli
 from tallybayes.features.text.multinomial import Complement, Multinomial

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from tallybayes.data.columns import Bags, Floats
-from tallybayes.features.counted import smoothed
+from tallybayes.features.base import smoothed
 from tallybayes.features.text.bags import Dense, Sparse, TokenSum, by_item, sum_by_row
 
 LEAST_ALPHA = 1e-10  # where zero would make a term infinite

@@ -9,8 +9,8 @@ from typing import Any
 from tallybayes import limits
 from tallybayes.data.columns import Bags
 from tallybayes.data.parsers import ARRAYS, Field, RawColumn, Rejections
-from tallybayes.data.tokens import ascii_words, tokenise, words_and_grams
 from tallybayes.errors import InputError
+from tallybayes.features.tokens import ascii_words, tokenise, words_and_grams
 from tallybayes.spec import Spec
 from tallybayes.values import fold, to_text
 

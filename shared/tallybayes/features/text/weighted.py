@@ -18,10 +18,10 @@ from typing import Any
 import numpy as np
 
 from tallybayes.data.columns import Bags, Floats
-from tallybayes.data.tokens import GRAM, grams
-from tallybayes.features.counted import smoothed
+from tallybayes.features.base import smoothed
 from tallybayes.features.text.bags import Dense, Sparse, TokenSum, by_item, sum_by_row
 from tallybayes.features.text.multinomial import LEAST_ALPHA, log_likelihood
+from tallybayes.features.tokens import GRAM, grams
 from tallybayes.spec import Spec
 
 _TAMING = 0.3

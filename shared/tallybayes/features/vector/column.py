@@ -15,8 +15,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tallybayes.data.columns import Bags, DictionaryColumn, Floats, Ints
-from tallybayes.data.tokens import GRAM
 from tallybayes.errors import InputError
+from tallybayes.features.tokens import GRAM
 
 LENGTH = 2**15 - 1
 HASHES = 64

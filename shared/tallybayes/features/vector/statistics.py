@@ -13,13 +13,13 @@ from typing import Any, Self
 
 import numpy as np
 
+from tallybayes.counts.running import Timeline
+from tallybayes.counts.tally import Tally
 from tallybayes.data.columns import Floats
 from tallybayes.features.base import Evidence, Feature
 from tallybayes.features.text.weighted import Weighted
 from tallybayes.features.vector.column import HASHED_FROM, LENGTH, Embedding, Embeddings, regions
 from tallybayes.spec import Spec
-from tallybayes.statistics.tally import Tally
-from tallybayes.statistics.timeline import Timeline
 
 SUM = ""  # the value of the cell that holds a class's sum; no token is empty
 
