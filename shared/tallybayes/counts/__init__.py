@@ -1,0 +1,1 @@
+"""Counters: their keys, the table that holds them, and sums that merge."""
