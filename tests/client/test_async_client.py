@@ -8,7 +8,7 @@ import pytest
 from support.data import COLOR, T
 from support.rig import Rig
 from tallybayes import AsyncClient, Client, InputError, SetupError, Timeout, Unavailable
-from tallybayes.client.channels import AsyncChannel
+from tallybayes.client.core import AsyncChannel
 from tallybayes.store.async_transport import AsyncTransport
 from tallybayes.store.database import Store
 from tallybayes.store.preflight import read_info

@@ -22,10 +22,9 @@ from tallybayes import (
     Timeout,
     Unavailable,
 )
-from tallybayes.client.channels import BlockingChannel, run_blocking
-from tallybayes.client.publishing import Bulk, Publisher
+from tallybayes.client.core import BlockingChannel, Bulk, Publisher, run_blocking
+from tallybayes.store.connection import Transport
 from tallybayes.store.database import Database, Store
-from tallybayes.store.transport import Transport
 from tallybayes_worker.runtime.local_redis import free_port
 
 ROWS = mixed_rows(300)

@@ -1,6 +1,6 @@
 """Things that befall a worker in the middle of a batch."""
 
-from tallybayes.store.transport import Transport
+from tallybayes.store.connection import Transport
 
 
 def take_and_die(rig, stream="events", group="trainers"):

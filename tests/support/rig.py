@@ -13,11 +13,11 @@ from tallybayes import Client, NoSuchModel, Spec, Unavailable
 from tallybayes.data.schema import Schema
 from tallybayes.factory import new_classifier
 from tallybayes.store import catalog, dead_letters
+from tallybayes.store.connection import Transport
 from tallybayes.store.database import Database, Store
 from tallybayes.store.replica import Replica
 from tallybayes.store.status import ModelStatus
 from tallybayes.store.streams import Backlog
-from tallybayes.store.transport import Transport
 from tallybayes_worker.handlers.predictor import Predictor
 from tallybayes_worker.handlers.trainer import Trainer
 from tallybayes_worker.runtime.scheduler import Scheduler

@@ -16,7 +16,7 @@ from tallybayes.data.schema import Schema
 from tallybayes.errors import InputError
 from tallybayes.learning.admission import Admission
 from tallybayes.wire.dead_letters import DeadLetter
-from tallybayes.wire.messages import Decoder, parse_messages
+from tallybayes.wire.entries import Decoder, parse_messages
 
 SPEC = MIXED.but(id_field="id", features={**MIXED.features, "a.b": "categorical"})
 CLASSIFIER = clean_run(SPEC, mixed_rows(50))
@@ -126,7 +126,7 @@ import resource
 from msgpack import packb as pack
 from tallybayes import InputError, Spec, limits
 from tallybayes.data.schema import Schema
-from tallybayes.wire.messages import Decoder, parse_messages
+from tallybayes.wire.entries import Decoder, parse_messages
 
 spec, entries = Spec.of({{"label": "y", "features": {{"t": "text"}}}}), [{}]
 resource.setrlimit(resource.RLIMIT_DATA, (600 * 2**20,) * 2)

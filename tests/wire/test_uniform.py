@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from support.data import MIXED, mixed_rows
 from tallybayes.data.schema import Schema
 from tallybayes.wire.dead_letters import DeadLetter
-from tallybayes.wire.messages import Decoder, parse_messages
+from tallybayes.wire.entries import Decoder, parse_messages
 
 SPEC = MIXED.but(id_field="id", features={**MIXED.features, "a.b": "categorical"})
 NAMES = [*SPEC.features, "y", "Y", "_label", "id", "a", "other", "_op", "_columns", 'quo"te', "é"]

@@ -4,10 +4,16 @@ import copy
 from collections.abc import Mapping
 from typing import Any, Self
 
-from tallybayes.client.arguments import as_spec, check_number
-from tallybayes.client.asking import Caller, RequestOptions
-from tallybayes.client.channels import BlockingChannel, run_blocking
-from tallybayes.client.publishing import MAX_BACKLOG, Publisher
+from tallybayes.client.core import (
+    MAX_BACKLOG,
+    BlockingChannel,
+    Caller,
+    Publisher,
+    RequestOptions,
+    as_spec,
+    check_number,
+    run_blocking,
+)
 from tallybayes.data.frames import Features, Table
 from tallybayes.learning.prediction import Prediction, Predictions
 from tallybayes.spec import Spec

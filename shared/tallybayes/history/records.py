@@ -16,7 +16,7 @@ from tallybayes.data.columns import DictionaryColumn
 from tallybayes.data.parsers import RawColumn
 from tallybayes.history.versions import Version, in_effect
 from tallybayes.wire import codec
-from tallybayes.wire.packed import pack_column, unpack_column
+from tallybayes.wire.entries import pack_column, unpack_column
 
 _ID, _BLOCK = "i", "b"
 

@@ -14,8 +14,8 @@ import redis
 from redis.asyncio import Connection
 
 from tallybayes.store.address import Address, Node
+from tallybayes.store.connection import BLOCKING, LONGEST_BLOCK_S, Packer
 from tallybayes.store.script import Command
-from tallybayes.store.transport import BLOCKING, LONGEST_BLOCK_S, Packer
 
 T = TypeVar("T")
 

@@ -34,7 +34,7 @@ from tallybayes.store.replica import Replica
 from tallybayes.store.script import Argument, Command, Script
 from tallybayes.wire import codec
 from tallybayes.wire.dead_letters import DeadLetter
-from tallybayes.wire.entry_ids import position
+from tallybayes.wire.entries import position
 
 DEAD_LETTERS = 10_000
 REFUSALS = ("spec", "pending", "order", "classes", "held")  # the verdicts other than "ok"

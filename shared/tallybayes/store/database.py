@@ -7,9 +7,8 @@ from typing import Any, Self
 from tallybayes.errors import NoSuchModel, SetupError, TallybayesError
 from tallybayes.snapshot.parts import PARTS
 from tallybayes.store.address import Address, Node
-from tallybayes.store.link import MIGRATION_PATIENCE_S, Link
+from tallybayes.store.connection import MIGRATION_PATIENCE_S, Link, Transport
 from tallybayes.store.script import Command
-from tallybayes.store.transport import Transport
 from tallybayes.values import quote
 
 PREFIX = "tallybayes"

@@ -8,8 +8,7 @@ from typing import NamedTuple
 from tallybayes.store.database import Store
 from tallybayes.store.script import Command
 from tallybayes.wire import codec
-from tallybayes.wire.entry_ids import Position, position
-from tallybayes.wire.messages import Message
+from tallybayes.wire.entries import Message, Position, position
 
 
 class DeferredEvent(NamedTuple):

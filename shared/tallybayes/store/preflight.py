@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from tallybayes.errors import SetupError
-from tallybayes.store.link import Link
+from tallybayes.store.connection import Link
 
 _NEARLY_FULL = 0.9  # of maxmemory
 

@@ -11,7 +11,7 @@ from tallybayes.spec.classes import ClassRules
 from tallybayes.store.database import Store
 from tallybayes.store.script import Script
 from tallybayes.wire import codec
-from tallybayes.wire.entry_ids import sent_ms
+from tallybayes.wire.entries import sent_ms
 
 ID_KEYS = ("meta", "id_times", "learned", "served", "deferred_ids", "stats")  # for `touch_ids`
 

@@ -21,7 +21,7 @@ from tallybayes.spec import Spec
 from tallybayes.store.catalog import read_meta
 from tallybayes.store.database import Store
 from tallybayes.store.script import Command
-from tallybayes.wire.messages import Entry
+from tallybayes.wire.entries import Entry
 
 PAGE_CELLS = 5000
 _LOG_PAGE = 8  # changes in one poll, so that catching up never holds a worker for long

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from tallybayes.store.database import GROUPS, Store
 from tallybayes.store.script import Command, Script
-from tallybayes.wire.entry_ids import Position, position, sent_ms
+from tallybayes.wire.entries import Position, position, sent_ms
 
 Stream = Literal["events", "requests"]
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from tallybayes.errors import InputError
 from tallybayes.wire import codec
-from tallybayes.wire.messages import Entry, Message
+from tallybayes.wire.entries import Entry, Message
 
 MAX_ORIGINAL = 65_536  # characters
 _DEPTH = 40

@@ -11,8 +11,7 @@ from pydantic_core import to_json
 from tallybayes.data.columns import DictionaryColumn
 from tallybayes.learning.prediction import Answers, Prediction, likeliest
 from tallybayes.wire import codec
-from tallybayes.wire.messages import Message
-from tallybayes.wire.packed import pack_answers, pack_column, unpack_answers
+from tallybayes.wire.entries import Message, pack_answers, pack_column, unpack_answers
 
 Explanations = Iterator[dict[str, Any]]  # one for each row that has a label
 

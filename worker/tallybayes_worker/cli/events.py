@@ -9,8 +9,7 @@ from typing import Annotated
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 from typer import Argument, Option
 
-from tallybayes.client.channels import BlockingChannel, run_blocking
-from tallybayes.client.publishing import Bulk, Publisher
+from tallybayes.client.core import BlockingChannel, Bulk, Publisher, run_blocking
 from tallybayes.data.parsers import NO_LIMITS
 from tallybayes.data.schema import Schema
 from tallybayes.errors import InputError, NoSuchModel, PublishError, TallybayesError, Timeout

@@ -19,7 +19,7 @@ from tallybayes.learning.ids import UNANSWERED, Served
 from tallybayes.learning.prediction import Answers, Prediction
 from tallybayes.store.delivery import Reply
 from tallybayes.store.records import pack_served
-from tallybayes.wire.messages import Message, parse_messages
+from tallybayes.wire.entries import Message, parse_messages
 from tallybayes.wire.replies import encode_each, encode_many
 
 _FEW_ROWS = 8  # up to here, plain Python is quicker than NumPy

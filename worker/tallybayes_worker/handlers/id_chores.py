@@ -7,8 +7,7 @@ from tallybayes.spec import LABEL_ALIAS, Spec, seconds
 from tallybayes.store.deferred import oldest_deferred
 from tallybayes.store.records import ids_due
 from tallybayes.store.streams import Backlog
-from tallybayes.wire.entry_ids import sent_ms
-from tallybayes.wire.messages import Message
+from tallybayes.wire.entries import Message, sent_ms
 from tallybayes_worker.handlers.id_settlement import Origin
 from tallybayes_worker.handlers.waiting_requests import WaitingRequests
 from tallybayes_worker.runtime.backoff import Backoff

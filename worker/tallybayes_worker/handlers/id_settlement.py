@@ -15,7 +15,7 @@ from tallybayes.store.history import versions_of
 from tallybayes.store.records import Records, pack_learned
 from tallybayes.values import quote
 from tallybayes.wire.dead_letters import pack_row
-from tallybayes.wire.entry_ids import sent_ms
+from tallybayes.wire.entries import sent_ms
 from tallybayes_worker.handlers.history_keeping import keep_versions
 from tallybayes_worker.handlers.training_batch import TrainingBatch
 from tallybayes_worker.handlers.waiting_requests import WaitingRequests

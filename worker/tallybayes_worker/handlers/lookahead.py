@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from tallybayes.store.replica import Replica
-from tallybayes.wire.messages import Message
+from tallybayes.wire.entries import Message
 from tallybayes_worker.handlers.id_settlement import ids_are_new
 from tallybayes_worker.handlers.training_batch import TrainingBatch
 from tallybayes_worker.runtime.handle import ModelHandle

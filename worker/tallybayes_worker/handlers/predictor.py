@@ -3,8 +3,7 @@
 from tallybayes.data.schema import Schema
 from tallybayes.spec import Spec
 from tallybayes.store.delivery import delivery
-from tallybayes.wire.entry_ids import sent_ms
-from tallybayes.wire.messages import Message
+from tallybayes.wire.entries import Message, sent_ms
 from tallybayes_worker.handlers.answering import PredictionBatch
 from tallybayes_worker.runtime.handler import Handler, Outcome
 

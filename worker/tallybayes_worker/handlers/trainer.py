@@ -8,10 +8,9 @@ from tallybayes.data.parsers import TRAINER_LIMITS
 from tallybayes.data.schema import Schema
 from tallybayes.spec import Spec
 from tallybayes.store.commit import Commit, HeldEntries, in_stream_order
+from tallybayes.store.connection import Work
 from tallybayes.store.streams import Backlog
-from tallybayes.store.transport import Work
-from tallybayes.wire.entry_ids import position, sent_ms
-from tallybayes.wire.messages import Entry, Message
+from tallybayes.wire.entries import Entry, Message, position, sent_ms
 from tallybayes_worker.handlers.history_keeping import keep_rows
 from tallybayes_worker.handlers.id_chores import IdChores
 from tallybayes_worker.handlers.id_settlement import Origin, settle_ids

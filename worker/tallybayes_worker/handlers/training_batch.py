@@ -14,7 +14,7 @@ from tallybayes.learning.admission import Admission
 from tallybayes.learning.classifier import Classifier
 from tallybayes.store.commit import DEAD_LETTERS, Commit
 from tallybayes.wire.dead_letters import DeadLetter
-from tallybayes.wire.messages import Message, parse_messages
+from tallybayes.wire.entries import Message, parse_messages
 
 
 class TrainingBatch:

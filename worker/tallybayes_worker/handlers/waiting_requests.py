@@ -6,8 +6,7 @@ from tallybayes.data.schema import Schema
 from tallybayes.spec import Spec
 from tallybayes.store.database import Store
 from tallybayes.store.streams import Backlog, bounded_read
-from tallybayes.wire.entry_ids import Position, position, sent_ms
-from tallybayes.wire.messages import Decoder, Entry, parse_messages
+from tallybayes.wire.entries import Decoder, Entry, Position, parse_messages, position, sent_ms
 
 _PAGE = 2000
 _MOST_IDS = 200_000  # past this it reads no further, and takes every later id to be waiting

@@ -9,9 +9,8 @@ from typing import TypeVar
 
 from starlette.responses import Response
 
-from tallybayes.client import publishing
-from tallybayes.client.asking import RequestOptions
-from tallybayes.client.channels import AsyncChannel
+from tallybayes.client import core as publishing
+from tallybayes.client.core import AsyncChannel, RequestOptions
 from tallybayes.data.schema import Frame
 from tallybayes.errors import NoSuchModel, SetupError, SpecError, Timeout
 from tallybayes.factory import fit_spec
@@ -22,7 +21,7 @@ from tallybayes.store.database import Database, Store
 from tallybayes.store.listing import Listing
 from tallybayes.store.status import ModelStatus
 from tallybayes.values import to_name
-from tallybayes.wire.bulk import payloads
+from tallybayes.wire.entries import payloads
 from tallybayes_worker.http.gateway import Entry, Gateway
 from tallybayes_worker.http.replies import JSON, HttpError, reply
 from tallybayes_worker.http.requests import Call

@@ -4,17 +4,21 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from tallybayes.client.asking import Caller
-from tallybayes.client.backlog import RowCounter, read_backlog
-from tallybayes.client.batching import Batcher
-from tallybayes.client.channels import AsyncChannel
-from tallybayes.client.publishing import Fields, await_commit, read_spec
+from tallybayes.client.asynchronous import Batcher
+from tallybayes.client.core import (
+    AsyncChannel,
+    Caller,
+    Fields,
+    RowCounter,
+    await_commit,
+    read_backlog,
+    read_spec,
+)
 from tallybayes.errors import InputError, TallybayesError, Unavailable
 from tallybayes.spec import Spec
 from tallybayes.store.commit import DEAD_LETTERS
 from tallybayes.wire.dead_letters import DeadLetter
-from tallybayes.wire.entry_ids import Position, entry_id, position
-from tallybayes.wire.messages import Decoder, Message
+from tallybayes.wire.entries import Decoder, Message, Position, entry_id, position
 from tallybayes_worker.http.replies import HttpError
 from tallybayes_worker.http.settings import HttpSettings
 

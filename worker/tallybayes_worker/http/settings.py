@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator, Field, SecretStr
 
-from tallybayes.client.publishing import MAX_BACKLOG
+from tallybayes.client.core import MAX_BACKLOG
 from tallybayes_worker.runtime.settings import Seconds, Settings
 
 

@@ -11,7 +11,7 @@ from tallybayes.data.schema import Schema
 from tallybayes.errors import InputError
 from tallybayes.spec import Spec
 from tallybayes.store.streams import Stream
-from tallybayes.wire.messages import Entry, Message
+from tallybayes.wire.entries import Entry, Message
 from tallybayes_worker.runtime.handle import ModelHandle
 from tallybayes_worker.runtime.isolation import Isolation, ordinary_messages
 

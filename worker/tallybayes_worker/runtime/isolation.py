@@ -13,7 +13,7 @@ from tallybayes.data.schema import InvalidRow
 from tallybayes.errors import InputError, NoSuchModel, SetupError, Unavailable
 from tallybayes.learning.classifier import Classifier
 from tallybayes.spec import LABEL_ALIAS
-from tallybayes.wire.messages import Message
+from tallybayes.wire.entries import Message
 from tallybayes_worker.runtime.logs import log, origin
 
 Work = TypeVar("Work")

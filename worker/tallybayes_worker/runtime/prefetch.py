@@ -6,7 +6,7 @@ from enum import Enum, auto
 from itertools import accumulate, takewhile
 
 from tallybayes.spec import Spec
-from tallybayes.wire.messages import Decoder, Entry, Message
+from tallybayes.wire.entries import Decoder, Entry, Message
 
 _BATCH_ROWS = 14_000
 _BATCH_VALUES = 1_000_000  # rows times features

@@ -7,10 +7,10 @@ from itertools import islice
 from typing import Any
 
 from tallybayes.errors import TallybayesError
+from tallybayes.store.address import code_of
+from tallybayes.store.connection import LONGEST_BLOCK_S
 from tallybayes.store.consumer import read_entries
 from tallybayes.store.database import Database
-from tallybayes.store.error_codes import code_of
-from tallybayes.store.transport import LONGEST_BLOCK_S
 from tallybayes_worker.runtime import reading
 from tallybayes_worker.runtime.handle import ModelHandle
 from tallybayes_worker.runtime.tuning import Clock

@@ -1,21 +1,118 @@
-"""A stream entry's fields, read as rows and the protocol's own flags."""
+"""Stream entry ids. They give the order; they tell the time only if Redis chose them."""
 
+import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby, islice, repeat
 from operator import itemgetter
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
 
 from tallybayes import limits
+from tallybayes.data.columns import DictionaryColumn, Numbers
+from tallybayes.data.frames import Table, as_column, as_frame, dict_of_columns
+from tallybayes.data.parsers import RawColumn
 from tallybayes.data.schema import Frame, InvalidRow, Parsed, RawColumns, Schema, UniformRow
 from tallybayes.errors import InputError
+from tallybayes.learning.prediction import Answers
 from tallybayes.spec import LABEL_ALIAS, Spec
 from tallybayes.values import quote
 from tallybayes.wire import codec
-from tallybayes.wire.packed import unpack_column
 from tallybayes.wire.uniform import PayloadDecoder, PlainDecoder, RunDecoder
+
+Position = tuple[int, int]
+
+_EARLIEST_MS = 1_500_000_000_000  # in 2017, before Redis had streams
+_CLOCK_SLACK_MS = 60_000  # a promoted replica's clock may lag behind the old primary's
+
+
+def position(entry_id: bytes) -> Position:
+    ms, _, sequence = entry_id.partition(b"-")
+    return int(ms), int(sequence)
+
+
+def entry_id(place: Position) -> bytes:
+    return b"%d-%d" % place
+
+
+def sent_ms(entry_id: bytes, now_ms: float) -> int | None:
+    """When the entry was added, or None if its id cannot be a time in milliseconds."""
+    ms = int(entry_id.partition(b"-")[0])
+    return ms if _EARLIEST_MS <= ms <= now_ms + _CLOCK_SLACK_MS else None
+
+
+# Packed columns: a dictionary with codes, or raw floats. The bulk path, both ways.
+
+
+_CODES: dict[str, np.dtype[Any]] = {
+    "u8": np.dtype("u1"),
+    "u16": np.dtype("<u2"),
+    "u32": np.dtype("<u4"),
+}
+_FLOATS = np.dtype("<f8")
+
+
+def pack_column(column: RawColumn) -> object:
+    if isinstance(column, Numbers):
+        return {"f64": column.values.astype(_FLOATS, copy=False).tobytes()}
+    if isinstance(column, DictionaryColumn):
+        values, codes = column.values, column.codes
+        if not column.present.all():
+            values, codes = [*values, None], np.where(column.present, codes, len(values))
+        width = next(name for name, dtype in _CODES.items() if len(values) <= 256**dtype.itemsize)
+        return {"values": values, width: codes.astype(_CODES[width]).tobytes()}
+    return column
+
+
+def unpack_column(name: object, column: Any) -> RawColumn:
+    match column:
+        case list():
+            return column
+        case {"f64": bytes(data)} if len(data) % _FLOATS.itemsize == 0:
+            floats = np.frombuffer(data, _FLOATS)
+            return Numbers(np.where(np.isnan(floats), np.nan, floats))  # no signalling NaNs
+        case {"values": list(values)} if len(column) == 2:
+            for width, dtype in _CODES.items():
+                packed = column.get(width)
+                if isinstance(packed, bytes) and len(packed) % dtype.itemsize == 0:
+                    codes = np.frombuffer(packed, dtype).astype(np.intp)
+                    if codes.max(initial=-1) >= len(values):
+                        raise InputError(
+                            f"the column {quote(name)} has a code past the end of its values",
+                            "malformed",
+                        )
+                    return DictionaryColumn(values, codes)
+    raise InputError(f"the column {quote(name)} is neither an array nor packed", "malformed")
+
+
+def pack_answers(answers: Answers) -> dict[str, Any]:
+    columns = {name: getattr(answers, name) for name in Answers.COLUMNS}
+    return {
+        "_columns": {name: pack_column(c) for name, c in columns.items() if c.present.any()},
+        "classes": answers.classes,
+        "probabilities": answers.probabilities.astype(_FLOATS, copy=False).tobytes(),
+        "events": answers.events,
+    }
+
+
+def unpack_answers(reply: dict[str, Any]) -> Answers:
+    columns: dict[str, Any] = {n: unpack_column(n, c) for n, c in reply["_columns"].items()}
+    rows, classes = len(columns.get("status", ())), reply["classes"]
+    return Answers(
+        classes,
+        np.frombuffer(reply["probabilities"], _FLOATS).reshape(rows, len(classes)),
+        reply["events"],
+        **{
+            name: columns.get(name, DictionaryColumn.repeat(None, rows)) for name in Answers.COLUMNS
+        },
+    )
+
+
+# A stream entry's fields, read as rows and the protocol's own flags.
+
 
 Entry = Sequence[Any]  # as Redis sends it: the id, then the fields and values in one flat list
 Shape = Literal["row", "array", "packed"]
@@ -264,3 +361,86 @@ def _refuse_conflicts(fields: list[bytes]) -> None:
     for name, value in zip(fields[::2], fields[1::2], strict=True):
         if seen.setdefault(name, value) != value:
             raise InputError(f"{quote(name)} is given twice, with different values", "malformed")
+
+
+# Cutting a table into payloads small enough that no single commit holds Redis for long.
+
+
+_VALUES = 600_000  # rows times columns
+_DISTINCT_BYTES = 10_000  # of text that is not repeated: about 1,000 counters
+_COLUMN_BYTES = 500  # of the same, so that a wide table is not cut to shreds
+_TEXT_BYTES = 1_500_000  # of one column, with repeats
+_WORTH_PACKING = 32  # rows
+
+
+class Payload(NamedTuple):
+    data: bytes
+    rows: int
+
+
+def payloads(table: Table, max_rows: int) -> Iterator[Payload]:
+    """The table as msgpack, in order: packed frames wherever its rows have the same fields."""
+    if (by_position := getattr(table, "iloc", None)) is not None:
+        # A DataFrame is encoded a part at a time, so that the workers can start at once.
+        for start in range(0, len(by_position[:]), max_rows):
+            yield from payloads(dict_of_columns(by_position[start : start + max_rows]), max_rows)
+        return
+    if (frame := as_frame(table)) is not None:
+        yield from _from_frame(frame, max_rows)
+        return
+    rows: Iterator[Any] = iter(table)
+    while chunk := list(islice(rows, max_rows)):
+        if len(chunk) >= _WORTH_PACKING and {*map(type, chunk)} == {dict} and _alike(chunk):
+            columns = {name: as_column(name, [row[name] for row in chunk]) for name in chunk[0]}
+            yield from _from_frame(Frame(columns), max_rows)
+        else:
+            yield from _from_rows(chunk)
+
+
+def _alike(rows: list[dict[Any, Any]]) -> bool:
+    return 0 < min(map(len, rows)) == len(set().union(*rows))
+
+
+def _from_rows(rows: Sequence[Any]) -> Iterator[Payload]:
+    # A lone scalar would make the array read as one tuple, and not as a bad row.
+    data = codec.pack([[row] if np.isscalar(row) or row is None else row for row in rows])
+    if len(data) <= _DISTINCT_BYTES or len(rows) == 1:
+        yield Payload(data, len(rows))
+        return
+    for start, stop in _spans(len(rows), len(data) / _DISTINCT_BYTES):
+        yield from _from_rows(rows[start:stop])
+
+
+def _from_frame(frame: Frame, max_rows: int) -> Iterator[Payload]:
+    size = min(max_rows, max(_VALUES // max(len(frame.columns), 1), 1))
+    excess = len(frame) / size
+    if excess <= 1 and len(frame) > 1:
+        distinct, totals = zip(*map(_text_bytes, frame.columns.values()), strict=True)
+        room = max(_DISTINCT_BYTES, _COLUMN_BYTES * len(frame.columns))
+        excess = max(sum(distinct) / room, max(totals) / _TEXT_BYTES)
+    if excess > 1:
+        for start, stop in _spans(len(frame), excess):
+            part = {name: _between(column, start, stop) for name, column in frame.columns.items()}
+            yield from _from_frame(Frame(part), max_rows)
+    elif len(frame):
+        columns = {name: pack_column(column) for name, column in frame.columns.items()}
+        yield Payload(codec.pack({"_columns": columns}), len(frame))
+
+
+def _spans(rows: int, parts: float) -> Iterator[tuple[int, int]]:
+    step = math.ceil(rows / math.ceil(parts))
+    return ((start, min(start + step, rows)) for start in range(0, rows, step))
+
+
+def _between(column: RawColumn, start: int, stop: int) -> RawColumn:
+    return column[start:stop] if isinstance(column, list) else column.take(np.arange(start, stop))
+
+
+def _text_bytes(column: RawColumn) -> tuple[int, int]:
+    if isinstance(column, Numbers):
+        return 0, 0
+    if isinstance(column, DictionaryColumn):
+        lengths = [len(value) if isinstance(value, str) else 8 for value in column.values]
+        return sum(lengths), int(column.spread(lengths, 0).sum())
+    size = len(codec.pack(column))
+    return size, size
