@@ -7,8 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from tallybayes.spec import FORMAT
-from tallybayes.store.catalog import Meta
+from tallybayes.spec import FORMAT, Spec
 from tallybayes.store.database import GROUPS, Store
 from tallybayes.store.history import HISTORY_KEYS, history_limits
 from tallybayes.store.records import ID_KEYS, retention
@@ -85,16 +84,16 @@ class GroupConsumer:
     def oldest_pending(self, count: int) -> list[bytes]:
         return [held[0] for held in self.store.link.call(*self.pending(), "-", "+", count)]
 
-    def maintenance(self, meta: Meta, chores: Chores) -> Command:
+    def maintenance(self, spec: Spec, revision: str, chores: Chores) -> Command:
         """It replies with a `MaintenanceReport`, or with nothing if the model is gone."""
         return _MAINTENANCE(
             self.store.keys(self.stream, *_MAINTAINED),
             group=self.group,
             consumer=self.name,
-            revision=meta.revision,
+            revision=revision,
             **chores._asdict(),
-            **retention(meta.spec),
-            **history_limits(meta.spec),
+            **retention(spec),
+            **history_limits(spec),
         )
 
     def note_try(self, entry: bytes) -> int:

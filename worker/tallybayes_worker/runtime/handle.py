@@ -127,7 +127,9 @@ class ModelHandle:
         assert self.meta
         chores = Chores(reclaim_ms=0, retain_ms=2**50, lease_ms=0, dead_after_ms=2**40)
         self.store.link.run(
-            self.consumer.maintenance(self.meta, chores._replace(claim=self.settings.batch))
+            self.consumer.maintenance(
+                self.meta.spec, self.meta.revision, chores._replace(claim=self.settings.batch)
+            )
         )
         self.buffer.recover()
 

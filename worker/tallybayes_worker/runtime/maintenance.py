@@ -34,7 +34,9 @@ class Maintenance:
         for model in due:
             try:
                 model.meta = model.meta or read_meta(model.store)
-                command = model.consumer.maintenance(model.meta, self._chores(model, interval))
+                command = model.consumer.maintenance(
+                    model.meta.spec, model.meta.revision, self._chores(model, interval)
+                )
             except Exception as error:
                 on_fault(model, error)
             else:
