@@ -11,7 +11,7 @@ from tallybayes import AsyncClient, Client, InputError, SetupError, Timeout, Una
 from tallybayes.client.core import AsyncChannel
 from tallybayes.store.async_transport import AsyncTransport
 from tallybayes.store.database import Store
-from tallybayes.store.preflight import read_info
+from tallybayes.store.streams import read_info
 from tallybayes_worker.runtime.local_redis import free_port
 
 WITH_IDS = {**COLOR, "id_field": "id"}

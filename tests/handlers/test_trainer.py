@@ -12,7 +12,7 @@ from tallybayes import NoSuchModel, SetupError
 from tallybayes.store import catalog
 from tallybayes_worker.handlers.predictor import Predictor
 from tallybayes_worker.handlers.trainer import Trainer
-from tallybayes_worker.runtime.prefetch import ReadState
+from tallybayes_worker.runtime.handle import ReadState
 
 
 def test_events_sent_before_the_model_existed_are_learned(rig):

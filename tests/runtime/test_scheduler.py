@@ -15,9 +15,8 @@ from tallybayes.store.database import Database, Store
 from tallybayes.store.status import ModelStatus
 from tallybayes_worker.handlers.predictor import Predictor
 from tallybayes_worker.handlers.trainer import Trainer
-from tallybayes_worker.runtime.selection import Discovery, Selection
-from tallybayes_worker.runtime.settings import Settings
-from tallybayes_worker.runtime.tuning import Clock, Tuning
+from tallybayes_worker.runtime.scheduler import Discovery, Selection
+from tallybayes_worker.runtime.settings import Clock, Settings, Tuning
 
 QUICK = Tuning(
     block_s=0.02,

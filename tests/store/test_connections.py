@@ -9,12 +9,11 @@ from support.data import COLOR, T
 from support.rig import Rig
 from tallybayes import AsyncClient, Client, NoSuchModel, Timeout, Unavailable
 from tallybayes.store.database import Database
-from tallybayes.store.preflight import read_info
+from tallybayes.store.streams import read_info
 from tallybayes_worker.handlers.predictor import Predictor
 from tallybayes_worker.handlers.trainer import Trainer
 from tallybayes_worker.runtime.logs import log
-from tallybayes_worker.runtime.scheduler import Scheduler
-from tallybayes_worker.runtime.selection import Selection
+from tallybayes_worker.runtime.scheduler import Scheduler, Selection
 
 
 @pytest.fixture

@@ -20,10 +20,8 @@ from tallybayes.store.status import ModelStatus
 from tallybayes.store.streams import Backlog
 from tallybayes_worker.handlers.predictor import Predictor
 from tallybayes_worker.handlers.trainer import Trainer
-from tallybayes_worker.runtime.scheduler import Scheduler
-from tallybayes_worker.runtime.selection import Selection
-from tallybayes_worker.runtime.settings import Settings
-from tallybayes_worker.runtime.tuning import Clock, Tuning
+from tallybayes_worker.runtime.scheduler import Scheduler, Selection
+from tallybayes_worker.runtime.settings import Clock, Settings, Tuning
 
 
 def until(condition, seconds=30):

@@ -10,7 +10,7 @@ from tallybayes import Unavailable
 from tallybayes.store.streams import Backlog
 from tallybayes_worker.handlers.predictor import Predictor
 from tallybayes_worker.handlers.trainer import Trainer
-from tallybayes_worker.runtime.tuning import Clock
+from tallybayes_worker.runtime.settings import Clock
 
 # So many deaths would make innocent entries look poisonous.
 TUNING = {"tries_alone": 10**6}

@@ -32,11 +32,17 @@ from tallybayes.learning.prediction import Answers, Prediction, Predictions, che
 from tallybayes.spec import LABEL_ALIAS, Spec
 from tallybayes.store.async_transport import AsyncTransport
 from tallybayes.store.connection import LONGEST_BLOCK_S
-from tallybayes.store.consumer import describe_pauses, pause_commands
 from tallybayes.store.database import Store
 from tallybayes.store.deferred import any_deferred, deferred_span
 from tallybayes.store.script import Command
-from tallybayes.store.streams import Backlog, Stream, heartbeats, live_workers
+from tallybayes.store.streams import (
+    Backlog,
+    Stream,
+    describe_pauses,
+    heartbeats,
+    live_workers,
+    pause_commands,
+)
 from tallybayes.values import quote
 from tallybayes.wire import codec
 from tallybayes.wire.entries import Decoder, Payload, Position, payloads, position

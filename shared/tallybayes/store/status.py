@@ -17,12 +17,19 @@ from tallybayes.learning.class_codes import CODES, ClassCodes
 from tallybayes.learning.outcomes import OUTCOME, Quality, ratio
 from tallybayes.spec import Spec, check_format
 from tallybayes.spec.classes import ClassRules
-from tallybayes.store.consumer import describe_pauses, pause_commands, pause_reasons
 from tallybayes.store.database import ALL_KEYS, Store
 from tallybayes.store.history import Extent
 from tallybayes.store.routing import Routing
 from tallybayes.store.script import Command
-from tallybayes.store.streams import Backlog, Stream, heartbeats, live_workers
+from tallybayes.store.streams import (
+    Backlog,
+    Stream,
+    describe_pauses,
+    heartbeats,
+    live_workers,
+    pause_commands,
+    pause_reasons,
+)
 
 _STREAMS: tuple[Stream, ...] = ("events", "requests")
 _MODELS_PER_TRIP = 50  # so that Redis serves others in between

@@ -1,10 +1,20 @@
 """The `events` and `requests` streams: how far their groups have come, and who works on them."""
 
+import os
 import re
-from typing import Literal, NamedTuple
+import secrets
+import socket
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
 
+from tallybayes.errors import SetupError
+from tallybayes.spec import FORMAT, Spec
+from tallybayes.store.connection import Link
 from tallybayes.store.database import GROUPS, Store
-from tallybayes.store.script import Command, Script
+from tallybayes.store.history import HISTORY_KEYS, history_limits
+from tallybayes.store.records import ID_KEYS, retention
+from tallybayes.store.script import Argument, BulkyCommand, Command, Script
 from tallybayes.wire.entries import Position, position, sent_ms
 
 Stream = Literal["events", "requests"]
@@ -80,3 +90,226 @@ def workers_older_than(store: Store, format: int) -> list[str]:
     """The live workers that cannot read that format. A name ends in the newest one that it can."""
     names = _alive(store.link.run(heartbeats(store)), Backlog.read(store, "events").now_ms)
     return [n for n in names if int(m[1] if (m := re.search(r"-v(\d+)$", n)) else 1) < format]
+
+
+# The commands of one consumer in the `trainers` or `predictors` group of one model.
+
+
+BLOCKING_COUNT = 4  # such a read is not bounded by size, so it takes few entries
+
+_MAINTENANCE = Script(
+    "maintenance", "clock", "groups", "progress", "defaults", "ids", "deferred", "history"
+)
+_MAINTAINED = (*ID_KEYS, *HISTORY_KEYS, "workers", "deferred_order")
+_LEAVE = Script("leave", "groups")
+_PAUSE = Script("pause", "clock")
+_TRY = Script("try")
+
+
+def new_consumer_name() -> str:
+    return f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(3)}-v{FORMAT}"
+
+
+class Chores(NamedTuple):
+    """The options of `maintenance.lua`."""
+
+    reclaim_ms: int
+    retain_ms: int
+    lease_ms: int
+    dead_after_ms: int
+    claim: int = 1000
+
+
+class MaintenanceReport(NamedTuple):
+    now_ms: int
+    revision: bytes
+    head: bytes
+    claimed: int
+    mended: int
+    deferred: int
+    defaults_due: int
+
+
+@dataclass(frozen=True)
+class GroupConsumer:
+    store: Store
+    stream: Stream
+    name: str
+
+    @property
+    def key(self) -> str:
+        return self.store.key(self.stream)
+
+    @property
+    def group(self) -> str:
+        return GROUPS[self.stream]
+
+    def read_new(self, count: int) -> Command:
+        return self._read(count, ">")
+
+    def survey(self, count: int) -> Command:
+        return survey(self.store, self.stream, count, group=self.group, consumer=self.name)
+
+    def read_own(self, count: int) -> Command:
+        """Read again what this consumer holds unacknowledged."""
+        return self._read(count, "0")
+
+    def deliveries(self, count: int) -> Command:
+        """For each of its first entries: the id, this name, the idle time and the deliveries."""
+        return ("XPENDING", self.key, self.group, "-", "+", count, self.name)
+
+    def pending(self) -> Command:
+        """The group's count of pending entries, the oldest, the newest, and who holds any."""
+        return ("XPENDING", self.key, self.group)
+
+    def oldest_pending(self, count: int) -> list[bytes]:
+        return [held[0] for held in self.store.link.call(*self.pending(), "-", "+", count)]
+
+    def maintenance(self, spec: Spec, revision: str, chores: Chores) -> Command:
+        """It replies with a `MaintenanceReport`, or with nothing if the model is gone."""
+        return _MAINTENANCE(
+            self.store.keys(self.stream, *_MAINTAINED),
+            group=self.group,
+            consumer=self.name,
+            revision=revision,
+            **chores._asdict(),
+            **retention(spec),
+            **history_limits(spec),
+        )
+
+    def note_try(self, entry: bytes) -> int:
+        """Count an attempt at one entry, in a place that outlives this process."""
+        tries: int = self.store.link.run(_TRY(self.store.keys("tries"), tag=self._tag(entry)))
+        return tries
+
+    def clear_tries(self, entry: bytes) -> Command:
+        return ("HDEL", self.store.key("tries"), self._tag(entry))
+
+    def pause(self, reason: str, seconds: int) -> Command:
+        keys = self.store.keys("paused", "meta")
+        return _PAUSE(keys, worker=f"{self.group} {self.name}", reason=reason, seconds=seconds)
+
+    def resume(self) -> Command:
+        return ("HDEL", self.store.key("paused"), f"{self.group} {self.name}")
+
+    def leave(self) -> Command:
+        keys = self.store.keys(self.stream, "workers", "paused")
+        return _LEAVE(keys, group=self.group, consumer=self.name)
+
+    def _tag(self, entry: bytes) -> str:
+        return f"{self.stream} {entry.decode()}"
+
+    def _read(self, count: int, after: str) -> Command:
+        reader = {"group": self.group, "consumer": self.name}
+        return bounded_read(self.store, self.stream, count, after, **reader)
+
+
+def read_entries(
+    consumers: Sequence[GroupConsumer], block_s: float = 0, count: int = BLOCKING_COUNT
+) -> Command:
+    """A plain read of their streams' new entries. They share a name, a group and a slot."""
+    first, keys = consumers[0], [consumer.key for consumer in consumers]
+    block: Command = ("BLOCK", max(int(block_s * 1000), 1)) if block_s > 0 else ()
+    reader: Command = ("XREADGROUP", "GROUP", first.group, first.name, "COUNT", count, *block)
+    return (*reader, "STREAMS", *keys, *">" * len(keys))
+
+
+def pause_commands(store: Store) -> list[Command]:
+    return [("HGETALL", store.key("paused")), ("TIME",)]
+
+
+def describe_pauses(replies: list[Any]) -> dict[str, str]:
+    """A clause for each role that has paused the model, from the replies to `pause_commands`."""
+    flat, (now_s, _) = replies
+    reasons = pause_reasons(flat, int(now_s) * 1000)
+    return {role: f"its {role} has paused it: {reason}" for role, reason in reasons.items()}
+
+
+def pause_reasons(flat: list[bytes], now_ms: int) -> dict[str, str]:
+    """Why each role has paused the model, from the fields and values of its `paused` hash."""
+    reasons = {}
+    for worker, record in zip(flat[::2], flat[1::2], strict=True):
+        until_s, _, reason = record.decode().partition(" ")
+        if int(until_s) * 1000 > now_ms:
+            reasons[worker.decode().partition("s ")[0]] = reason
+    return reasons
+
+
+# Delivering replies. One script does that and acknowledges, so neither happens alone.
+
+
+_ANSWER = Script("answer")  # each library adds to the time of every call
+_ANSWER_AND_RECORD = Script("answer", "clock", "defaults", "ids", "served")
+
+
+class Reply(NamedTuple):
+    entry: bytes
+    token: bytes  # empty for the `predictions` stream
+    body: bytes | memoryview  # empty for a request that is too old to answer
+    served: Sequence[str | bytes] = ()  # each row's id, then its record
+    statuses: str = ""  # a `Served.status` for each row, where the spec has answers checked
+
+
+def delivery(store: Store, spec: Spec, replies: Sequence[Reply]) -> Command:
+    keys, options = store.keys("requests", "predictions"), retention(spec)
+    lists: list[list[Argument]] = []
+    for entry, token, body, served, statuses in replies:
+        if token and body:
+            keys.append(store.reply_key(token))
+        position = 0 if not body else len(keys) if token else 2
+        lists.append([entry, position, body, statuses, *served])  # type: ignore[list-item]
+    if spec.id_field:
+        keys += store.keys(*ID_KEYS)
+    if spec.checks_answers:
+        keys += store.keys("statuses", "stats")
+        options["window"] = spec.window
+    command = (_ANSWER_AND_RECORD if options else _ANSWER)(keys, *lists, **options)
+    return BulkyCommand(command) if any(type(r.body) is memoryview for r in replies) else command
+
+
+# Whether a server is fit to hold a model. Uses INFO alone, as managed services forbid CONFIG.
+
+
+_NEARLY_FULL = 0.9  # of maxmemory
+
+
+def read_info(link: Link, *sections: str) -> dict[str, str]:
+    """Empty where the server will not say."""
+    try:
+        lines = link.call("INFO", *sections).decode(errors="replace").splitlines()
+    except SetupError:
+        link.call("TIME")  # fails if the cause was a wrong password
+        return {}
+    return dict(line.split(":", 1) for line in lines if ":" in line)
+
+
+def is_nearly_full(info: Mapping[str, str]) -> bool:
+    return 0 < _NEARLY_FULL * int(info.get("maxmemory", 0)) < int(info.get("used_memory", 0))
+
+
+def check_server(info: Mapping[str, str], address: object, allow_eviction: bool) -> list[str]:
+    """Raise if the server could lose counters unseen. Returns warnings."""
+    where = f"Redis at {address}"
+    if not info:
+        return [f"{where} does not answer INFO, so its version and settings were not checked"]
+    version = info.get("redis_version", "7")
+    if int(version.partition(".")[0]) < 7:
+        raise SetupError(f"{where} is version {version}; tallybayes needs 7.0 or later")
+    warnings = []
+    policy = info.get("maxmemory_policy", "")
+    if policy.startswith("allkeys"):
+        problem = f"{where} has maxmemory-policy {policy}, which can drop counters and events"
+        if not allow_eviction:
+            raise SetupError(f"{problem}; set it to noeviction, or pass --allow-eviction")
+        warnings.append(problem)
+    if policy.startswith("volatile"):
+        warnings.append(
+            f"{where} has maxmemory-policy {policy}: when it is full it can drop replies that "
+            "nobody has read yet, and make an import fail; noeviction is safer"
+        )
+    if info.get("aof_enabled") == "0":
+        warnings.append(
+            f"{where} has AOF persistence off (appendonly no): "
+            "a crash loses all that was learned since its last snapshot, if it takes any"
+        )
+    return warnings

@@ -18,7 +18,7 @@ from tallybayes_worker.http.settings import HttpSettings
 from tallybayes_worker.metrics.endpoint import serving
 from tallybayes_worker.runtime import local_redis, logs, process
 from tallybayes_worker.runtime.logs import log
-from tallybayes_worker.runtime.selection import Selection
+from tallybayes_worker.runtime.scheduler import Selection
 from tallybayes_worker.runtime.settings import Settings
 
 if TYPE_CHECKING:

@@ -13,8 +13,8 @@ from tallybayes.errors import PublishError, SpecError, Timeout
 from tallybayes.store.catalog import read_meta
 from tallybayes.store.database import Store
 from tallybayes_worker.demo.tickets import SPEC, Tickets
-from tallybayes_worker.runtime.backoff import OUTAGES, Backoff, OutageLog
-from tallybayes_worker.runtime.tuning import Clock
+from tallybayes_worker.runtime.faults import OUTAGES, Backoff, OutageLog
+from tallybayes_worker.runtime.settings import Clock
 
 _TICK_S = 0.2
 _LABEL_TICKS = 5  # how late labels come

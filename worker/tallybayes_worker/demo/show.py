@@ -18,7 +18,7 @@ from tallybayes_worker.demo.tickets import Tickets
 from tallybayes_worker.handlers.predictor import Predictor
 from tallybayes_worker.handlers.trainer import Trainer
 from tallybayes_worker.runtime import process
-from tallybayes_worker.runtime.selection import Selection
+from tallybayes_worker.runtime.scheduler import Selection
 from tallybayes_worker.runtime.settings import Settings
 
 Rows = list[dict[str, Any]]

@@ -10,7 +10,7 @@ from tallybayes.store.streams import Backlog
 from tallybayes.wire.entries import Message, sent_ms
 from tallybayes_worker.handlers.id_settlement import Origin
 from tallybayes_worker.handlers.waiting_requests import WaitingRequests
-from tallybayes_worker.runtime.backoff import Backoff
+from tallybayes_worker.runtime.faults import Backoff
 from tallybayes_worker.runtime.handle import ModelHandle
 
 _PAGE = 200

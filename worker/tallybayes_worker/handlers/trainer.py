@@ -17,10 +17,9 @@ from tallybayes_worker.handlers.id_settlement import Origin, settle_ids
 from tallybayes_worker.handlers.lookahead import Lookahead
 from tallybayes_worker.handlers.training_batch import TrainingBatch
 from tallybayes_worker.handlers.waiting_requests import WaitingRequests
-from tallybayes_worker.runtime.handle import ModelHandle
+from tallybayes_worker.runtime.handle import ModelHandle, ReadState
 from tallybayes_worker.runtime.handler import Handler, Outcome
 from tallybayes_worker.runtime.logs import log
-from tallybayes_worker.runtime.prefetch import ReadState
 from tallybayes_worker.runtime.read_ahead import ReadAhead
 
 _CELLS_PER_FEATURE = 50  # in a commit, at least, since each feature has a fixed cost in every batch

@@ -1,66 +1,149 @@
-"""What to do when work on a model fails, by who must act.
+"""Outages: how long to wait before the next try, and one log line at each end of one."""
 
-Time mends an outage, so the model backs off. Anything else is our fault or the operator's, so the
-model is paused, with its entries left pending, and the reason is logged and stored for `status`.
-"""
+import random
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import cycle, islice
+from typing import Generic, TypeVar
 
-from contextlib import suppress
-
-from tallybayes.errors import NoSuchModel, SetupError, TallybayesError
-from tallybayes_worker.runtime.backoff import OUTAGES, OutageLog
-from tallybayes_worker.runtime.handle import ModelHandle
+from tallybayes.data.schema import InvalidRow
+from tallybayes.errors import InputError, NoSuchModel, SetupError, Unavailable
+from tallybayes.learning.classifier import Classifier
+from tallybayes.spec import LABEL_ALIAS
+from tallybayes.wire.entries import Message
 from tallybayes_worker.runtime.logs import log, origin
-from tallybayes_worker.runtime.selection import Selection
-from tallybayes_worker.runtime.tuning import Clock
+from tallybayes_worker.runtime.settings import Clock, Tuning
+
+OUTAGES = (Unavailable, NoSuchModel)
 
 
-class FaultPolicy:
-    def __init__(self, role: str, selection: Selection, clock: Clock) -> None:
-        self._role = role
-        self._selection = selection
+class Backoff:
+    """Delays that double up to a cap. They are jittered, so that workers do not move in step."""
+
+    def __init__(
+        self, first_s: float = Tuning.first_backoff_s, longest_s: float = Tuning.longest_backoff_s
+    ) -> None:
+        self._first_s = self._next_s = first_s
+        self._longest_s = longest_s
+
+    def delay(self) -> float:
+        delay, self._next_s = self._next_s, min(2 * self._next_s, self._longest_s)
+        return delay * random.uniform(0.5, 1)
+
+    def reset(self) -> None:
+        self._next_s = self._first_s
+
+
+class OutageLog:
+    """When Redis goes away, a thousand models wait for it. That is logged once."""
+
+    def __init__(self, clock: Clock) -> None:
         self._clock = clock
-        self._outages = OutageLog(clock)
+        self._causes: dict[str, tuple[type, str]] = {}  # by who is waiting
+        self._since: dict[tuple[type, str], float] = {}
 
-    def failed(self, model: ModelHandle, error: Exception) -> None:
-        model.reset()
-        model.fault = error.with_traceback(None) if isinstance(error, OUTAGES) else None
-        if isinstance(error, NoSuchModel):
-            model.unload()
-        if isinstance(error, OUTAGES):
-            model.resume_at = self._clock.now() + model.backoff.delay()
-            # A model that was found by a pattern, and then deleted, is not waited for.
-            if model.store.model in self._selection.names or not isinstance(error, NoSuchModel):
-                self._outages.waiting(self._who(model), error)
-        elif isinstance(error, SetupError) and self._selection.is_one_model:
-            raise error  # nothing else depends on this worker, and its supervisor should know
+    def waiting(self, who: str, outage: Exception) -> None:
+        cause = type(outage), who if isinstance(outage, NoSuchModel) else ""
+        if self._causes.get(who, cause) != cause:
+            self.forget(who)
+        self._causes[who] = cause
+        if cause not in self._since:
+            self._since[cause] = self._clock.now()
+            log.warning("%s is waiting: %s", who, outage)
+
+    def resumed(self, who: str) -> None:
+        if (since := self.forget(who)) is not None:
+            log.info("%s goes on after %.1f s", who, self._clock.now() - since)
+
+    def forget(self, who: str) -> float | None:
+        """If they were the last to wait for that cause, returns when it began."""
+        cause = self._causes.pop(who, None)
+        return self._since.pop(cause) if cause and cause not in self._causes.values() else None
+
+
+# When working out a batch raises: find the entry, then the rows, and blame only those.
+#
+# If ordinary rows fail too, or memory is short, no entry is to blame. The error is then raised, and
+# the scheduler pauses the model.
+#
+
+
+Work = TypeVar("Work")
+
+_NOT_THE_INPUT = (Unavailable, NoSuchModel, SetupError)
+_MOST_CULPRITS = 20  # rows; past this the whole entry is blamed
+_CONTROL_ROWS = 20
+
+
+def ordinary_messages(classifier: Classifier) -> list[Message]:
+    """Made-up entries that nothing should fail on: one row, and a batch of them."""
+    label = next(iter(classifier.class_counts), "1")
+    names = islice(cycle(classifier.spec.enabled), _CONTROL_ROWS)
+    rows = [{name: "1", LABEL_ALIAS: label} for name in names]
+    return [Message(b"0-1", [], rows[:1]), Message(b"0-1", [], rows, shape="array")]
+
+
+class Isolation(Generic[Work]):
+    _prepare: Callable[[list[Message]], Work]
+
+    def __init__(self, controls: Callable[[], list[Message]], most_in_a_row: int) -> None:
+        self._controls = controls
+        self._most_in_a_row = most_in_a_row
+        self._in_a_row = 0
+
+    def prepare(self, messages: list[Message], prepare: Callable[[list[Message]], Work]) -> Work:
+        """The work for as many of the first messages as can be done together."""
+        self._prepare = prepare
+        while True:
+            try:
+                work = self._prepare(messages)
+            except _NOT_THE_INPUT:
+                raise
+            except Exception as error:
+                if len(messages) == 1:
+                    self._blame(messages[0], error)
+                    break
+                messages = messages[: len(messages) // 2]
+            else:
+                self._in_a_row = 0
+                return work
+        return self._prepare(messages)
+
+    def _blame(self, message: Message, error: Exception) -> None:
+        if isinstance(error, InputError):
+            message.fail(error)
+            return
+        if self._in_a_row >= self._most_in_a_row or any(map(self._fails, self._controls())):
+            raise error
+        reason = InputError(f"tallybayes failed on this: {origin(error)}", "internal")
+        rows = [message.rows[row] for row in range(len(message.rows))]
+        culprits = set(islice(self._culprits(message, rows, 0), _MOST_CULPRITS + 1))
+        spared = [InvalidRow(r, reason) if at in culprits else r for at, r in enumerate(rows)]
+        if len(culprits) <= _MOST_CULPRITS and not self._fails(replace(message, rows=spared)):
+            if not culprits:  # it failed once, and no longer does
+                return
+            message.rows = spared
+        elif isinstance(error, MemoryError):
+            raise error
         else:
-            self._pause(model, error)
+            message.fail(reason)
+        self._in_a_row += 1
+        log.error("entry %s raised %s; please report it", message.id.decode(), origin(error))
 
-    def succeeded(self, model: ModelHandle, made_progress: bool) -> None:
-        if model.fault:
-            model.fault = None
-            model.backoff.reset()
-            self._outages.resumed(self._who(model))
-        if model.paused and made_progress:
-            model.paused = ""
-            model.pause_backoff.reset()
-            model.outbox.append(model.consumer.resume())
-            log.info("%s is no longer paused", self._who(model))
+    def _culprits(self, message: Message, rows: list[object], start: int) -> Iterator[int]:
+        if not rows or not self._fails(replace(message, rows=rows)):
+            return
+        if middle := len(rows) // 2:
+            yield from self._culprits(message, rows[:middle], start)
+            yield from self._culprits(message, rows[middle:], start + middle)
+        else:
+            yield start
 
-    def forget(self, model: ModelHandle) -> None:
-        self._outages.forget(self._who(model))
-
-    def _pause(self, model: ModelHandle, error: Exception) -> None:
-        reason = str(error) if isinstance(error, TallybayesError) else origin(error)
-        if reason != model.paused:
-            log.error("%s is paused, and its entries wait: %s", self._who(model), reason)
-        model.paused = reason
-        model.unload()
-        model.batch_size = min(model.batch_size, model.tuning.first_batch)
-        model.resume_at = self._clock.now() + model.pause_backoff.delay()
-        with suppress(TallybayesError):
-            lapses_in = int(2 * model.tuning.longest_pause_s) + 10
-            model.store.link.run(model.consumer.pause(reason, lapses_in))
-
-    def _who(self, model: ModelHandle) -> str:
-        return f"the {self._role} of {model.store.model}"
+    def _fails(self, message: Message) -> bool:
+        try:
+            self._prepare([message])
+        except _NOT_THE_INPUT:
+            raise
+        except Exception:
+            return True
+        return False

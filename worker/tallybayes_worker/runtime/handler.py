@@ -12,8 +12,8 @@ from tallybayes.errors import InputError
 from tallybayes.spec import Spec
 from tallybayes.store.streams import Stream
 from tallybayes.wire.entries import Entry, Message
+from tallybayes_worker.runtime.faults import Isolation, ordinary_messages
 from tallybayes_worker.runtime.handle import ModelHandle
-from tallybayes_worker.runtime.isolation import Isolation, ordinary_messages
 
 Work = TypeVar("Work")
 

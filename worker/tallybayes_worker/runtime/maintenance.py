@@ -1,19 +1,19 @@
 """Each model's regular chores, paced so that their cost does not grow with the number of models."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from tallybayes.errors import TallybayesError
-from tallybayes.store import preflight
+from tallybayes.store import streams as preflight
 from tallybayes.store.address import Node
 from tallybayes.store.catalog import read_meta
-from tallybayes.store.consumer import Chores, MaintenanceReport
 from tallybayes.store.database import Database
-from tallybayes_worker.runtime import reading
+from tallybayes.store.streams import Chores, MaintenanceReport
+from tallybayes_worker.runtime import reader as reading
 from tallybayes_worker.runtime.handle import ModelHandle
-from tallybayes_worker.runtime.tuning import Clock, Tuning
+from tallybayes_worker.runtime.settings import Clock, Tuning
 
 _MOST_AT_ONCE = 50  # models, so that a request never waits for a thousand
 
@@ -82,3 +82,17 @@ class Maintenance:
                 full, look_at = preflight.is_nearly_full(info), look_at if info else float("inf")
             self._full[node] = full, look_at
         return full
+
+
+# Which replicas stay in memory: the most recently used, within a budget.
+
+
+def unload_surplus(models: Iterable[ModelHandle], room: float, after_s: float, now: float) -> None:
+    """A model that has entries at hand stays, and so does the latest, however large it is."""
+    loaded = sorted((m for m in models if m.replica), key=lambda model: -model.used_at)
+    for rank, model in enumerate(loaded):
+        room -= model.nbytes
+        unwanted = now > model.used_at + after_s or (room < 0 and rank > 0)
+        if unwanted and not model.buffer.entries:
+            room += model.nbytes
+            model.unload()

@@ -16,14 +16,12 @@ from tallybayes.errors import Unavailable
 from tallybayes.spec import Spec
 from tallybayes.store import catalog
 from tallybayes.store.database import Database, Store
-from tallybayes.store.preflight import check_server, read_info
-from tallybayes_worker.runtime.backoff import Backoff, OutageLog
+from tallybayes.store.streams import check_server, read_info
+from tallybayes_worker.runtime.faults import Backoff, OutageLog
 from tallybayes_worker.runtime.handler import Handler
 from tallybayes_worker.runtime.logs import log
-from tallybayes_worker.runtime.scheduler import Scheduler
-from tallybayes_worker.runtime.selection import Discovery, Selection
-from tallybayes_worker.runtime.settings import Settings
-from tallybayes_worker.runtime.tuning import Clock, Tuning
+from tallybayes_worker.runtime.scheduler import Discovery, Scheduler, Selection
+from tallybayes_worker.runtime.settings import Clock, Settings, Tuning
 
 _SWITCH_S = 0.0005  # how long a busy trainer may keep the interpreter from the predictor
 _KEPT_BYTES = 8 * 2**20

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from tallybayes.store.consumer import read_entries
 from tallybayes.store.script import Command
+from tallybayes.store.streams import read_entries
 from tallybayes_worker.runtime.handle import ModelHandle
 
 _SURVEY_HOLDS_S = 0.5

@@ -1,29 +1,182 @@
-"""The loop of one role, for any number of models. All waiting happens here.
-
-A model is *active* while it has entries, chores or a fault, or has had lately. Active models take
-turns, one batch each. The rest are *idle*, and a watcher wakes one when an entry comes.
-"""
+"""Which models a worker serves: those named, and those that it finds for its patterns."""
 
 import math
+import re
 import threading
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
+from fnmatch import fnmatchcase
 from typing import Any
 
-from tallybayes.errors import NoSuchModel, TallybayesError
-from tallybayes.store.consumer import GroupConsumer, new_consumer_name
-from tallybayes.store.database import Database, Store
-from tallybayes.store.streams import Backlog
-from tallybayes_worker.runtime import reading
-from tallybayes_worker.runtime.faults import FaultPolicy
-from tallybayes_worker.runtime.handle import ModelHandle
+from tallybayes.errors import NoSuchModel, SetupError, TallybayesError, Unavailable
+from tallybayes.store import registry
+from tallybayes.store.database import Database, Store, check_model
+from tallybayes.store.streams import Backlog, GroupConsumer, new_consumer_name
+from tallybayes.values import quote
+from tallybayes_worker.runtime import reader as reading
+from tallybayes_worker.runtime.faults import OUTAGES, OutageLog
+from tallybayes_worker.runtime.handle import ModelHandle, ReadState
 from tallybayes_worker.runtime.handler import Handler
-from tallybayes_worker.runtime.logs import log
-from tallybayes_worker.runtime.maintenance import Maintenance
-from tallybayes_worker.runtime.prefetch import ReadState
-from tallybayes_worker.runtime.residency import unload_surplus
-from tallybayes_worker.runtime.selection import Selection
-from tallybayes_worker.runtime.settings import Settings
-from tallybayes_worker.runtime.tuning import Clock, Tuning
-from tallybayes_worker.runtime.watcher import BlockingWatcher, PollingWatcher
+from tallybayes_worker.runtime.logs import log, origin
+from tallybayes_worker.runtime.maintenance import Maintenance, unload_surplus
+from tallybayes_worker.runtime.reader import BlockingWatcher, PollingWatcher
+from tallybayes_worker.runtime.settings import Clock, Settings, Tuning
+
+
+class Selection:
+    """`models` is replaced whole as models come and go, so any thread may read it."""
+
+    def __init__(self, wanted: Collection[str]) -> None:
+        self.patterns = [_check_pattern(name) for name in wanted if re.search(r"[*?[]", name)]
+        self.names = frozenset(check_model(name) for name in wanted if name not in self.patterns)
+        self.models = self.names
+        self.streams_without_model: frozenset[str] = frozenset()
+
+    @property
+    def is_one_model(self) -> bool:
+        return len(self.names) == 1 and not self.patterns
+
+    def matching(self, names: Iterable[str]) -> frozenset[str]:
+        return frozenset(n for n in names if any(fnmatchcase(n, p) for p in self.patterns))
+
+
+class Discovery:
+    """Keeps a selection up to date from the registry, and the registry from a paced scan."""
+
+    def __init__(
+        self, database: Database, selection: Selection, tuning: Tuning, clock: Clock
+    ) -> None:
+        self._database = database
+        self._selection = selection
+        self._tuning = tuning
+        self._clock = clock
+        self._registered: set[str] = set()
+        self._scanned: set[str] = set()  # found by a scan, but not in the registry
+
+    def find_all(self) -> None:
+        """Without pacing, for a worker that will exit once it has nothing to do."""
+        for _ in self._scan():
+            pass
+        self._refresh()
+
+    def run(self, stop: threading.Event) -> None:
+        tuning, now = self._tuning, self._clock.now
+        scan, refresh_at, scan_at = self._scan(), 0.0, 0.0
+        while not stop.is_set():
+            with suppress(Unavailable):  # the schedulers report it
+                if now() >= refresh_at:
+                    refresh_at = now() + tuning.discovery_s
+                    self._refresh()
+                if now() >= scan_at:
+                    scan_at = now() + tuning.scan_page_s
+                    if not next(scan, False):
+                        scan, scan_at = self._scan(), now() + tuning.scan_rest_s
+            self._clock.wait(stop, max(min(refresh_at, scan_at) - now(), tuning.scan_page_s))
+
+    def _refresh(self) -> None:
+        self._registered = registry.registered(self._database)
+        self._scanned -= self._registered
+        selection, known = self._selection, self._registered | self._scanned
+        served = selection.models & known
+        models = selection.names | served | selection.matching(known - served)
+        if models != selection.models:
+            selection.models = models
+
+    def _scan(self) -> Iterator[bool]:
+        models, streams = set[str](), set[str]()
+        for page in registry.scan(self._database):
+            for name in page.models - self._registered:
+                registry.register(Store(self._database, name))
+                self._scanned.add(name)
+            models |= page.models
+            streams |= page.streams
+            yield True
+        self._scanned &= models
+        for name in self._registered - models:
+            store = Store(self._database, name)
+            with suppress(TallybayesError):
+                if not store.link.call("EXISTS", store.key("meta")):
+                    registry.unregister(store)
+        self._report(
+            self._selection.matching(streams - models - registry.registered(self._database))
+        )
+
+    def _report(self, orphans: frozenset[str]) -> None:
+        for name in sorted(orphans - self._selection.streams_without_model)[:10]:
+            log.warning("events wait for the model %s, which has not been created", name)
+        self._selection.streams_without_model = orphans
+
+
+def _check_pattern(pattern: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9_.*?!\[\]-]{1,128}", pattern):
+        raise SetupError(f"{quote(pattern)} is no pattern of model names, such as 'tenant-*'")
+    return pattern
+
+
+# What to do when work on a model fails, by who must act.
+#
+# Time mends an outage, so the model backs off. Anything else is our fault or the operator's, so the
+# model is paused, with its entries left pending, and the reason is logged and stored for `status`.
+#
+
+
+class FaultPolicy:
+    def __init__(self, role: str, selection: Selection, clock: Clock) -> None:
+        self._role = role
+        self._selection = selection
+        self._clock = clock
+        self._outages = OutageLog(clock)
+
+    def failed(self, model: ModelHandle, error: Exception) -> None:
+        model.reset()
+        model.fault = error.with_traceback(None) if isinstance(error, OUTAGES) else None
+        if isinstance(error, NoSuchModel):
+            model.unload()
+        if isinstance(error, OUTAGES):
+            model.resume_at = self._clock.now() + model.backoff.delay()
+            # A model that was found by a pattern, and then deleted, is not waited for.
+            if model.store.model in self._selection.names or not isinstance(error, NoSuchModel):
+                self._outages.waiting(self._who(model), error)
+        elif isinstance(error, SetupError) and self._selection.is_one_model:
+            raise error  # nothing else depends on this worker, and its supervisor should know
+        else:
+            self._pause(model, error)
+
+    def succeeded(self, model: ModelHandle, made_progress: bool) -> None:
+        if model.fault:
+            model.fault = None
+            model.backoff.reset()
+            self._outages.resumed(self._who(model))
+        if model.paused and made_progress:
+            model.paused = ""
+            model.pause_backoff.reset()
+            model.outbox.append(model.consumer.resume())
+            log.info("%s is no longer paused", self._who(model))
+
+    def forget(self, model: ModelHandle) -> None:
+        self._outages.forget(self._who(model))
+
+    def _pause(self, model: ModelHandle, error: Exception) -> None:
+        reason = str(error) if isinstance(error, TallybayesError) else origin(error)
+        if reason != model.paused:
+            log.error("%s is paused, and its entries wait: %s", self._who(model), reason)
+        model.paused = reason
+        model.unload()
+        model.batch_size = min(model.batch_size, model.tuning.first_batch)
+        model.resume_at = self._clock.now() + model.pause_backoff.delay()
+        with suppress(TallybayesError):
+            lapses_in = int(2 * model.tuning.longest_pause_s) + 10
+            model.store.link.run(model.consumer.pause(reason, lapses_in))
+
+    def _who(self, model: ModelHandle) -> str:
+        return f"the {self._role} of {model.store.model}"
+
+
+# The loop of one role, for any number of models. All waiting happens here.
+#
+# A model is *active* while it has entries, chores or a fault, or has had lately. Active models take
+# turns, one batch each. The rest are *idle*, and a watcher wakes one when an entry comes.
+#
 
 
 class Scheduler:
