@@ -7,8 +7,6 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from tallybayes_worker.cli.terminal import printable
-
 # Each command's module, and what it does.
 COMMANDS = {
     "demo": ("demo", "Run the whole system on a throw-away server, with a live view."),
@@ -27,15 +25,15 @@ COMMANDS = {
     "status": ("reports", "Show counts, accuracy and backlog."),
     "inspect": ("reports", "Show what the model has learned."),
     "update": ("models", "Change a live model's spec, where no recount is needed."),
-    "classes": ("classes", "List the classes, or rename, merge, retire or allow one."),
-    "history": ("history", "Write out the rows that a model has learned."),
+    "classes": ("repairs", "List the classes, or rename, merge, retire or allow one."),
+    "history": ("repairs", "Write out the rows that a model has learned."),
     "undo": ("repairs", "Take back what was learned in a span of time."),
-    "compare": ("history", "Replay the history under the live spec and under another."),
+    "compare": ("repairs", "Replay the history under the live spec and under another."),
     "rebuild": ("repairs", "Recount the history under a new spec, and swap the result in."),
     "dead": ("events", "List rejected rows with their reasons, or send them again."),
-    "export": ("transfers", "Copy a model to a file."),
-    "import": ("transfers", "Create or replace a model from an export."),
-    "models": ("listing", "List the models, with their events, accuracy, backlog and size."),
+    "export": ("models", "Copy a model to a file."),
+    "import": ("models", "Create or replace a model from an export."),
+    "models": ("models", "List the models, with their events, accuracy, backlog and size."),
     "delete": ("models", "Remove a model and its streams."),
 }
 
@@ -106,5 +104,7 @@ def _not_asked_for() -> None:
 
 
 def _fail(message: str, code: int) -> NoReturn:
+    from tallybayes_worker.cli.terminal import printable
+
     print(f"error: {printable(message)}", file=sys.stderr)
     sys.exit(code)
