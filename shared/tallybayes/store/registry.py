@@ -1,7 +1,7 @@
 """Finding the models: a set of their names, and a scan for those that it lacks.
 
-The set is only an index. A model exists if its `meta` key does, and one that was made by the first
-release, or by a user who may not write the set, is added when a scan meets it.
+The set is only an index. A model exists if its `meta` key does, and one that the set lacks, as
+when its maker may not write the set, is added when a scan meets it.
 """
 
 from collections.abc import Iterator
