@@ -19,9 +19,8 @@ from bench.report import medians, print_table, timed
 from bench.service import Live, Service
 from bench.throughput import draining
 from tallybayes.data.columns import Batch
-from tallybayes.data.frames import as_frame
 from tallybayes.data.parsers import NO_LIMITS
-from tallybayes.data.schema import Schema
+from tallybayes.data.schema import Schema, as_frame
 from tallybayes.encoders import ENCODERS
 from tallybayes.factory import new_classifier
 from tallybayes.learning.classifier import Classifier

@@ -6,9 +6,18 @@ from typing import Any, Self
 
 import numpy as np
 
-from tallybayes.data.frames import Features, Table, as_column, as_frame, as_row, with_label
 from tallybayes.data.parsers import NO_LIMITS
-from tallybayes.data.schema import Frame, Parsed, Schema
+from tallybayes.data.schema import (
+    Features,
+    Frame,
+    Parsed,
+    Schema,
+    Table,
+    as_column,
+    as_frame,
+    as_row,
+    with_label,
+)
 from tallybayes.encoders import ENCODERS
 from tallybayes.errors import InputError
 from tallybayes.factory import fit_spec, new_classifier, without_ids

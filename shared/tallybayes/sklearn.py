@@ -16,7 +16,7 @@ from sklearn.utils.validation import (
 )
 
 from tallybayes.data.columns import Floats, Numbers
-from tallybayes.data.frames import as_column
+from tallybayes.data.schema import as_column
 from tallybayes.inference.infer import NoFeatures
 from tallybayes.spec import Spec
 from tallybayes.typed_model import TypedModel

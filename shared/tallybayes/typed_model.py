@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 
 from tallybayes.data.columns import Floats
-from tallybayes.data.frames import Features, as_column, with_label
-from tallybayes.data.schema import Frame
+from tallybayes.data.schema import Features, Frame, as_column, with_label
 from tallybayes.errors import InputError
 from tallybayes.learning.admission import Admission
 from tallybayes.model import Model, _checked

@@ -14,7 +14,7 @@ from support.data import COLOR, MIXED, T, mixed_rows
 from support.rig import Rig, until
 from support.topologies import admin, cluster, start_cluster, start_sentinel
 from tallybayes import AsyncClient, Client, SetupError, Timeout, Unavailable
-from tallybayes.store import registry
+from tallybayes.store import catalog as registry
 from tallybayes_worker.runtime.local_redis import DURABLE, free_port
 
 pytestmark = pytest.mark.faults

@@ -10,7 +10,8 @@ import pytest
 from support.data import COLOR, T
 from support.rig import EAGER, Worker, as_spec, until
 from tallybayes import Client, Timeout
-from tallybayes.store import catalog, registry
+from tallybayes.store import catalog
+from tallybayes.store import catalog as registry
 from tallybayes.store.database import Database, Store
 from tallybayes.store.status import ModelStatus
 from tallybayes_worker.handlers.predictor import Predictor

@@ -15,7 +15,7 @@ from tallybayes.client.core import (
     as_spec,
     check_number,
 )
-from tallybayes.data.frames import Features, Table, as_row
+from tallybayes.data.schema import Features, Table, as_row
 from tallybayes.learning.prediction import Prediction, Predictions
 from tallybayes.spec import Spec
 from tallybayes.store import catalog

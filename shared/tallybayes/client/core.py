@@ -18,7 +18,7 @@ from numbers import Real
 from typing import Any, NamedTuple, TypeVar, cast
 
 from tallybayes import limits
-from tallybayes.data.frames import Features, Table, as_row, with_label
+from tallybayes.data.schema import Features, Table, as_row, with_label
 from tallybayes.errors import (
     InputError,
     PublishError,

@@ -14,7 +14,7 @@ from tallybayes.client.core import (
     check_number,
     run_blocking,
 )
-from tallybayes.data.frames import Features, Table
+from tallybayes.data.schema import Features, Table
 from tallybayes.learning.prediction import Prediction, Predictions
 from tallybayes.spec import Spec
 from tallybayes.store import catalog

@@ -20,7 +20,7 @@ from tallybayes.counts.table import Counts
 from tallybayes.counts.tally import Cell, Tally
 from tallybayes.data.columns import MISSING, DictionaryColumn, Floats, Ints, Mask
 from tallybayes.spec import FeatureSpec, Live, Spec
-from tallybayes.spec.fields import Alpha, Positive
+from tallybayes.spec.kinds import Alpha, Positive
 
 C = TypeVar("C")
 

@@ -18,8 +18,8 @@ from tallybayes.learning.admission import Admission
 from tallybayes.learning.classifier import ModelUpdate
 from tallybayes.learning.outcomes import Outcomes
 from tallybayes.spec import Spec
+from tallybayes.spec.changes import FeatureMatch
 from tallybayes.spec.classes import ClassRules
-from tallybayes.spec.matching import FeatureMatch
 
 _UNLABELLED = InputError("the row has no label")
 

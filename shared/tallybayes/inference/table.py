@@ -4,7 +4,7 @@ import logging
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from tallybayes.data.frames import Table, as_frame
+from tallybayes.data.schema import Table, as_frame
 from tallybayes.errors import InputError
 from tallybayes.inference import labels
 from tallybayes.inference.infer import infer

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from tallybayes.history.versions import Version
 from tallybayes.learning.ids import FeatureValues, Learned
 from tallybayes.snapshot.plain import IndexedRow, columns_of
-from tallybayes.spec.matching import FeatureMatch
+from tallybayes.spec.changes import FeatureMatch
 from tallybayes.store.paging import IndexReader
 from tallybayes.store.records import pack_learned, unpack_learned, with_features
 from tallybayes.store.staging import Staging

@@ -1,5 +1,12 @@
-"""The spec's settings, and the rules that hold between them."""
+"""Format versions, which keep a model from code that would get it wrong.
 
+A version covers the stored spec, the counters, the id records, the tokens and exports. A model is
+in format 1, and so open to the first release, until it uses something that format 1 lacks.
+"""
+
+import difflib
+import json
+import re
 import tomllib
 from collections.abc import Collection, Mapping
 from os import PathLike
@@ -7,13 +14,74 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, SerializeAsAny, ValidationError, model_validator
+from pydantic_core import ErrorDetails
 
 from tallybayes import limits
-from tallybayes.errors import SpecError
-from tallybayes.spec import formats, messages, toml
-from tallybayes.spec.fields import Alpha, Live, Name, Positive, Probability, Settings, seconds
-from tallybayes.spec.kinds import KINDS, FeatureSpec, read_feature
-from tallybayes.values import fold, to_name
+from tallybayes.errors import SetupError, SpecError
+from tallybayes.spec.kinds import (
+    KINDS,
+    Alpha,
+    FeatureSpec,
+    Live,
+    Name,
+    Positive,
+    Probability,
+    Settings,
+    read_feature,
+    seconds,
+)
+from tallybayes.values import fold, quote, to_name
+
+FORMAT = 2  # the newest that can be read
+
+# All that format 1 has. These never change: whatever they lack belongs to format 2.
+_SETTINGS = {
+    *("label", "alpha", "smoothing", "variance", "prior", "min_confidence", "positive"),
+    *("threshold", "window", "max_classes", "case_sensitive", "missing", "payload_field"),
+    *("id_field", "remember", "max_ids", "adaptive", "pairs", "earlier_lengths", "features"),
+}
+_OPTIONS = {
+    "categorical": {"kind", "enabled", "alpha", "max_values"},
+    "gaussian": {"kind", "enabled"},
+    "binned": {"kind", "enabled", "alpha", "strategy", "bins", "edges", "names"},
+    "text": {"kind", "enabled", "alpha", "max_values", "model", "ngrams"},
+}
+_TEXT_MODELS = {"multinomial", "bernoulli", "complement"}
+
+
+def check_format(version: object, of: str) -> None:
+    if version not in range(1, FORMAT + 1):
+        raise SetupError(
+            f"{of} has format version {version}, and this tallybayes reads versions 1 to {FORMAT}"
+        )
+
+
+def stored_form(settings: Settings, features: Mapping[str, FeatureSpec]) -> dict[str, Any]:
+    """Format 1's keys always, and newer ones only where they are set."""
+    options = {name: _dump(own, _OPTIONS.get(own.kind, {"kind"})) for name, own in features.items()}
+    return _dump(settings, _SETTINGS) | {"features": options}
+
+
+def beyond_format_1(stored: Mapping[str, Any]) -> list[str]:
+    """The settings, kinds and options of a stored form that format 1 lacks."""
+    found = [key for key in stored if key not in _SETTINGS]
+    for name, own in stored["features"].items():
+        keys = ["kind"]
+        if own["kind"] in _OPTIONS:
+            keys = [key for key in own if key not in _OPTIONS[own["kind"]]]
+        if own["kind"] == "text" and own["model"] not in _TEXT_MODELS:
+            keys.insert(0, "model")
+        found += (f"features.{name}.{key}" for key in keys)
+    return found
+
+
+def _dump(table: Settings, always: Collection[str]) -> dict[str, Any]:
+    changed = table.model_dump(exclude_defaults=True)
+    return table.model_dump(mode="json", include={*always, *changed} - {"features"})
+
+
+# The spec's settings, and the rules that hold between them.
+
 
 LABEL_ALIAS = "_label"
 RESERVED = frozenset(
@@ -158,7 +226,7 @@ class Spec(Settings):
         try:
             return cls.model_validate(fields)
         except ValidationError as error:
-            raise SpecError(messages.explain(error, cls.model_fields)) from None
+            raise SpecError(explain(error, cls.model_fields)) from None
 
     @classmethod
     def infer(cls, table: Any, label: str, *, ignore: Collection[str] = ()) -> Self:
@@ -205,21 +273,111 @@ class Spec(Settings):
     @property
     def format(self) -> int:
         """The oldest format that can hold this model."""
-        return formats.FORMAT if self.beyond_format_1 else 1
+        return FORMAT if self.beyond_format_1 else 1
 
     @property
     def beyond_format_1(self) -> list[str]:
         """The settings in use that raise the format, such as `features.subject.model`."""
-        return formats.beyond_format_1(self.stored())
+        return beyond_format_1(self.stored())
 
     def stored(self) -> dict[str, Any]:
         """The spec as Redis and exports hold it, ready for JSON. `of` reads it back."""
-        return formats.stored_form(self, self.features)
+        return stored_form(self, self.features)
 
     def to_toml(self) -> str:
         """The spec as a file, with defaults left out."""
-        return toml.to_toml(self, self.features)
+        return to_toml(self, self.features)
 
 
 def _known(table: Mapping[str, Any], schema: type[Settings] | None) -> dict[str, Any]:
     return {key: value for key, value in table.items() if not schema or key in schema.model_fields}
+
+
+# What is wrong with a spec, in the terms of the file that the user wrote.
+
+
+# By pydantic's error type, or the first word of it. The fields are those of its context.
+_MESSAGES = {
+    "missing": "is required",
+    "greater_than": "must be more than {gt}, not {given}",
+    "greater_than_equal": "must be at least {ge}, not {given}",
+    "less_than": "must be under {lt}, not {given}",
+    "less_than_equal": "must be at most {le}, not {given}",
+    "too_long": "may list at most {max_length}",
+    "too_short": "must list at least {min_length}",
+    "string_too_short": "must not be empty",
+    "literal": "must be {expected}, not {given}",
+    "finite": "must be a finite number",
+    "int": "must be a whole number, not {given}",
+    "float": "must be a number, not {given}",
+    "bool": "must be true or false, not {given}",
+    "string": "must be text in quotes, not {given}",
+    "tuple": "must be an array, not {given}",
+    "dict": "must be a table, not {given}",
+    "model": "a spec must be a table of settings, not {given}",
+}
+# Settings that take several types, of which pydantic would report only one.
+_CHOICES = {
+    "prior": 'must be "learned", "uniform" or a table of weights above zero',
+    "pairs": 'must be an array of pairs of features, such as [["a", "b"]]',
+}
+_ALTERNATIVES = {"str", "float", "[key]"}  # pydantic adds these to the path of a problem
+
+
+def explain(error: ValidationError, settings: Collection[str]) -> str:
+    problem = error.errors()[-1]  # last, as a misspelt key explains a missing one
+    path = [str(part) for part in problem["loc"]]
+    if path and path[0] in _CHOICES:
+        return f"{path[0]}: {_CHOICES[path[0]]}"
+    if problem["type"] == "extra_forbidden":
+        message = _unknown(path[-1], settings)
+    else:
+        message = _reword(problem)
+        if path[-1:] == ["[key]"] or (len(path) == 2 and path[0] != "features"):
+            path = [part for part in path if part not in _ALTERNATIVES]
+    return f"{'.'.join(path)}: {message}" if path else message
+
+
+def _unknown(key: str, settings: Collection[str]) -> str:
+    known = {*settings, *(option for kind in KINDS.values() for option in kind.model_fields)}
+    close = difflib.get_close_matches(key, sorted(known - {key}), n=1)
+    return "no such setting here" + (f"; did you mean {close[0]}?" if close else "")
+
+
+def _reword(problem: ErrorDetails) -> str:
+    message = _MESSAGES.get(problem["type"]) or _MESSAGES.get(problem["type"].partition("_")[0])
+    if message is None:
+        return problem["msg"].removeprefix("Value error, ")
+    context = {key: _shown(value) for key, value in problem.get("ctx", {}).items()}
+    return message.format(given=quote(problem["input"]), **context)
+
+
+def _shown(value: object) -> str:
+    return f"{value:,.12g}" if isinstance(value, int | float) else str(value).replace("'", '"')
+
+
+# Writing a spec as TOML, with the features in their order.
+
+
+def to_toml(settings: Settings, features: Mapping[str, FeatureSpec]) -> str:
+    changed = settings.model_dump(exclude_defaults=True, exclude={"features"})
+    lines = [f"{key} = {_value(value)}" for key, value in changed.items()]
+    lines += ["", "[features]"]
+    for name, feature in features.items():
+        options = feature.model_dump(exclude_defaults=True)
+        value = {"kind": feature.kind, **options} if options else feature.kind
+        lines.append(f"{_key(name)} = {_value(value)}")
+    return "\n".join(lines) + "\n"
+
+
+def _value(value: object) -> str:
+    if isinstance(value, dict):
+        return "{ " + ", ".join(f"{_key(k)} = {_value(v)}" for k, v in value.items()) + " }"
+    if isinstance(value, tuple):
+        return "[" + ", ".join(map(_value, value)) + "]"
+    text = json.dumps(value, ensure_ascii=False)
+    return "".join(c if c.isprintable() else f"\\U{ord(c):08x}" for c in text)
+
+
+def _key(key: str) -> str:
+    return key if re.fullmatch(r"[A-Za-z0-9_-]+", key) else _value(key)

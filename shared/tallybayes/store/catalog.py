@@ -2,17 +2,17 @@
 
 import json
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
 from tallybayes.data.columns import Batch
 from tallybayes.data.schema import Schema
-from tallybayes.errors import NoSuchModel, SpecError
+from tallybayes.errors import NoSuchModel, SetupError, SpecError
 from tallybayes.factory import fit_spec, new_classifier
 from tallybayes.snapshot.parts import PARTS
 from tallybayes.spec import Spec, changes, check_format
-from tallybayes.store import registry
-from tallybayes.store.database import ALL_KEYS, Store
+from tallybayes.store.database import ALL_KEYS, Database, Store, is_model_name
 from tallybayes.store.history import HISTORY_KEYS
 from tallybayes.store.script import Script
 from tallybayes.store.streams import workers_older_than
@@ -67,7 +67,7 @@ def create(store: Store, spec: Spec, sample: Sampler | None = None) -> tuple[Spe
         fitted = _fit(spec, sample)
         keys = store.keys("meta", "events", "requests", "changes", *PARTS)
         if store.link.run(_CREATE(keys, **spec_options(fitted))):
-            registry.register(store)
+            register(store)
             return fitted, True
         stored = read_meta(store).spec
     if found := changes.differences(stored, changes.inherit(spec, stored)):
@@ -130,7 +130,7 @@ def require_upgraded_workers(store: Store, spec: Spec, format: int = 1) -> None:
 def delete(store: Store) -> None:
     """Remove a model with its streams. Replies that nobody has read expire by themselves."""
     removed = store.link.call("UNLINK", *store.keys(*ALL_KEYS))
-    registry.unregister(store)
+    unregister(store)
     if not removed:
         raise store.absent()
 
@@ -139,3 +139,66 @@ def _fit(spec: Spec, sample: Sampler | None) -> Spec:
     fitted = fit_spec(spec, sample(Schema(spec, labelled=True)) if sample else None)
     new_classifier(fitted)  # no spec is stored that a worker could not run
     return fitted
+
+
+# Finding the models: a set of their names, and a scan for those that it lacks.
+#
+# The set is only an index. A model exists if its `meta` key does, and one that the set lacks, as
+# when its maker may not write the set, is added when a scan meets it.
+#
+
+
+_SCAN_PAGE = 1000
+
+
+class Found(NamedTuple):
+    models: set[str]
+    streams: set[str]  # the names that have an `events` stream, with a model or without
+
+
+def registered(database: Database) -> set[str]:
+    key = _key(database)
+    names = (name.decode(errors="replace") for name in database.link(key).call("SMEMBERS", key))
+    return set(filter(is_model_name, names))
+
+
+def register(store: Store) -> None:
+    _write(store, "SADD")
+
+
+def unregister(store: Store) -> None:
+    _write(store, "SREM")
+    if store.link.call("EXISTS", store.key("meta")):  # it was made again meanwhile
+        register(store)
+
+
+def scan(database: Database) -> Iterator[Found]:
+    """Look through every key, a page at a time. The caller sets the pace."""
+    stem = f"{database.prefix}:{{"
+    for node in database.address.primaries():
+        link, cursor = database.link(node), None
+        while cursor != b"0":
+            cursor, keys = link.call(
+                "SCAN", cursor or 0, "MATCH", stem + "*}:[em][ev]*", "COUNT", _SCAN_PAGE
+            )
+            found = Found(set(), set())
+            for key in keys:
+                name, _, part = key.decode(errors="replace").removeprefix(stem).partition("}:")
+                if part in ("meta", "events") and is_model_name(name):
+                    (found.models if part == "meta" else found.streams).add(name)
+            yield found
+
+
+def scan_all(database: Database) -> Found:
+    pages = list(scan(database))
+    return Found(*(set().union(*column) for column in zip(*pages, strict=True)))
+
+
+def _key(database: Database) -> str:
+    return f"{database.prefix}:models"
+
+
+def _write(store: Store, command: str) -> None:
+    key = _key(store.database)
+    with suppress(SetupError):  # an ACL for one model does not reach this key
+        store.database.link(key).call(command, key, store.model)

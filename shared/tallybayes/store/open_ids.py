@@ -7,7 +7,7 @@ from tallybayes.learning.ids import UNANSWERED, Served
 from tallybayes.snapshot.parts import INDEXES
 from tallybayes.snapshot.plain import IndexedRow
 from tallybayes.spec import Spec
-from tallybayes.spec.matching import FeatureMatch
+from tallybayes.spec.changes import FeatureMatch
 from tallybayes.store.paging import IndexReader
 from tallybayes.store.records import pack_served, unpack_learned, with_features
 from tallybayes.store.staging import Staging

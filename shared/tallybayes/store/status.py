@@ -6,18 +6,19 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tallybayes.adaptive import BLEND, Expert, members
-from tallybayes.errors import SetupError, SpecError, TallybayesError
+from tallybayes.errors import NoSuchModel, SetupError, SpecError, TallybayesError, Unavailable
 from tallybayes.history.span import show_time
 from tallybayes.learning.class_codes import CODES, ClassCodes
 from tallybayes.learning.outcomes import OUTCOME, Quality, ratio
 from tallybayes.spec import Spec, check_format
 from tallybayes.spec.classes import ClassRules
-from tallybayes.store.database import ALL_KEYS, Store
+from tallybayes.store.catalog import Found
+from tallybayes.store.database import ALL_KEYS, Database, Store
 from tallybayes.store.history import Extent
 from tallybayes.store.routing import Routing
 from tallybayes.store.script import Command
@@ -262,3 +263,37 @@ def as_texts(flat: list[bytes]) -> dict[str, str]:
     """A raw HGETALL reply as a dict."""
     texts = map(bytes.decode, flat)
     return dict(zip(texts, texts, strict=True))
+
+
+# Every model of a database at a glance, and the streams that have events but no model.
+
+
+class Listing(NamedTuple):
+    """Each part is in the order of the names."""
+
+    models: list[ModelStatus]
+    unreadable: dict[str, str]  # the reason, by model
+    streams_without_model: dict[str, int]  # the entries that wait in each
+
+    @classmethod
+    def read(cls, database: Database, found: Found) -> "Listing":
+        listing = cls([], {}, _lengths(database, found.streams - found.models))
+        stores = [Store(database, name) for name in sorted(found.models)]
+        for name, status in sorted(read_statuses(stores).items()):
+            if isinstance(status, ModelStatus):
+                listing.models.append(status)
+            elif isinstance(status, Unavailable):
+                raise status
+            elif not isinstance(status, NoSuchModel):  # which was deleted meanwhile
+                listing.unreadable[name] = str(status)
+        return listing
+
+
+def _lengths(database: Database, names: set[str]) -> dict[str, int]:
+    stores = [Store(database, name) for name in sorted(names)]
+    replies = database.gather([(s.link, [("XLEN", s.key("events"))]) for s in stores])
+    return {
+        store.model: reply[0]
+        for store, reply in zip(stores, replies, strict=True)
+        if not isinstance(reply, TallybayesError) and reply[0]
+    }

@@ -10,7 +10,8 @@ from typing import Any
 from tallybayes.errors import SpecError
 from tallybayes.snapshot.parts import INDEXES, PARTS, REPLICATED
 from tallybayes.snapshot.plain import IndexedRow, Snapshot, columns_of
-from tallybayes.store import catalog, registry
+from tallybayes.store import catalog
+from tallybayes.store import catalog as registry
 from tallybayes.store.database import Store
 from tallybayes.store.deferred import DeferredEvent
 from tallybayes.store.history import Extent, server_time_us

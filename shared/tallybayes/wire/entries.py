@@ -13,9 +13,19 @@ import numpy as np
 
 from tallybayes import limits
 from tallybayes.data.columns import DictionaryColumn, Numbers
-from tallybayes.data.frames import Table, as_column, as_frame, dict_of_columns
 from tallybayes.data.parsers import RawColumn
-from tallybayes.data.schema import Frame, InvalidRow, Parsed, RawColumns, Schema, UniformRow
+from tallybayes.data.schema import (
+    Frame,
+    InvalidRow,
+    Parsed,
+    RawColumns,
+    Schema,
+    Table,
+    UniformRow,
+    as_column,
+    as_frame,
+    dict_of_columns,
+)
 from tallybayes.errors import InputError
 from tallybayes.learning.prediction import Answers
 from tallybayes.spec import LABEL_ALIAS, Spec

@@ -14,13 +14,22 @@ from rich.table import Table
 from typer import Argument, BadParameter, Option
 
 from tallybayes_worker.cli import options as o
-from tallybayes_worker.cli.drawing import console, probability_bars, show, sparkline, table, text
 from tallybayes_worker.cli.sources import SpecSource, check_columns
-from tallybayes_worker.cli.terminal import emit, note, number, percent, say
-from tallybayes_worker.demo.feed import Feed
-from tallybayes_worker.demo.sample import ROWS, sample_csv
-from tallybayes_worker.demo.show import Act, Lane, generated, lanes
-from tallybayes_worker.demo.tickets import SPEC
+from tallybayes_worker.cli.terminal import (
+    console,
+    emit,
+    note,
+    number,
+    percent,
+    probability_bars,
+    say,
+    show,
+    sparkline,
+    table,
+    text,
+)
+from tallybayes_worker.demo.sample import ROWS, SPEC, sample_csv
+from tallybayes_worker.demo.show import Act, Feed, Lane, generated, lanes
 from tallybayes_worker.evaluation.trial import sample_of
 from tallybayes_worker.runtime import local_redis, logs, process
 from tallybayes_worker.runtime.settings import Settings

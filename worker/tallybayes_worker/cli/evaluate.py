@@ -15,10 +15,9 @@ from tallybayes.spec import Spec
 from tallybayes.store.replica import Replica
 from tallybayes.values import quote
 from tallybayes_worker.cli import options as o
-from tallybayes_worker.cli.drawing import show
 from tallybayes_worker.cli.evaluate_report import summary
 from tallybayes_worker.cli.sources import SpecSource, check_columns, note_labels
-from tallybayes_worker.cli.terminal import emit, note, say
+from tallybayes_worker.cli.terminal import emit, note, say, show
 from tallybayes_worker.evaluation import plot as plotting
 from tallybayes_worker.evaluation.scoreboard import Scoreboard
 from tallybayes_worker.evaluation.trial import Trial

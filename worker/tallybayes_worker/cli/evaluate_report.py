@@ -5,8 +5,7 @@ from typing import Any
 
 from rich.console import RenderableType
 
-from tallybayes_worker.cli.drawing import chart, grid, table, text
-from tallybayes_worker.cli.terminal import number, percent
+from tallybayes_worker.cli.terminal import chart, grid, number, percent, table, text
 
 _MATRIX_CLASSES = 10
 _LISTED_CLASSES = 30

@@ -20,9 +20,8 @@ from tallybayes.store import dead_letters
 from tallybayes.store.catalog import read_meta
 from tallybayes.store.database import Store
 from tallybayes_worker.cli import options as o
-from tallybayes_worker.cli.drawing import console
 from tallybayes_worker.cli.sources import check_columns
-from tallybayes_worker.cli.terminal import emit, note, say
+from tallybayes_worker.cli.terminal import console, emit, note, say
 from tallybayes_worker.tables.reader import Rejects, TableFile, chunks, open_table
 from tallybayes_worker.tables.records import Record, Wanted
 

@@ -4,18 +4,27 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
+from pathlib import Path
 from typing import Annotated
 
 import typer
-from typer import BadParameter, Option
+from rich.filesize import decimal
+from typer import Argument, BadParameter, Option
 
 from tallybayes.errors import NoSuchModel
+from tallybayes.snapshot import export as export_file
+from tallybayes.snapshot.plain import Snapshot
 from tallybayes.spec import Spec
-from tallybayes.store import catalog
+from tallybayes.store import catalog, transfer
+from tallybayes.store import catalog as registry
+from tallybayes.store.database import Database
+from tallybayes.store.open_ids import Kept
+from tallybayes.store.status import Listing, ModelStatus
 from tallybayes_worker.cli import options as o
 from tallybayes_worker.cli.sources import SpecSource, check_columns
-from tallybayes_worker.cli.terminal import emit, note, say
+from tallybayes_worker.cli.terminal import emit, note, number, percent, say, show, table
 from tallybayes_worker.evaluation.trial import sample_of
+from tallybayes_worker.runtime.settings import Settings
 from tallybayes_worker.tables.reader import chunks, open_table
 from tallybayes_worker.tables.records import ReadOptions
 
@@ -109,3 +118,124 @@ def _sampled(
         spec = origin.spec(rows, stored=stored)
         check_columns(rows, next(chunks(rows), []), spec, labelled=False)
         yield spec, partial(sample_of, rows)
+
+
+# The commands that copy a model to a file and back.
+
+
+ExportFile = Annotated[Path, Argument(metavar="FILE", help="JSON; gzipped if it ends in .gz.")]
+
+
+def export(
+    model: o.ModelName, file: ExportFile, redis: o.Redis = None, as_json: o.Json = False
+) -> None:
+    """The copy is of one instant, even while training goes on."""
+    copy = transfer.copy_out(o.open_store(redis, model))
+    export_file.write(copy, file)
+    if as_json:
+        emit(_report(model, file, copy))
+    else:
+        say(f"exported {model}, with {copy.events:,} events: {file}")
+
+
+def load(
+    model: o.ModelName,
+    file: ExportFile,
+    replace: Annotated[bool, Option("--replace", help="Overwrite the model if it exists.")] = False,
+    redis: o.Redis = None,
+    as_json: o.Json = False,
+) -> None:
+    """Its streams are left as they are, and ids that await a label are kept."""
+    store, copy = o.open_store(redis, model), export_file.read(file)
+    kept = transfer.copy_in(store, copy, replace)
+    if copy.format > 1:
+        note(catalog.format_notice(copy.spec, copy.format))
+    note(*_losses(kept, copy))
+    if as_json:
+        counts = {"kept_ids": len(kept.ids), "lost_ids": len(kept.lost_ids)}
+        deferred = {"kept_deferred": kept.deferred, "lost_deferred": kept.lost_deferred}
+        unmatched = {"unmatched_features": kept.unmatched_features}
+        emit(_report(model, file, copy) | counts | deferred | unmatched)
+        return
+    say(f"imported {model}, with {copy.events:,} events: {file}")
+    if kept.ids or kept.deferred:
+        say(f"kept {len(kept.ids):,} ids that await a label, and {kept.deferred:,} deferred events")
+
+
+def _report(model: str, file: Path, copy: Snapshot) -> dict[str, object]:
+    return {"model": model, "file": str(file), "events": copy.events, "ids": copy.ids}
+
+
+def _losses(kept: Kept, copy: Snapshot) -> Iterator[str]:
+    if kept.unmatched_features:
+        names = ", ".join(kept.unmatched_features)
+        yield f"open ids lose their values of {names}: the import has none of that name and kind"
+    why = "none of their features is left" if copy.spec.id_field else "the spec has no id_field"
+    if kept.lost_ids:
+        yield f"{len(kept.lost_ids):,} ids that awaited a label are dropped, as {why}"
+    if kept.lost_deferred:
+        yield f"{kept.lost_deferred:,} deferred events are dropped, as {why}"
+
+
+# The `models` command.
+
+
+_HEADER = ["model", "events", "accuracy", "backlog", "size", "trainers", "predictors", "dead"]
+
+
+def models(
+    without_model: Annotated[
+        bool, Option("--without-model", help="List only the streams that have events but no model.")
+    ] = False,
+    redis: o.Redis = None,
+    as_json: o.Json = False,
+) -> None:
+    """It also names the streams that have events but no model."""
+    settings = Settings.load(redis_url=redis)
+    database = Database(o.server_url(settings), settings.prefix)
+    found = registry.scan_all(database)
+    if without_model:
+        found = registry.Found(set(), found.streams - found.models)
+    listing = Listing.read(database, found)
+    if as_json and without_model:
+        emit([{"model": name, "unread": n} for name, n in listing.streams_without_model.items()])
+    elif as_json:
+        emit([status.to_dict() for status in listing.models])
+        note(*_remarks(listing))
+    elif without_model:
+        say(*_remarks(listing) or ["every stream has its model"])
+    else:
+        if listing.models:
+            show(table(_HEADER, map(_cells, listing.models)))
+        elif not listing.unreadable:
+            say("there are no models yet")
+        say(*_remarks(listing))
+
+
+def _cells(status: ModelStatus) -> list[str]:
+    backlog = status.backlogs["events"]
+    return [
+        status.model,
+        number(status.events),
+        percent(status.rolling.accuracy),
+        number(backlog.unread + backlog.pending),
+        "-" if status.bytes is None else decimal(status.bytes),
+        *map(number, [status.workers["events"], status.workers["requests"], status.dead]),
+    ]
+
+
+def _remarks(listing: Listing) -> list[str]:
+    return [
+        *(
+            f"{status.model}: its {role} is paused: {reason}"
+            for status in listing.models
+            for role, reason in status.paused.items()
+        ),
+        *(f"{name}: {reason}" for name, reason in listing.unreadable.items()),
+        *(
+            f"{name}: no such model, but its events stream holds {entries:,} "
+            f"{'entry' if entries == 1 else 'entries'}; create the model, or delete the stream "
+            f"with `tallybayes delete {name}`"
+            for name, entries in listing.streams_without_model.items()
+        ),
+    ]

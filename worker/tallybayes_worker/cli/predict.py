@@ -19,9 +19,18 @@ from tallybayes.spec import Spec
 from tallybayes.store.catalog import read_meta
 from tallybayes.values import quote
 from tallybayes_worker.cli import options as o
-from tallybayes_worker.cli.drawing import bar, grid, probability_bars, show, text
 from tallybayes_worker.cli.sources import check_columns
-from tallybayes_worker.cli.terminal import emit, note, printable, say
+from tallybayes_worker.cli.terminal import (
+    bar,
+    emit,
+    grid,
+    note,
+    printable,
+    probability_bars,
+    say,
+    show,
+    text,
+)
 from tallybayes_worker.tables.reader import Rejects, chunks, open_table
 from tallybayes_worker.tables.records import ReadOptions, Wanted
 from tallybayes_worker.tables.writer import AnswerWriter, OutputForm

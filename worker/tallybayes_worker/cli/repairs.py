@@ -1,20 +1,48 @@
 """The commands that change a model's counts from its history."""
 
-from collections.abc import Iterator
-from typing import Annotated
+import json
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
 
-from typer import BadParameter, Option
+from rich.console import RenderableType
+from typer import Argument, BadParameter, Option
 
 from tallybayes.encoders import ENCODERS
+from tallybayes.errors import InputError
+from tallybayes.history.output import RowMaker
 from tallybayes.history.span import Span, show_time
+from tallybayes.inference.labels import lookalikes
+from tallybayes.repair.classes import Allow, ClassChange, Rename, Retire
+from tallybayes.repair.plan import plan
 from tallybayes.repair.rebuild import Rebuild
+from tallybayes.repair.rows import HistoryRows
 from tallybayes.repair.undo import Undo, Undone
 from tallybayes.spec import Spec, changes
-from tallybayes.store.history import server_time_us
+from tallybayes.store import catalog
+from tallybayes.store.catalog import read_meta
+from tallybayes.store.database import Store
+from tallybayes.store.history import require_coverage, server_time_us
+from tallybayes.store.status import ModelStatus
+from tallybayes.values import quote
 from tallybayes_worker.cli import options as o
-from tallybayes_worker.cli.consent import Yes, ask, show_rows
-from tallybayes_worker.cli.drawing import counting
-from tallybayes_worker.cli.terminal import emit, note, say
+from tallybayes_worker.cli.terminal import (
+    Yes,
+    ask,
+    counting,
+    emit,
+    note,
+    number,
+    percent,
+    say,
+    show,
+    show_rows,
+    table,
+    text,
+)
+from tallybayes_worker.evaluation.comparison import Comparison
 
 
 def undo(
@@ -99,3 +127,212 @@ def _outcome(undone: Undone, dry_run: bool) -> Iterator[str]:
     yield f"{took} back {undone.rows:,} rows{back}"
     if undone.superseded:
         yield f"{struck} from the history {undone.superseded:,} versions that no longer counted"
+
+
+# The commands that only read a model's history.
+
+
+_FIGURES = {
+    "accuracy": "accuracy",
+    "top3_accuracy": "top 3",
+    "precision": "precision",
+    "coverage": "coverage",
+    "inconclusive": "inconclusive",
+}
+_SCORES = {"log_loss": "log loss", "average_precision": "average precision", "roc_auc": "ROC AUC"}
+_LISTED_CLASSES = 10
+
+
+def history(
+    model: o.ModelName,
+    since: o.Since = None,
+    until: o.Until = None,
+    output: Annotated[
+        Path | None, Option("--output", "-o", metavar="FILE", help="Write to this file.")
+    ] = None,
+    times: Annotated[bool, Option("--times", help="Add _time: when each was learned.")] = False,
+    redis: o.Redis = None,
+    _: Annotated[bool, Option("--json", hidden=True)] = False,
+) -> None:
+    """They come as JSON Lines, which `evaluate` and `publish` read."""
+    store = o.open_store(redis, model)
+    span = Span.of(since, until, server_time_us(store))
+    rows = HistoryRows(store, read_meta(store), span.since_us)
+    if since or until:
+        require_coverage(store, span.since_us if since else span.until_us)
+    as_row, written = RowMaker(rows.spec), 0
+    with (
+        output.open("w", encoding="utf-8") if output else nullcontext(sys.stdout) as out,
+        counting("writing", rows.extent.rows, shown=not out.isatty()) as advance,
+    ):
+        for chunk in rows:
+            for id, version in zip(*chunk, strict=True):
+                if span.holds(version) or not (since or until):
+                    when = {"_time": show_time(version.time_us or 0)} if times else {}
+                    out.write(json.dumps(as_row(id, version) | when) + "\n")
+                    written += 1
+            advance(len(chunk.ids))
+    note(f"wrote {written:,} rows", *([] if since else _gaps(rows)))
+
+
+def compare(
+    model: o.ModelName, spec: o.NewSpec, redis: o.Redis = None, as_json: o.Json = False
+) -> None:
+    """Each row is scored and then learned, under both specs. Nothing is changed."""
+    store, given = o.open_store(redis, model), ENCODERS.trust(Spec.load(spec))
+    rows = HistoryRows(store, read_meta(store))
+    challenger, classes = plan(rows.spec, given, (chunk.versions for chunk in rows))
+    if not classes:
+        raise InputError(f"the history of {model} has no rows yet")
+    comparison = Comparison(rows.spec, challenger)
+    with counting("replaying", classes.total()) as advance:
+        for chunk in rows:
+            comparison.add(chunk.versions)
+            advance(len(chunk.ids))
+    if not comparison.rows:
+        raise InputError(f"one of the two specs takes none of the {classes.total():,} rows")
+    note(*_gaps(rows))
+    report = {"model": model, **comparison.report()}
+    if as_json:
+        emit(report)
+    else:
+        show(*_side_by_side(report["live"], report["challenger"]), "", *_verdict(report))
+
+
+def _gaps(rows: HistoryRows) -> Iterator[str]:
+    if rows.extent.from_us:
+        yield f"the history lacks rows that were learned before {show_time(rows.extent.from_us)}"
+
+
+def _side_by_side(*both: dict[str, Any]) -> Iterator[RenderableType]:
+    def has(key: str) -> bool:
+        is_trivial = key == "top3_accuracy" and len(both[0]["classes"]) <= 3
+        return any(report.get(key) for report in both) and not is_trivial
+
+    lines = [(key, *(number(r[key]) for r in both)) for key in ("rows", "rejected") if has(key)]
+    lines += [(n, *(percent(r.get(k)) for r in both)) for k, n in _FIGURES.items() if has(k)]
+    lines += [(n, *(number(r.get(k)) for r in both)) for k, n in _SCORES.items() if has(k)]
+    classes = both[0]["classes"]
+    for name in sorted(classes, key=lambda name: -classes[name]["rows"])[:_LISTED_CLASSES]:
+        recalls = (report["classes"].get(name, {}).get("recall") for report in both)
+        lines.append((f"recall of {name}", *map(percent, recalls)))
+    yield table(["", "live", "challenger"], lines)
+
+
+def _verdict(report: dict[str, Any]) -> Iterator[str]:
+    yield (
+        f"only the challenger is right on {report['only_challenger_right']:,} rows, "
+        f"and only the live spec on {report['only_live_right']:,}"
+    )
+    p_value = "p < 0.001" if report["p_value"] < 0.001 else f"p = {report['p_value']:.2g}"
+    winner = {"live": "the live spec", "challenger": "the challenger"}.get(report["better"])
+    found = f"{winner} is more accurate, by more than chance" if winner else "that may be chance"
+    yield f"{found} (McNemar's test, {p_value})"
+
+
+# The command that lists a model's classes, and renames, merges, retires or allows one.
+
+
+_USAGE = "rename OLD NEW, retire NAME, or allow NAME"
+
+
+class _Proposal(NamedTuple):
+    change: ClassChange
+    labels: list[str]  # whose rows it touches
+    question: str
+    result: str
+
+
+def classes(
+    model: o.ModelName,
+    action: Annotated[list[str] | None, Argument(metavar="[ACTION]", help=f"{_USAGE}.")] = None,
+    yes: Yes = False,
+    redis: o.Redis = None,
+    as_json: o.Json = False,
+) -> None:
+    """Renaming a class to another that exists merges the two. The old name stays as an alias."""
+    store = o.open_store(redis, model)
+    if action:
+        _carry_out(model, _propose(store, action), yes, as_json)
+    elif as_json:
+        emit(_listing(ModelStatus.read(store)))
+    else:
+        show(*_for_people(_listing(ModelStatus.read(store))))
+
+
+def _propose(store: Store, action: list[str]) -> _Proposal:
+    match action:
+        case ["rename", old, new]:
+            rename = Rename(store, old, new)
+            old, new = quote(rename.old), quote(rename.new)
+            question = f"Rename {old} to {new}?"
+            if rename.merges:
+                question = f"Merge {old} into {new}? They cannot be parted again."
+            shown = [rename.old, rename.new] if rename.merges else [rename.old]
+            return _Proposal(rename, shown, question, f"{old} is now {new}")
+        case ["retire", label]:
+            retire = Retire(store, label)
+            question = f"Retire {quote(retire.label)}? Its counts cannot be brought back."
+            return _Proposal(retire, [retire.label], question, f"{quote(retire.label)} is retired")
+        case ["allow", label]:
+            allow = Allow(store, label)
+            question = f"Allow {quote(allow.label)} again, starting from no rows?"
+            return _Proposal(allow, [], question, f"{quote(allow.label)} is allowed")
+    raise BadParameter(f"after the model's name, give {_USAGE}")
+
+
+def _carry_out(model: str, proposal: _Proposal, yes: bool, as_json: bool) -> None:
+    change, labels, question, result = proposal
+    rows = {label: n for label in labels if not change.is_done and (n := change.rows(label))}
+    differences = changes.differences(change.live.spec, change.spec)
+    if not change.is_done:
+        show_rows({"rows": rows}, as_json)
+        ask(question, yes)
+        change.run()
+    if change.spec.format > change.live.format:
+        note(catalog.format_notice(change.spec))
+    if as_json:
+        emit({"model": model, "changed": not change.is_done, "rows": rows, "changes": differences})
+        return
+    rewritten = [line for line in differences if not line.startswith(("aliases", "retired"))]
+    say(result + (" already" if change.is_done else ""), *rewritten)
+
+
+def _listing(state: ModelStatus) -> dict[str, Any]:
+    counts = {state.names[label]: n for label, n in state.classes.items()}
+    quality, strays = state.rolling.classes, lookalikes(counts)
+    return {
+        "model": state.model,
+        "window": state.rolling.rows,
+        "classes": {
+            state.names[label]: {
+                "count": count,
+                "precision": quality[label].precision,
+                "recall": quality[label].recall,
+                "looks_like": strays.get(state.names[label]),
+            }
+            for label, count in sorted(state.classes.items(), key=lambda item: -item[1])
+        },
+        "aliases": state.spec.aliases,
+        "retired": state.spec.retired,
+    }
+
+
+def _for_people(listing: Mapping[str, Any]) -> Iterator[RenderableType]:
+    if found := listing["classes"]:
+        rows = [
+            (name, number(c["count"]), percent(c["precision"]), percent(c["recall"]), _mark(c))
+            for name, c in found.items()
+        ]
+        yield table(["class", "count", "precision", "recall", ""], rows)
+        yield f"precision and recall are over the last {listing['window']:,} rows"
+    else:
+        yield f"the model {listing['model']} has no classes yet"
+    for old, new in listing["aliases"].items():
+        yield text(f"{quote(old)} is a former name of {quote(new)}")
+    for label in listing["retired"]:
+        yield text(f"{quote(label)} is retired")
+
+
+def _mark(found: Mapping[str, Any]) -> str:
+    return f"a misspelling of {quote(found['looks_like'])}?" if found["looks_like"] else ""

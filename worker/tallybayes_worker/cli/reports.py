@@ -9,8 +9,7 @@ from typer import Option
 from tallybayes.store.replica import Replica
 from tallybayes.store.status import ModelStatus
 from tallybayes_worker.cli import options as o
-from tallybayes_worker.cli.drawing import bar, grid, show, table, text
-from tallybayes_worker.cli.terminal import emit, number, percent, say
+from tallybayes_worker.cli.terminal import bar, emit, grid, number, percent, say, show, table, text
 
 _CLASS_COLUMNS = 6  # the largest classes; --json has them all
 

@@ -15,11 +15,11 @@ from tallybayes.data.schema import Frame
 from tallybayes.errors import NoSuchModel, SetupError, SpecError, Timeout
 from tallybayes.factory import fit_spec
 from tallybayes.spec import Spec, changes
-from tallybayes.store import catalog, registry
+from tallybayes.store import catalog
+from tallybayes.store import catalog as registry
 from tallybayes.store.async_transport import AsyncTransport
 from tallybayes.store.database import Database, Store
-from tallybayes.store.listing import Listing
-from tallybayes.store.status import ModelStatus
+from tallybayes.store.status import Listing, ModelStatus
 from tallybayes.values import to_name
 from tallybayes.wire.entries import payloads
 from tallybayes_worker.http.gateway import Entry, Gateway

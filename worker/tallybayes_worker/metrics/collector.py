@@ -10,7 +10,7 @@ from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
 from tallybayes.errors import NoSuchModel, TallybayesError, Unavailable
-from tallybayes.store import registry
+from tallybayes.store import catalog as registry
 from tallybayes.store.database import Store
 from tallybayes.store.status import ModelStatus, read_statuses
 from tallybayes_worker.metrics import own, shared

@@ -9,7 +9,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from tallybayes.errors import NoSuchModel, SetupError, TallybayesError, Unavailable
-from tallybayes.store import registry
+from tallybayes.store import catalog as registry
 from tallybayes.store.database import Database, Store, check_model
 from tallybayes.store.streams import Backlog, GroupConsumer, new_consumer_name
 from tallybayes.values import quote
