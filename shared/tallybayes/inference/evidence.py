@@ -1,7 +1,7 @@
 """How much one column tells of the label, under each way of counting it.
 
 A gain is the log likelihood that the column adds to the right labels, over the class shares alone.
-Each half of the rows is scored by what the other half teaches, so that memorising earns nothing.
+Each half of the rows is scored by what the other teaches, so that memorising earns nothing.
 """
 
 from collections import Counter
