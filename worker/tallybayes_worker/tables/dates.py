@@ -15,7 +15,7 @@ _UNAMBIGUOUS = re.compile(
 _SERIAL = re.compile(r"\s*\d{5}([.,]\d+)?\s*")  # as epoch seconds it would pass for 1970
 
 
-def columns(head: list[Record], wanted: Wanted) -> list[str]:
+def date_columns(head: list[Record], wanted: Wanted) -> list[str]:
     """The spec's datetime features or, with no spec yet, the columns that hold such dates."""
     rows = [record.row for record in head if record.row]
     if wanted.numeric is not None:
@@ -30,7 +30,7 @@ def columns(head: list[Record], wanted: Wanted) -> list[str]:
     return found
 
 
-def rewrite(records: Iterable[Record], names: list[str]) -> Iterator[Record]:
+def rewrite_dates(records: Iterable[Record], names: list[str]) -> Iterator[Record]:
     for record in records:
         row = record.row
         if serial := [name for name in names if _SERIAL.fullmatch(row.get(name, ""))]:

@@ -4,16 +4,17 @@ import re
 from collections.abc import Iterable, Iterator
 from operator import itemgetter
 
-from tallybayes_worker.tables import dates, notation
 from tallybayes_worker.tables.cells import Cells, fits, is_decoded
+from tallybayes_worker.tables.dates import date_columns, rewrite_dates
 from tallybayes_worker.tables.header import Header
+from tallybayes_worker.tables.notation import notations, rewrite_numbers
 from tallybayes_worker.tables.records import Note, Record, Wanted, peek
 
 _TOTALS = frozenset({"total", "totals", "grand total", "sum"})
 _RULE = re.compile(r"\s*:?[-=]{3,}:?\s*")  # under the header, in Markdown and from SQL shells
 
 
-def records(
+def to_records(
     rows: Iterable[Cells],
     header: Header,
     delimiter: str,
@@ -23,9 +24,9 @@ def records(
 ) -> Iterator[Record]:
     """The rows below the header, with their numbers and dates in plain form."""
     head, found = peek(_without_total(_named(rows, header, note)), lambda record: record.size)
-    found = notation.rewrite(found, notation.notations(head, wanted, delimiter, decimal, note))
-    dated = dates.columns(head, wanted)
-    return dates.rewrite(found, dated) if dated else found
+    found = rewrite_numbers(found, notations(head, wanted, delimiter, decimal, note))
+    dated = date_columns(head, wanted)
+    return rewrite_dates(found, dated) if dated else found
 
 
 def _named(rows: Iterable[Cells], header: Header, note: Note) -> Iterator[Record]:

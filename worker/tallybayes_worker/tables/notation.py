@@ -75,7 +75,7 @@ def notations(
     return {name: Notation(mark, usual, units[name]) for name, mark in marks.items()}
 
 
-def rewrite(records: Iterable[Record], columns: dict[str, Notation]) -> Iterator[Record]:
+def rewrite_numbers(records: Iterable[Record], columns: dict[str, Notation]) -> Iterator[Record]:
     checks = [
         (name, notation.plain, bool if notation.unit else _UNUSUAL[notation.mark or "."].search)
         for name, notation in columns.items()

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import IO
 
-from tallybayes_worker.tables import delimited, grid, json_rows, signatures
+from tallybayes_worker.tables import delimited, json_rows, signatures
 from tallybayes_worker.tables.cells import is_decoded
 from tallybayes_worker.tables.header import TITLE_LINES, check_header, find_header, is_title
 from tallybayes_worker.tables.records import (
@@ -88,4 +88,4 @@ def _delimited(
     if titles := [row.line for row in rows if row.line <= header.line and is_title(row, header)]:
         note(f"what stands above the table, down to line {titles[-1]}, is left out")
     cells = delimited.split(lines, delimiter)
-    return grid.records(cells, header, delimiter, options.decimal, wanted, note)
+    return delimited.to_records(cells, header, delimiter, options.decimal, wanted, note)

@@ -10,7 +10,7 @@ from typing import IO, Any, NamedTuple
 
 from tallybayes import limits
 from tallybayes.values import fold, quote
-from tallybayes_worker.tables import grid
+from tallybayes_worker.tables import delimited
 from tallybayes_worker.tables.cells import Cells, StoredNumber, as_written
 from tallybayes_worker.tables.header import Header, check_header, find_header
 from tallybayes_worker.tables.records import (
@@ -51,7 +51,7 @@ def read_xlsx(
     if len(sheets) > 1:
         note(f"reading the sheet {sheet.title!r}, one of {len(sheets)}; --sheet names another")
     header = check_header(sheet.header, sheet.head, wanted.names, note)
-    records = grid.records(sheet.rows, header, "", options.decimal, wanted, note)
+    records = delimited.to_records(sheet.rows, header, "", options.decimal, wanted, note)
     return (r._replace(row={name: str(cell) for name, cell in r.row.items()}) for r in records)
 
 
