@@ -223,5 +223,5 @@ def test_the_dockerfile_replayed_gives_a_working_command(tmp_path):
     shutil.rmtree(context)
     (command,) = json.loads(instructions("ENTRYPOINT")[0])
     assert "Next" in run(prefix / "bin" / command, "demo", "--seconds", "0", cwd=tmp_path)
-    run(prefix / "bin/python", "-c", "import tallybayes_worker.http.server", cwd=tmp_path)
+    run(prefix / "bin/python", "-c", "import tallybayes_worker.http.app", cwd=tmp_path)
     assert instructions("USER") == ["10001:10001"]

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import pytest
 
-from tallybayes_worker.http.server import HttpServer
+from tallybayes_worker.http.app import HttpServer
 from tallybayes_worker.http.settings import HttpSettings
 
 

@@ -12,7 +12,7 @@ import pytest
 from support.data import COLOR, T
 from support.rig import until
 from tallybayes.store import catalog as registry
-from tallybayes_worker.http.requests import MAX_BODY
+from tallybayes_worker.http.bodies import MAX_BODY
 from tallybayes_worker.http.routes import OPERATIONS
 from tallybayes_worker.runtime.local_redis import free_port
 

@@ -16,7 +16,7 @@ from tallybayes.inference.sample import NoSuchColumn, Sample, SampleSize, flatte
 from tallybayes.spec import LABEL_ALIAS, Spec, changes
 from tallybayes.values import fold, quote
 from tallybayes_worker.cli.options import names
-from tallybayes_worker.tables.header import NO_HEADER, is_copy
+from tallybayes_worker.tables.delimited import NO_HEADER, is_copy
 from tallybayes_worker.tables.reader import TableFile
 from tallybayes_worker.tables.records import FileError, Record, Wanted, peek
 

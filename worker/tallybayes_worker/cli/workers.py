@@ -22,7 +22,7 @@ from tallybayes_worker.runtime.scheduler import Selection
 from tallybayes_worker.runtime.settings import Settings
 
 if TYPE_CHECKING:
-    from tallybayes_worker.http.server import HttpServer
+    from tallybayes_worker.http.app import HttpServer
 
 Models = Annotated[
     list[str] | None, Argument(metavar="MODEL...", help="Names, or patterns such as 'tenant-*'.")
@@ -158,7 +158,7 @@ def _work(
 
 def _http_server(url: str, port: int) -> "HttpServer":
     try:
-        from tallybayes_worker.http.server import HttpServer
+        from tallybayes_worker.http.app import HttpServer
     except ModuleNotFoundError:
         raise SetupError("HTTP needs the http extra: pip install 'tallybayes[http]'") from None
     return HttpServer(url, HttpSettings.load(), port)

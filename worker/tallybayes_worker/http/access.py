@@ -8,7 +8,7 @@ from functools import lru_cache
 from pydantic import SecretStr
 
 from tallybayes.errors import SetupError
-from tallybayes_worker.http.replies import HttpError
+from tallybayes_worker.http.bodies import HttpError
 from tallybayes_worker.http.settings import HttpSettings
 
 

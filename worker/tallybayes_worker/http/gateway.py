@@ -19,7 +19,7 @@ from tallybayes.spec import Spec
 from tallybayes.store.commit import DEAD_LETTERS
 from tallybayes.wire.dead_letters import DeadLetter
 from tallybayes.wire.entries import Decoder, Message, Position, entry_id, position
-from tallybayes_worker.http.replies import HttpError
+from tallybayes_worker.http.bodies import HttpError
 from tallybayes_worker.http.settings import HttpSettings
 
 Entry = tuple[Fields, int]  # with its number of rows

@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from tallybayes.learning.prediction import Prediction
-from tallybayes_worker.http.replies import JSON
+from tallybayes_worker.http.bodies import JSON
 from tallybayes_worker.http.routes import OPERATIONS, Operation
 
 Schema = dict[str, Any]

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import regex
 
+from tallybayes.inference.times import are_times, parse_date
 from tallybayes.values import fold, quote
-from tallybayes_worker.tables.cells import StoredNumber
-from tallybayes_worker.tables.records import FileError, Note, Record, Wanted
+from tallybayes_worker.tables.records import FileError, Note, Record, StoredNumber, Wanted
 
 _SPACES = " \u00a0\u202f'\u2019"
 _UNUSUAL = {".": re.compile(f"[,\u2212{_SPACES}]"), ",": re.compile(f"[.,\u2212{_SPACES}]")}
@@ -160,3 +160,46 @@ def _candidates(head: list[Record], wanted: Wanted) -> dict[str, dict[int, str]]
         for name in (rows[0].row if rows else ())
         if (fold(name) in named) != (wanted.numeric is None)
     }
+
+
+# Dates as people write them, put in ISO 8601 where that takes no guessing.
+
+
+# It names the month or starts with the year, where 01/02/2026 could be January or February.
+_UNAMBIGUOUS = re.compile(
+    r"(?i)\s*(\d{4}([/.年]|-.* UTC)|(19|20)\d{12}$)"
+    r"|.*(?<![a-z])(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)"
+)
+_SERIAL = re.compile(r"\s*\d{5}([.,]\d+)?\s*")  # as epoch seconds it would pass for 1970
+
+
+def date_columns(head: list[Record], wanted: Wanted) -> list[str]:
+    """The spec's datetime features or, with no spec yet, the columns that hold such dates."""
+    rows = [record.row for record in head if record.row]
+    if wanted.numeric is not None:
+        moments = {*map(fold, wanted.moments)}
+        return [name for name in (rows[0] if rows else ()) if fold(name) in moments]
+    found = []
+    for name in rows[0] if rows else ():
+        cells = [cell for row in rows if (cell := row[name].strip())]
+        is_label = fold(name) in map(fold, wanted.names)
+        if cells and not is_label and _UNAMBIGUOUS.match(cells[0][:50]) and are_times(cells):
+            found.append(name)
+    return found
+
+
+def rewrite_dates(records: Iterable[Record], names: list[str]) -> Iterator[Record]:
+    for record in records:
+        row = record.row
+        if serial := [name for name in names if _SERIAL.fullmatch(row.get(name, ""))]:
+            error = f"{serial[0]}: it looks like a spreadsheet's number for a date; write ISO 8601"
+            yield Record(record.line, {}, record.size, error)
+            continue
+        changes = {
+            name: moment.isoformat()
+            for name in (names if row else ())
+            if _UNAMBIGUOUS.match(row[name][:50]) and (moment := parse_date(row[name].strip()))
+        }
+        if changes:
+            record = record._replace(row=row | changes, original=record.original or row)
+        yield record

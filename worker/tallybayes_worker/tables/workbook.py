@@ -11,15 +11,17 @@ from typing import IO, Any, NamedTuple
 from tallybayes import limits
 from tallybayes.values import fold, quote
 from tallybayes_worker.tables import delimited
-from tallybayes_worker.tables.cells import Cells, StoredNumber, as_written
-from tallybayes_worker.tables.header import Header, check_header, find_header
+from tallybayes_worker.tables.delimited import Header, check_header, find_header
 from tallybayes_worker.tables.records import (
     ROW_CHARS,
+    Cells,
     FileError,
     Note,
     ReadOptions,
     Record,
+    StoredNumber,
     Wanted,
+    as_written,
     check_unpacked_size,
     needs_extra,
     peek,
