@@ -1,6 +1,6 @@
 """How much one column tells of the label, under each way of counting it.
 
-A gain is the log likelihood that the column adds to the right labels, over the class shares alone.
+A gain is the log likelihood that the column adds to the right labels, over the class shares.
 Each half of the rows is scored by what the other teaches, so that memorising earns nothing.
 """
 
