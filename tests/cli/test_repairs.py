@@ -7,7 +7,7 @@ from scipy.stats import binomtest
 from support.data import COLOR, T, mixed_rows
 from support.rig import as_spec
 from tallybayes.store import catalog
-from tallybayes_worker.evaluation.comparison import mcnemar
+from tallybayes_worker.evaluation.trial import mcnemar
 
 KEPT = COLOR | {"history": "1h"}
 

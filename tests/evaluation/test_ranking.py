@@ -7,7 +7,7 @@ from sklearn import metrics
 
 from support.data import MIXED, mixed_rows
 from tallybayes import Model
-from tallybayes_worker.evaluation.ranking import Ranking
+from tallybayes_worker.evaluation.scoreboard import Ranking
 
 
 @pytest.fixture

@@ -231,7 +231,7 @@ class Spec(Settings):
     @classmethod
     def infer(cls, table: Any, label: str, *, ignore: Collection[str] = ()) -> Self:
         """The spec that `tallybayes evaluate` would choose for rows, columns or a DataFrame."""
-        from tallybayes.inference.table import infer_from_table  # which needs this class
+        from tallybayes.inference.infer import infer_from_table  # which needs this class
 
         return cls.of(dict(infer_from_table(table, label, ignore)))
 

@@ -14,7 +14,7 @@ from tallybayes.encoders import ENCODERS
 from tallybayes.errors import InputError
 from tallybayes.history.output import RowMaker
 from tallybayes.history.span import Span, show_time
-from tallybayes.inference.labels import lookalikes
+from tallybayes.inference.warnings import lookalikes
 from tallybayes.repair.classes import Allow, ClassChange, Rename, Retire
 from tallybayes.repair.plan import plan
 from tallybayes.repair.rebuild import Rebuild
@@ -42,7 +42,7 @@ from tallybayes_worker.cli.terminal import (
     table,
     text,
 )
-from tallybayes_worker.evaluation.comparison import Comparison
+from tallybayes_worker.evaluation.trial import Comparison
 
 
 def undo(

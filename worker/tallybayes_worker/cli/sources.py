@@ -9,10 +9,10 @@ from typer import BadParameter
 from tallybayes.encoders import ENCODERS
 from tallybayes.errors import InputError
 from tallybayes.features.text.kind import TextSpec
-from tallybayes.inference import labels
+from tallybayes.inference import warnings as labels
 from tallybayes.inference.infer import infer
-from tallybayes.inference.review import review
 from tallybayes.inference.sample import NoSuchColumn, Sample, SampleSize, flatten
+from tallybayes.inference.warnings import review
 from tallybayes.spec import LABEL_ALIAS, Spec, changes
 from tallybayes.values import fold, quote
 from tallybayes_worker.cli.options import names

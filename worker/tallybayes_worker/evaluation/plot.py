@@ -7,7 +7,7 @@ import numpy as np
 
 from tallybayes.errors import SetupError
 from tallybayes.values import quote
-from tallybayes_worker.evaluation.ranking import Curve
+from tallybayes_worker.evaluation.scoreboard import Curve
 
 _POINTS = 400
 

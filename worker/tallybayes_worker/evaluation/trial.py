@@ -1,23 +1,101 @@
-"""Running a classifier over records: test-then-train, perhaps with late labels, or a holdout."""
+"""Labels that come a fixed number of rows after their predictions, as they do with ids."""
 
-from collections.abc import Iterable, Iterator
-from itertools import chain, islice
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain, compress, islice
+from typing import Any
 
 import numpy as np
 
-from tallybayes.data.columns import Batch, Mask
+from tallybayes.data.columns import Batch, Floats, Ints, Mask
 from tallybayes.data.parsers import NO_LIMITS
 from tallybayes.data.schema import Schema
 from tallybayes.factory import SAMPLE_ROWS, fit_spec, new_classifier, without_ids
 from tallybayes.features.text.kind import without_encoders
+from tallybayes.history.recount import Converter, Recount
+from tallybayes.history.versions import Version
 from tallybayes.learning.class_codes import ClassCodes
-from tallybayes.learning.classifier import Classifier, ModelUpdate
+from tallybayes.learning.classifier import Classifier, ModelUpdate, Watcher
+from tallybayes.learning.cutoff import Check, log_odds
 from tallybayes.learning.outcomes import Outcomes
 from tallybayes.spec import Spec
-from tallybayes_worker.evaluation.late_labels import LateLabels
 from tallybayes_worker.evaluation.scoreboard import Scoreboard
 from tallybayes_worker.tables.reader import Rejects, chunks
 from tallybayes_worker.tables.records import Record
+
+
+class LateLabels:
+    """Each row goes through twice: to be answered, and `delay` rows later to be learned."""
+
+    def __init__(self, classifier: Classifier, delay: int) -> None:
+        self._classifier = classifier
+        self._delay = delay
+        self._waiting = _Queue()
+        # What the service keeps of each answer until its label comes.
+        self._served_scores: deque[bytes] = deque()
+        self._checks: deque[Check] = deque()
+
+    def interleave(self, batch: Batch) -> tuple[Batch, Mask]:
+        """The new rows, with the labels that fall due among them, and which are the labels."""
+        self._waiting.push(batch)
+        due = max(self._waiting.rows - self._delay, 0)
+        turns = np.append(np.arange(len(batch)), np.arange(len(batch) - due, len(batch)))
+        order = np.argsort(turns, kind="stable")
+        return Batch.concat([batch, *self._waiting.pop(due)]).take(order), order >= len(batch)
+
+    def test_then_tally(
+        self, both: Batch, learned: Mask, trained: Mask, watch: Watcher
+    ) -> ModelUpdate:
+        kept, rows = self._served_scores, np.flatnonzero(learned).tolist()
+        scores = [kept.popleft() if is_label and kept else b"" for is_label in learned.tolist()]
+        checks = {row: self._checks.popleft() for row in rows if self._checks}
+        claims: list[Floats] = []
+
+        def watch_claims(classes: list[str], truths: Ints, log_scores: Floats) -> None:
+            watch(classes, truths, log_scores)
+            claimed = self._classifier.acceptance.claims(log_scores.argmax(axis=0), classes)
+            claims.append(np.array([log_odds(np.exp(log_scores), claimed), claimed == truths]))
+
+        update = self._classifier.test_then_tally(both, learned, scores, watch_claims, checks)
+        self._served_scores += compress(update.served_scores, ~learned)
+        if self._classifier.spec.precision:
+            odds, right = np.hstack(claims)
+            accepted = trained & ~update.outcomes["inconclusive"] & self._is_claim(update)
+            self._checks += compress(zip(odds, trained, right, accepted, strict=True), ~learned)
+        return update
+
+    def _is_claim(self, update: ModelUpdate) -> Mask:
+        """With a positive class, only the answers that name it count toward the precision."""
+        spec, answers = self._classifier.spec, update.outcomes["answer"]
+        if not spec.positive:
+            return np.ones(len(answers), bool)
+        is_claim: Mask = answers == self._classifier.codes_after(update).get(
+            spec.fold(spec.positive)
+        )
+        return is_claim
+
+
+class _Queue:
+    def __init__(self) -> None:
+        self._batches: deque[Batch] = deque()
+        self.rows = 0
+
+    def push(self, batch: Batch) -> None:
+        self._batches.append(batch)
+        self.rows += len(batch)
+
+    def pop(self, rows: int) -> Iterator[Batch]:
+        self.rows -= rows
+        while rows:
+            first = self._batches.popleft()
+            if len(first) > rows:
+                self._batches.appendleft(first.take(np.arange(rows, len(first))))
+                first = first.take(np.arange(rows))
+            rows -= len(first)
+            yield first
+
+
+# Running a classifier over records: test-then-train, perhaps with late labels, or a holdout.
 
 
 def sample_of(records: Iterable[Record], schema: Schema) -> Batch:
@@ -138,3 +216,67 @@ class Trial:
 def _pieces(batch: Batch, size: int) -> Iterator[Batch]:
     for start in range(0, len(batch), size):
         yield batch.take(np.arange(start, min(start + size, len(batch))))
+
+
+# Two specs on one history, row by row, and whether their difference is more than chance.
+
+
+SIGNIFICANCE = 0.05
+
+
+class Comparison:
+    def __init__(self, live: Spec, challenger: Spec) -> None:
+        self._live = _Replay(live, lambda version: version)
+        self._challenger = _Replay(challenger, Converter(live, challenger))
+        self._only_live = self._only_challenger = 0  # rows that just that one had right
+
+    def add(self, versions: Sequence[Version]) -> None:
+        (taken, right), (also_taken, also_right) = (
+            replay.add(versions) for replay in (self._live, self._challenger)
+        )
+        self._only_live += int((right & also_taken & ~also_right).sum())
+        self._only_challenger += int((also_right & taken & ~right).sum())
+
+    @property
+    def rows(self) -> int:
+        """That the stricter of the two specs took."""
+        return min(self._live.board.rows, self._challenger.board.rows)
+
+    def report(self) -> dict[str, Any]:
+        p_value = mcnemar(self._only_live, self._only_challenger)
+        ahead = "challenger" if self._only_challenger > self._only_live else "live"
+        return {
+            "live": self._live.report(),
+            "challenger": self._challenger.report(),
+            "only_live_right": self._only_live,
+            "only_challenger_right": self._only_challenger,
+            "p_value": p_value,
+            "better": ahead if p_value < SIGNIFICANCE else None,
+        }
+
+
+def mcnemar(one: int, other: int) -> float:
+    """The exact two-sided p-value: how often a fair coin splits that many rows so unevenly."""
+    n, k = one + other, np.arange(1, min(one, other) + 1)
+    log_ways = np.append(0, np.log((n - k + 1) / k).cumsum())
+    return min(2 * float(np.exp(log_ways - n * np.log(2)).sum()), 1.0)
+
+
+class _Replay:
+    def __init__(self, spec: Spec, convert: Callable[[Version], Version]) -> None:
+        self._recount, self._convert, self._rejected = Recount(spec), convert, 0
+        self._trial, self.board = Trial(self._recount.classifier), Scoreboard(spec)
+
+    def add(self, versions: Sequence[Version]) -> tuple[Mask, Mask]:
+        """Which rows the spec took, and which it had right."""
+        batch, taken, rejected = self._recount.screen(list(map(self._convert, versions)))
+        self._rejected += len(rejected)
+        right = np.zeros(len(versions), bool)
+        if taken.any():
+            right[taken] = self._trial.step(self.board, batch.where(taken))["correct"]
+        return taken, right
+
+    def report(self) -> dict[str, Any]:
+        classifier = self._recount.classifier
+        extra = {"rejected": self._rejected, "spec": classifier.spec.to_toml()}
+        return self.board.report(classifier.names) | extra

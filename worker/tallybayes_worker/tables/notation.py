@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import regex
 
-from tallybayes.inference.times import are_times, parse_date
+from tallybayes.inference.columns import are_times, parse_date
 from tallybayes.values import fold, quote
 from tallybayes_worker.tables.records import FileError, Note, Record, StoredNumber, Wanted
 
