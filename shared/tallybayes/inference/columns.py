@@ -188,7 +188,10 @@ _YEARS = range(1900, 2100)
 _LOOKED_AT = 200  # distinct values; the date parser is slow
 _HAS_YEAR = re.compile(r"\d{4}|\d\d\D*$|\d\d[t ,]+\d\d?:\d\d")  # as 2.10.1, a version, has not
 _AFTER_YEAR = re.compile(r"(?<=/\d{4}):")  # as web servers log it: 06/Mar/2024:09:18:51
-_CJK_MARKS = str.maketrans("年月日", "// ")
+_MARKS = str.maketrans("年月日\u2212", "// -")
+# dateutil would take GMT-0500 as POSIX does, for five hours ahead, so only the offset is kept.
+_ZONE_NAME = re.compile(r"(:\d\d[\d.]*+ ?+(?:[AP]M)?+) ?\(?[A-Z]+ ?([-+][\d:]+)\)?(?= |$)")
+_ZONE_COMMENT = re.compile(r"(?<=\d) \([^\d()]+\)$")  # JavaScript's: -0500 (Central Daylight Time)
 _COMPACT = re.compile(r"(19|20)\d{6}(\d{6})?")
 _DEFAULTS = datetime(2001, 1, 1), datetime(2003, 3, 3)
 _PERIOD_DAYS = {"hour": 1, "weekday": 7}
@@ -212,14 +215,15 @@ def are_spreadsheet_dates(name: str, numbers: Floats) -> bool:
 
 def parse_date(text: str) -> datetime | None:
     """A date in any spelling, if it has a year, a month and a day."""
+    text = _ZONE_COMMENT.sub("", text[:200])
     if 6 <= len(text) <= 50 and _HAS_YEAR.search(text):
-        text = _AFTER_YEAR.sub(" ", text).translate(_CJK_MARKS)
+        text = _ZONE_NAME.sub(r"\1 \2", _AFTER_YEAR.sub(" ", text).translate(_MARKS).upper())
         with suppress(ValueError, ArithmeticError):
             # What the text does not say is filled from the default, so the two would differ.
             one, other = (
-                parser.parse(text.upper(), default=default, tzinfos=_offset_only)
-                for default in _DEFAULTS
+                parser.parse(text, default=default, tzinfos=_offset_only) for default in _DEFAULTS
             )
+            one.utcoffset()  # raises if it is a day or more, as +2500 is
             return one if one == other and one.year in _YEARS else None
     return None
 

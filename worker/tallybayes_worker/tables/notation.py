@@ -1,4 +1,4 @@
-"""Numbers as people write them: decimal commas, digits in groups, and a currency or a unit."""
+"""Numbers and dates as people write them, put in plain form where that takes no guessing."""
 
 import re
 from collections import Counter
@@ -83,7 +83,7 @@ def rewrite_numbers(records: Iterable[Record], columns: dict[str, Notation]) -> 
     for record in records:
         row = record.row
         if changes := row and {n: plain(row[n]) for n, plain, needs in checks if needs(row[n])}:
-            record = record._replace(row=row | changes, original=row)
+            record = record._replace(row=row | changes, original=record.original or row)
         yield record
 
 
@@ -162,12 +162,9 @@ def _candidates(head: list[Record], wanted: Wanted) -> dict[str, dict[int, str]]
     }
 
 
-# Dates as people write them, put in ISO 8601 where that takes no guessing.
-
-
 # It names the month or starts with the year, where 01/02/2026 could be January or February.
 _UNAMBIGUOUS = re.compile(
-    r"(?i)\s*(\d{4}([/.年]|-.* UTC)|(19|20)\d{12}$)"
+    r"(?i)\s*(\d{4}([/.年]|-.*(UTC|GMT))|(19|20)\d{12}$)"
     r"|.*(?<![a-z])(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)"
 )
 _SERIAL = re.compile(r"\s*\d{5}([.,]\d+)?\s*")  # as epoch seconds it would pass for 1970
