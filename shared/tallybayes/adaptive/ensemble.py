@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tallybayes.adaptive import recent_rows, served_scores
+from tallybayes.adaptive import recent_rows
 from tallybayes.adaptive.blend import BLEND, NAMES, Blend, ExpertScores, members
 from tallybayes.adaptive.experts.geometry import Geometry
 from tallybayes.adaptive.experts.pair_choice import discrete
@@ -15,6 +15,7 @@ from tallybayes.adaptive.experts.short_memory import ShortMemoriesAtRest, short_
 from tallybayes.adaptive.periods import sequences_of
 from tallybayes.adaptive.recent_rows import History, RecentRows
 from tallybayes.adaptive.rows import RowEncoder, Rows
+from tallybayes.adaptive.served_scores import read_served, write_served
 from tallybayes.counts.running import Timeline
 from tallybayes.counts.tally import Tally
 from tallybayes.data.columns import Batch, DictionaryColumn, Floats, Ints
@@ -178,7 +179,7 @@ class Ensemble:
         cells = recent_rows.encode(question.rows[timeline.learned], question.codes)
         by_expert = self._ask(question, cells)
         blend = Blend.decode(self._state.memory.get(BLEND, ""))  # a copy
-        as_served = served_scores.read(served, by_expert, question.codes)
+        as_served = read_served(served, by_expert, question.codes)
         total = blend.test_then_train(by_expert, as_served, timeline.labels)
         self._pairs.count(question.pairs, timeline, into)
         keys = map(recent_rows.key, range(self.next_sequence, blend.next_sequence))
@@ -189,7 +190,7 @@ class Ensemble:
     def _serve(
         self, question: _Question, by_expert: ExpertScores, total: Floats
     ) -> tuple[Floats, list[bytes]]:
-        served = served_scores.write(by_expert, total, question.codes)
+        served = write_served(by_expert, total, question.codes)
         return total + self._prior_correction(question), served
 
     def _ask(self, question: _Question, cells: Sequence[str] = ()) -> ExpertScores:

@@ -16,7 +16,7 @@ _LISTED = 12
 _RECORD = np.dtype([("code", "<u4"), ("scores", "<f2", (len(NAMES),))])
 
 
-def write(by_expert: ExpertScores, totals: Floats, classes: ClassCodes) -> list[bytes]:
+def write_served(by_expert: ExpertScores, totals: Floats, classes: ClassCodes) -> list[bytes]:
     """The bytes for each row. `totals` are the blend's scores, by class and row."""
     rows = np.arange(len(by_expert.scores))[:, None]
     order = np.argsort(-totals.T, axis=1, kind="stable")
@@ -33,7 +33,9 @@ def write(by_expert: ExpertScores, totals: Floats, classes: ClassCodes) -> list[
     return [data[start : start + size] for start in range(0, len(data), size)]
 
 
-def read(served: Sequence[bytes], otherwise: ExpertScores, classes: ClassCodes) -> ExpertScores:
+def read_served(
+    served: Sequence[bytes], otherwise: ExpertScores, classes: ClassCodes
+) -> ExpertScores:
     """The scores that were served; for a row that has none, those given."""
     rows = [row for row, data in enumerate(served) if data and not len(data) % _RECORD.itemsize]
     if not rows:

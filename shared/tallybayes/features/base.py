@@ -33,10 +33,14 @@ class Evidence(NamedTuple):
     given: Mask  # by row: the feature was not skipped
     unseen: Mask  # by row: it held a value that the model had never met
     novelty: Floats | None = None  # by row, from a kind that measures it; NaN where it cannot
+    terms: Floats | None = None  # by `Feature.term_names`, class and row; they add up to the first
 
 
 class Feature(ABC, Generic[C]):
     """One feature's counters and likelihood. Its cells are keyed by a value and a class."""
+
+    # If its log likelihood is a sum of several terms, each of which is to learn a weight.
+    term_names: tuple[str, ...] = ()
 
     def __init__(self, name: str, spec: Spec) -> None:
         self.name = name
@@ -104,10 +108,18 @@ class Feature(ABC, Generic[C]):
     def score_one(self, value: Any, classes: list[str]) -> tuple[Sequence[float] | None, bool]:
         """`score` for a single row: the log likelihoods, if given, and whether it was unseen."""
         with np.errstate(all="ignore"):
-            scores, given, unseen, _ = self.score(
+            scores, given, unseen, *_ = self.score(
                 self._column_of([value]), Timeline.still(classes, 1)
             )
         return as_row_scores(scores[:, 0]) if given[0] else None, bool(unseen[0])
+
+    def terms_one(self, value: Any, classes: list[str]) -> tuple[Sequence[Any] | None, bool]:
+        """`score_one` with a row of scores for each of `term_names`. Override it for speed."""
+        with np.errstate(all="ignore"):
+            found = self.score(self._column_of([value]), Timeline.still(classes, 1))
+        assert found.terms is not None
+        terms = [*map(as_row_scores, found.terms[:, :, 0])] if found.given[0] else None
+        return terms, bool(found.unseen[0])
 
     def novelty_one(self, value: Any, classes: list[str]) -> float | None:
         """`Evidence.novelty` for a single row."""

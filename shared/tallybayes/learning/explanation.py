@@ -9,13 +9,12 @@ import numpy as np
 
 from tallybayes.data.columns import Batch, Floats
 from tallybayes.features.base import Feature
-from tallybayes.learning.scorer import Scores
 from tallybayes.learning.state import State
 
 _TOP_TOKENS = 10
 
 
-def explain(state: State, batch: Batch, scores: Scores) -> Iterator[dict[str, Any]]:
+def explain(state: State, batch: Batch, scores: Any) -> Iterator[dict[str, Any]]:
     """Each row's log scores by class, and the terms that add up to them."""
     shown, prior = state.shown(state.classes), np.broadcast_to(scores.prior, scores.total.shape)
     values = {name: column.to_list() for name, column in batch.features.items()}

@@ -12,10 +12,10 @@ from tallybayes.adaptive.periods import runs
 from tallybayes.data.columns import MISSING, Floats, Ints
 
 REACH = 2048
-_PERIOD = 64
+_VOTE_PERIOD = 64
 _NEAREST = 26
 _HALF_LIFE = 200  # of a fading vote
-_RECENT_REACH = 256
+_RECENT_VOTERS = 256
 _RECENT_NEAREST = 6
 _RECENT_AGE = 50  # at which a recent row counts as twice as far
 _SLACK = 1e-5  # on every distance and on the edge, so that rows which tie there all vote
@@ -24,9 +24,9 @@ _LEAST_RELEVANCE = 0.1  # a feature that says nothing alone may say much with an
 _DOUBT = 0.05  # of a vote, shared among the classes met
 
 # Tables by a row's position in its period, and that of a recent row.
-_AGES = np.arange(_PERIOD)[:, None] - np.arange(-_RECENT_REACH, _PERIOD)
+_AGES = np.arange(_VOTE_PERIOD)[:, None] - np.arange(-_RECENT_VOTERS, _VOTE_PERIOD)
 _STRETCH = 1 + abs(_AGES) / _RECENT_AGE
-_UNLEARNED = _AGES[:, _RECENT_REACH:] <= 0
+_UNLEARNED = _AGES[:, _RECENT_VOTERS:] <= 0
 
 
 class Neighbours:
@@ -51,8 +51,10 @@ class Neighbours:
         norms = points**2 @ self._stress + _SLACK
         points = np.column_stack([points, norms, np.ones(len(norms))])
         votes = np.empty((3, classes, len(points)))
-        room = np.empty(min(len(points), _PERIOD) * (REACH + _PERIOD))  # fresh memory is slow
-        for run, period in runs(sequences, _PERIOD, _PERIOD):
+        room = np.empty(
+            min(len(points), _VOTE_PERIOD) * (REACH + _VOTE_PERIOD)
+        )  # fresh memory is slow
+        for run, period in runs(sequences, _VOTE_PERIOD, _VOTE_PERIOD):
             reach = slice(max(period.start - REACH, 0) - self._first, period.stop - self._first)
             labels, ahead = self._labels[reach], sequences[run] - period.start
             distances = room[: len(ahead) * len(labels)].reshape(len(ahead), -1)
@@ -81,7 +83,7 @@ def _poll(
     near = _nearest(distances, min(most, _NEAREST))
     fading = np.exp2((near.columns - len(labels)) / _HALF_LIFE)
 
-    stop = _RECENT_REACH + len(period)
+    stop = _RECENT_VOTERS + len(period)
     latest = min(stop, len(labels))
     stretched = distances[:, -latest:] * _STRETCH[ahead, stop - latest : stop]
     recent = _nearest(stretched, min(most, _RECENT_NEAREST))
@@ -91,7 +93,9 @@ def _poll(
 def _nearest(distances: Floats, at_least: int) -> _Voters:
     rows, width = distances.shape
     # Ranking only the nearest of each lane is several times faster, and lets in a few more.
-    lanes = distances if width % _PERIOD else distances.reshape(rows, -1, _PERIOD).min(axis=1)
+    lanes = (
+        distances if width % _VOTE_PERIOD else distances.reshape(rows, -1, _VOTE_PERIOD).min(axis=1)
+    )
     edges = np.partition(lanes, at_least, axis=1)[:, at_least].clip(0, _FAR / 2) + _SLACK
     within = np.flatnonzero(distances < edges[:, None])
     owners, columns = np.divmod(within, width)
