@@ -5,8 +5,8 @@ from typing import Any
 
 from river import base
 
+from tallybayes.model import TypedModel
 from tallybayes.spec import Spec
-from tallybayes.typed_model import TypedModel
 
 __all__ = ["Classifier"]
 

@@ -18,8 +18,8 @@ from sklearn.utils.validation import (
 from tallybayes.data.columns import Floats, Numbers
 from tallybayes.data.schema import as_column
 from tallybayes.inference.infer import NoFeatures
+from tallybayes.model import TypedModel
 from tallybayes.spec import Spec
-from tallybayes.typed_model import TypedModel
 from tallybayes.values import fold
 
 __all__ = ["TallyBayesClassifier"]

@@ -7,7 +7,8 @@ import numpy as np
 from support.adaptive import create, parse, train
 from tallybayes import Spec
 from tallybayes.adaptive import Ensemble
-from tallybayes.adaptive.experts import pair_choice, pairs
+from tallybayes.adaptive.experts import pairs
+from tallybayes.adaptive.experts import pairs as pair_choice
 from tallybayes.factory import fit_spec
 from tallybayes.learning.classifier import Classifier
 from tallybayes.learning.state import State

@@ -7,15 +7,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tallybayes.adaptive import recent_rows
-from tallybayes.adaptive.blend import BLEND, NAMES, Blend, ExpertScores, members
+from tallybayes.adaptive.blend import (
+    BLEND,
+    NAMES,
+    Blend,
+    ExpertScores,
+    members,
+    read_served,
+    write_served,
+)
 from tallybayes.adaptive.experts.geometry import Geometry
-from tallybayes.adaptive.experts.pair_choice import discrete
-from tallybayes.adaptive.experts.pairs import PAIRS, Pairs
+from tallybayes.adaptive.experts.pairs import PAIRS, Pairs, discrete
 from tallybayes.adaptive.experts.short_memory import ShortMemoriesAtRest, short_memories
-from tallybayes.adaptive.periods import sequences_of
-from tallybayes.adaptive.recent_rows import History, RecentRows
-from tallybayes.adaptive.rows import RowEncoder, Rows
-from tallybayes.adaptive.served_scores import read_served, write_served
+from tallybayes.adaptive.recent_rows import History, RecentRows, RowEncoder, Rows, sequences_of
 from tallybayes.counts.running import Timeline
 from tallybayes.counts.tally import Tally
 from tallybayes.data.columns import Batch, DictionaryColumn, Floats, Ints
@@ -23,8 +27,7 @@ from tallybayes.data.schema import CleanRow
 from tallybayes.features.base import as_row_scores
 from tallybayes.learning import explanation
 from tallybayes.learning.class_codes import CODES, ClassCodes
-from tallybayes.learning.naive_bayes import NaiveBayes
-from tallybayes.learning.scorer import Revisions, RowScores, Scores
+from tallybayes.learning.naive_bayes import NaiveBayes, Revisions, RowScores, Scores
 from tallybayes.learning.state import State
 
 BLENDED = "_blend"  # in an explanation, the term that leads from the plain score to the blend's

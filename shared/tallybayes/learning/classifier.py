@@ -16,9 +16,9 @@ from tallybayes.learning.acceptance import Acceptance
 from tallybayes.learning.class_codes import CODES, ClassCodes
 from tallybayes.learning.cutoff import Check, CheckWindow
 from tallybayes.learning.decision import Decision, Verdicts
+from tallybayes.learning.naive_bayes import Revisions, RowScores, Scorer, Scores
 from tallybayes.learning.outcomes import OUTCOME, Outcomes
 from tallybayes.learning.prediction import STATUSES, Answers, Prediction
-from tallybayes.learning.scorer import Revisions, RowScores, Scorer, Scores
 from tallybayes.learning.state import State
 from tallybayes.spec import Spec
 

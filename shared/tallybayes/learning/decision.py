@@ -7,9 +7,8 @@ import numpy as np
 
 from tallybayes.data.columns import MISSING, Floats, Ints, Mask
 from tallybayes.features.base import FEW_CLASSES
+from tallybayes.learning.naive_bayes import Prior, RowScores, Scores
 from tallybayes.learning.prediction import STATUSES, Status
-from tallybayes.learning.prior import Prior
-from tallybayes.learning.scorer import RowScores, Scores
 from tallybayes.learning.state import State
 
 TIE = 1e-9  # log scores this close are equal, and the class that sorts first wins

@@ -1,20 +1,120 @@
-"""The plain scorer: a class's log prior, plus each feature's log likelihood."""
+"""What a classifier asks of its scorer: naive Bayes, or an ensemble that holds one."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from tallybayes.counts.running import Timeline
 from tallybayes.counts.tally import Tally
-from tallybayes.data.columns import Batch, Ints
+from tallybayes.data.columns import Batch, Floats, Ints, Mask
 from tallybayes.data.schema import CleanRow
-from tallybayes.features.base import FEW_CLASSES, as_row_scores
+from tallybayes.features.base import FEW_CLASSES, Evidence, as_row_scores
 from tallybayes.learning import explanation
 from tallybayes.learning.class_codes import ClassCodes
-from tallybayes.learning.prior import Prior
-from tallybayes.learning.scorer import Revisions, RowScores, Scores
 from tallybayes.learning.state import State
+from tallybayes.spec import Spec
+
+
+class Scores(NamedTuple):
+    """By class and row; or in one column for all rows, where they do not differ."""
+
+    total: Floats  # log scores before normalising, with the prior
+    prior: Floats
+    events: Floats  # how many the class had learned
+    given: Mask  # by row: some feature gave evidence
+    evidence: dict[str, Evidence]  # by feature
+    served_scores: Sequence[bytes] = ()  # by row: what to hand back with a label that comes late
+    novelty: Floats | None = None  # by row, of a model with a vector; NaN where the row has none
+
+
+class RowScores(NamedTuple):
+    """`Scores` of one row, by class: in lists for up to FEW_CLASSES, and in arrays for more."""
+
+    total: Any
+    prior: Any
+    events: Any
+    given: bool
+    unseen: list[str]  # the features whose value the model had never met
+    served_scores: bytes = b""
+    novelty: float | None = None
+
+
+class Revisions(NamedTuple):
+    """Rows learned earlier that were corrected or forgotten."""
+
+    old: Batch
+    new: Batch
+    sequences: dict[int, int | None]  # a row's sequence number -> its row in `new`, if it has one
+
+
+class Scorer(Protocol):
+    """Reads a `State`, and never changes it: what it learns goes out in a tally."""
+
+    learns_from_scores: bool  # so `tally` alone would not teach it all
+
+    @property
+    def next_sequence(self) -> int:
+        """The number of the next new row in the order of learning, if it keeps that order."""
+
+    @property
+    def nbytes(self) -> int:
+        """Roughly the memory that it takes, beside the state."""
+
+    def configure(self) -> None:
+        """The state has a new spec."""
+
+    def follow(self, memory: Mapping[str, str]) -> None:
+        """The state has new values in those memory cells."""
+
+    def working_set(self, batch: Batch, classes: int) -> Ints:
+        """By row: how many numbers for each class are held while it is scored."""
+
+    def score(self, batch: Batch, timeline: Timeline, codes: ClassCodes) -> Scores: ...
+
+    def tally(self, batch: Batch, timeline: Timeline) -> Tally:
+        """The sums that a correction can take back."""
+
+    def test_then_tally(
+        self, batch: Batch, timeline: Timeline, codes: ClassCodes, served_scores: Sequence[bytes]
+    ) -> tuple[Scores, Tally]: ...
+
+    def revise(self, revisions: Revisions, labels: Ints, codes: ClassCodes, into: Tally) -> None:
+        """Do for those corrections whatever their tallies do not."""
+
+    def score_one(self, row: CleanRow) -> RowScores: ...
+
+    def tally_one(self, row: CleanRow, label: str) -> Tally: ...
+
+    def explain(self, batch: Batch) -> Iterator[dict[str, Any]]: ...
+
+    def describe(self, top: int) -> dict[str, Any]: ...
+
+
+# How likely each class is before any feature is read.
+
+
+class Prior:
+    def __init__(self, spec: Spec) -> None:
+        features = list(spec.enabled.values())
+        prior = spec.prior or (features[0].default_prior if len(features) == 1 else "learned")
+        self._uniform = prior == "uniform"
+        self._extra = spec.alpha * len(features) if spec.smoothing == "feature_count" else 0.0
+        self.weights = (
+            {spec.fold(name): w for name, w in prior.items()} if isinstance(prior, dict) else None
+        )
+
+    def log(self, events: Floats, classes: list[str]) -> Floats:
+        """From events by class and row. A class that has not yet appeared is impossible."""
+        if self.weights is not None:
+            weights = (events > 0) * np.array([self.weights.get(c, 0) for c in classes])[:, None]
+        else:
+            weights = (events > 0) * (1.0 if self._uniform else events + self._extra)
+        prior: Floats = np.log(weights / np.maximum(weights.sum(axis=0), 1e-300))
+        return prior
+
+
+# The plain scorer: a class's log prior, plus each feature's log likelihood.
 
 
 class NaiveBayes:

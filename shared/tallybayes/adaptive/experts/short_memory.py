@@ -2,9 +2,7 @@
 
 import numpy as np
 
-from tallybayes.adaptive.periods import runs
-from tallybayes.adaptive.recent_rows import History
-from tallybayes.adaptive.rows import Index, Items, Rows, buckets
+from tallybayes.adaptive.recent_rows import History, Index, Items, Rows, buckets, runs
 from tallybayes.counts.running import Timeline, sum_before
 from tallybayes.data.columns import MISSING, DictionaryColumn, Floats, Ints
 
