@@ -4,7 +4,6 @@ ENTRY_BYTES = 8 * 2**20
 ENTRY_ROWS = 100_000
 ENTRY_VALUES = 2_000_000  # rows times features; also the tokens of one entry
 ENTRY_CONTAINERS = 1_000_000  # arrays and maps in msgpack
-ENTRY_CELLS = 100_000  # counters and ids that one entry may change
 
 VALUE_CHARS = 1_000  # a category, a label, an id or a token
 TEXT_CHARS = 100_000

@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 
 from support.data import COLOR, MIXED, T, mixed_rows
 from support.rig import clean_run
-from tallybayes import limits
 from tallybayes.data.schema import Schema
 from tallybayes.errors import InputError
 from tallybayes.learning.admission import Admission
@@ -146,14 +145,6 @@ def test_input_over_a_limit_is_refused_under_a_memory_cap(monkeypatch):
     reasons = subprocess.check_output([sys.executable, "-c", script], text=True).splitlines()
     for (_, expected), reason in zip(OVER_LIMITS.values(), reasons, strict=True):
         assert expected in reason
-
-
-def test_an_entry_with_too_many_cells_is_one_dead_letter(real_rig):
-    rig = real_rig({"features": {"color": "text"}})
-    flood = [[" ".join(f"w{n}x{m}" for m in range(1100)), "A"] for n in range(100)]
-    rig.learn(T, flood, T)
-    rig.assert_holds(T + T)
-    assert f"over the limit of {limits.ENTRY_CELLS:,}" in rig.letters[0].reason
 
 
 def test_ticket_numbers_sent_as_labels_cannot_eat_the_memory(rig):

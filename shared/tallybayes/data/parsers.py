@@ -31,12 +31,10 @@ class ColumnLimits(NamedTuple):
     """Past these, a parser gives up on a whole column, before it has spent much on it."""
 
     items: float = limits.ENTRY_VALUES  # tokens and the like
-    cells: float = math.inf  # distinct ones, each of which would change a counter
     embeddings: float = 5000  # distinct texts to embed, which take milliseconds each
 
 
-NO_LIMITS = ColumnLimits(math.inf, math.inf, math.inf)  # for rows that are in memory already
-TRAINER_LIMITS = ColumnLimits(cells=limits.ENTRY_CELLS)
+NO_LIMITS = ColumnLimits(math.inf, math.inf)  # for rows that are in memory already
 
 
 class Field(ABC, Generic[Value, Clean]):

@@ -29,7 +29,6 @@ class Origin:
     # By entry and row.
     retried: Mapping[tuple[bytes, int], DeferredEvent] = field(default_factory=dict)
     by_default: bool = False
-    is_ahead: bool = False  # Redis is busy with the batch before, so every id is taken to be new
 
 
 def settle_ids(
@@ -52,9 +51,9 @@ def settle_ids(
     needs_requests = bool((forgets | ~rows.has_features).any())
     if origin == Origin() and needs_requests:
         requests.refresh(schema.spec)
-    records, versions = (Records(), {}) if origin.is_ahead else _stored(batch, model)
+    records, versions = _stored(batch, model)
     records.bring_up_to_date(schema, model.classifier.state.class_rules)
-    batch.only_adds = not (needs_requests or versions) and records == Records()
+    all_new = not (needs_requests or versions) and records == Records()
 
     # Deferred events are retried from the oldest on, so none of theirs stands before them.
     queue = _Queue(set() if retried else records.deferred, requests, schema, now_ms)
@@ -65,11 +64,10 @@ def settle_ids(
         by_default=origin.by_default,
         in_history=versions,
     )
-    if not (origin.by_default or origin.is_ahead or batch.only_adds):
+    if not (origin.by_default or all_new):
         ledger.must_wait = queue.must_wait
     change.update, rejected = ledger.settle(schema, rows, forgets.tolist(), sent)
     batch.reject(rejected)
-    batch.only_adds &= not change.update.removed
     _record(batch, ledger, records)
     if schema.spec.history:
         keep_versions(batch, ledger, schema, versions, now_ms)
@@ -89,11 +87,6 @@ def settle_ids(
         change.deferred.append(
             DeferredEvent(message.id, offset, id, sent[row], message.forget, payload)
         )
-
-
-def ids_are_new(batch: TrainingBatch, model: ModelHandle) -> bool:
-    """Whether a batch that was worked out ahead was right to read no records."""
-    return batch.only_adds and _stored(batch, model) == (Records(), {})
 
 
 def _stored(batch: TrainingBatch, model: ModelHandle) -> tuple[Records, dict[str, list[Version]]]:

@@ -4,17 +4,14 @@ from functools import partial
 from itertools import islice, takewhile
 
 from tallybayes.counts.tally import Cell
-from tallybayes.data.parsers import TRAINER_LIMITS
 from tallybayes.data.schema import Schema
 from tallybayes.spec import Spec
 from tallybayes.store.commit import Commit, HeldEntries, in_stream_order
-from tallybayes.store.connection import Work
 from tallybayes.store.streams import Backlog
 from tallybayes.wire.entries import Entry, Message, position, sent_ms
 from tallybayes_worker.handlers.history_keeping import keep_rows
 from tallybayes_worker.handlers.id_chores import IdChores
 from tallybayes_worker.handlers.id_settlement import Origin, settle_ids
-from tallybayes_worker.handlers.lookahead import Lookahead
 from tallybayes_worker.handlers.training_batch import TrainingBatch
 from tallybayes_worker.handlers.waiting_requests import WaitingRequests
 from tallybayes_worker.runtime.handle import ModelHandle, ReadState
@@ -41,12 +38,11 @@ class Trainer(Handler[TrainingBatch]):
         self._surplus: dict[Cell, int] = {}  # cells that are still to be pruned
         self._is_held = False
         self._read_ahead = ReadAhead(model)
-        self._lookahead = Lookahead(model, partial(self._work_out, origin=Origin(is_ahead=True)))
         self._requests = WaitingRequests(model.store)
         self._id_chores = IdChores(model, self._requests, self._learn_without_entries)
 
     def new_schema(self, spec: Spec) -> Schema:
-        return Schema(spec, labelled=True, limits=TRAINER_LIMITS)
+        return Schema(spec, labelled=True)
 
     def handle(self, shared: bool) -> Outcome:
         """While a repair holds the model, work out nothing, as it could not be committed."""
@@ -77,15 +73,13 @@ class Trainer(Handler[TrainingBatch]):
         return 0
 
     def prepare(self, messages: list[Message]) -> TrainingBatch:
-        batch = self._lookahead.take(messages) or self._work_out(messages, Origin())
-        messages = batch.messages
+        batch = self._work_out(messages, Origin())
         if (cells := batch.commit.cells) > 2 * self._target_cells and len(messages) > 1:
             return self.prepare(messages[: max(len(messages) * self._target_cells // cells, 1)])
         return batch
 
     def finish(self, work: TrainingBatch) -> Outcome:
-        meanwhile = partial(self._lookahead.during, work) if work.commit.entries else None
-        verdict = self._commit(work.commit, meanwhile)
+        verdict = self._commit(work.commit)
         if verdict == "ok":
             self._measure(work)
             return Outcome(len(work.messages))
@@ -119,7 +113,7 @@ class Trainer(Handler[TrainingBatch]):
         batch.conclude(self.schema)
         return batch
 
-    def _commit(self, change: Commit, meanwhile: Work | None = None) -> str:
+    def _commit(self, change: Commit) -> str:
         model, done, started = self.model, len(change.entries), self.model.clock.now()
         assert model.replica
         if done and model.buffer.state is not ReadState.RECOVERING:
@@ -127,7 +121,7 @@ class Trainer(Handler[TrainingBatch]):
             change.held = HeldEntries(model.consumer.name, len(held), held[-1][0].decode())
         commands = [change.command(model.store, model.replica, model.tuning.log)]
         commands += self._read_ahead.commands(done)
-        reply, *read = model.store.link.pipeline(commands, meanwhile)
+        reply, *read = model.store.link.pipeline(commands)
         if read:
             self._read_ahead.receive(*read)
         model.is_current, model.changed_at = False, model.clock.now()

@@ -7,7 +7,7 @@ from itertools import accumulate
 import numpy as np
 
 from tallybayes import limits
-from tallybayes.data.columns import Bags, Batch, DictionaryColumn, Ints
+from tallybayes.data.columns import Batch, Ints
 from tallybayes.data.schema import RawColumns, Schema
 from tallybayes.errors import InputError
 from tallybayes.learning.admission import Admission
@@ -25,7 +25,6 @@ class TrainingBatch:
         self.commit = Commit([message.id for message in messages])
         self.kinds = Counter[str]()  # of the reasons for rejecting
         self.sent: list[RawColumns] = []
-        self.only_adds = True  # its ids are new, and nothing is taken back
 
         parsed, admission = parse_messages(messages, schema, self.sent), Admission(classifier)
         if schema.spec.id_field:  # whether a row may add a class is known only once its id is
@@ -36,8 +35,6 @@ class TrainingBatch:
         self.rows: Batch = parsed.batch.where(usable)
         self.positions = np.flatnonzero(usable)  # of those rows among all
         self._rejected = parsed.rejected
-        if len(messages) == 1:
-            _check_cells(_least_cells(self.rows, schema), "at least ")
 
     @property
     def messages_of_rows(self) -> Ints:
@@ -56,11 +53,6 @@ class TrainingBatch:
         self._write_letters()
         change, outcomes = self.commit, self.commit.update.outcomes
         change.stats.update(scored=len(outcomes), correct=int(outcomes["correct"].sum()))
-        if len(self.messages) == 1 and change.cells > limits.ENTRY_CELLS:
-            # Cells that the model adds of its own accord, such as adaptive pairs, do not count.
-            added, removed = change.update.added, change.update.removed
-            cells = [*added.counts, *removed.counts, *added.moments]
-            _check_cells(sum(cell[0] in schema.features for cell in cells) + len(change.learned))
 
     @property
     def _sizes(self) -> list[int]:
@@ -89,28 +81,3 @@ class TrainingBatch:
         starts = [0, *accumulate(self._sizes)]
         owners = (np.searchsorted(starts, rows, side="right") - 1).tolist()
         return [(at, row - starts[at]) for at, row in zip(owners, rows, strict=True)]
-
-
-def _least_cells(rows: Batch, schema: Schema) -> int:
-    """The pairs of a value and a class, counted without the cost of scoring the rows."""
-    if rows.items.sum() <= limits.ENTRY_CELLS:
-        return 0
-    labels, cells = rows.labels.map(schema.spec.fold), 0
-    for column in rows.features.values():
-        if isinstance(column, Bags | DictionaryColumn):
-            values = column.tokens if isinstance(column, Bags) else column
-            classes = labels.codes[column.rows] if isinstance(column, Bags) else labels.codes
-            if len(values.values) * len(labels.values) <= 1000:
-                continue
-            pairs = (values.codes * len(labels.values) + classes)[values.present & (classes >= 0)]
-            cells += len(np.unique(pairs))
-    return cells
-
-
-def _check_cells(cells: int, qualifier: str = "") -> None:
-    if cells > limits.ENTRY_CELLS:
-        raise InputError(
-            f"the entry would change {qualifier}{cells:,} counters and ids, over the limit of "
-            f"{limits.ENTRY_CELLS:,}; send fewer rows in each entry",
-            "limit",
-        )

@@ -1,6 +1,5 @@
 """A text, or an array of ready tokens, to a bag of tokens."""
 
-import math
 import re
 from collections.abc import Sequence
 from contextlib import suppress
@@ -60,9 +59,7 @@ class TextField(Field[list[str], Bags]):
         if max(lengths) > limits.VALUE_CHARS or sum(lengths) * _TOKENS_PER_CHAR > self.limits.items:
             return None
         with suppress(InputError):
-            bags = Bags.of([(t.isascii() and ascii_words(t)) or self.value(t) for t in raw])
-            if len(bags.tokens.values) <= self.limits.cells:
-                return bags
+            return Bags.of([(t.isascii() and ascii_words(t)) or self.value(t) for t in raw])
         return None
 
 
@@ -83,11 +80,11 @@ class WeightedTextField(TextField):
 
 
 class TokenBudget:
-    """Gives up on a column as soon as its tokens pass one of the field's limits."""
+    """Gives up on a column as soon as its tokens pass the field's limit."""
 
     def __init__(self, field: Field[Any, Any]) -> None:
         self._name, self._limits = field.name, field.limits
-        self._items, self._distinct = 0, set[str]()
+        self._items = 0
 
     def spend(self, bag: Sequence[str], rows: int, beside: int = 0) -> None:
         # A packed column can name one long text a great many times.
@@ -95,14 +92,6 @@ class TokenBudget:
         if self._items > self._limits.items:
             reason = f"over the limit of {self._limits.items:,} tokens at once"
             raise InputError(f"{self._name}: {reason}", "limit")
-        if self._limits.cells < math.inf:
-            self._distinct.update(bag)
-        if len(self._distinct) > self._limits.cells:
-            raise InputError(
-                f"{self._name}: the counters that the entry would change are over the limit of "
-                f"{self._limits.cells:,}; send fewer rows in each entry",
-                "limit",
-            )
 
 
 def ready_tokens(array: Any) -> list[str]:
