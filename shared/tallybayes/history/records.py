@@ -97,10 +97,10 @@ def unpack_values(body: bytes, use_list: bool = False) -> Any:
 def _unpack_block(
     time_us: int, labels: Any, values: list[Any], others: dict[str, Any], sequences: Any
 ) -> list[Version]:
-    labels = _as_list(labels)
+    labels = _unpack_list(labels)
     rows = len(labels)
-    columns = [repeat(None, rows) if column is None else _as_list(column) for column in values]
-    extra = zip(*map(_as_list, others.values()), strict=True)
+    columns = [repeat(None, rows) if column is None else _unpack_list(column) for column in values]
+    extra = zip(*map(_unpack_list, others.values()), strict=True)
     return list(
         map(
             Version,
@@ -113,7 +113,7 @@ def _unpack_block(
     )
 
 
-def _as_list(packed: Any) -> list[Any]:
+def _unpack_list(packed: Any) -> list[Any]:
     column = unpack_column("history", packed)
     return column if isinstance(column, list) else column.to_list()
 
