@@ -15,7 +15,7 @@ from bench.latency import asker, percentiles
 from bench.report import Trial, medians, print_table
 from bench.service import COMMAND, Live, Service, megabytes
 from bench.throughput import draining, learning
-from tallybayes.store.history import HISTORY_KEYS
+from tallybayes.store.rows import HISTORY_KEYS
 
 _KEPT = {"history": "1d", "max_history": 2_000_000}
 _REPAIRED_ROWS = 1_000_000

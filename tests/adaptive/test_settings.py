@@ -7,7 +7,7 @@ from support.adaptive import MIXED, answers, copies, create, mixed, parse, rebui
 from tallybayes.adaptive import BLEND, recent_rows
 from tallybayes.counts.tally import Tally
 from tallybayes.data.schema import Schema
-from tallybayes.learning.ids import IdLedger
+from tallybayes.rows.ids import IdLedger
 
 
 @pytest.mark.parametrize("settings", [{}, {"prior": "uniform"}, {"alpha": 0}])

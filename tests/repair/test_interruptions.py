@@ -10,10 +10,10 @@ from support.data import MIXED, mixed_rows
 from support.mishaps import intercepted
 from support.repairs import Truth, now
 from support.simulation import Crash, Simulation
-from tallybayes.history.span import Span
 from tallybayes.repair.classes import Rename
 from tallybayes.repair.rebuild import Rebuild
 from tallybayes.repair.undo import Undo
+from tallybayes.rows.history import Span
 from tallybayes.store.catalog import read_meta
 from tallybayes.store.database import Database, Store
 from tallybayes_worker.handlers.trainer import Trainer

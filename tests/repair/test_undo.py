@@ -4,8 +4,8 @@ from support.data import COLOR, T
 from support.repairs import now, undo
 from support.rig import assert_same_counters, clean_run
 from tallybayes import InputError, SetupError
-from tallybayes.history.span import Span, read_time, show_time
 from tallybayes.repair.undo import Undo
+from tallybayes.rows.history import Span, read_time, show_time
 from tallybayes.store import catalog
 from tallybayes.store.hold import holding
 

@@ -2,13 +2,12 @@
 
 from dataclasses import dataclass, replace
 
-from tallybayes.history.output import RowMaker
-from tallybayes.history.span import Span
 from tallybayes.repair.rebuild import Rebuild
-from tallybayes.repair.rows import HistoryRows
+from tallybayes.repair.recount import HistoryRows
 from tallybayes.repair.undo import Undo
+from tallybayes.rows.history import RowMaker, Span
 from tallybayes.store.catalog import read_meta
-from tallybayes.store.history import server_time_us
+from tallybayes.store.rows import server_time_us
 
 
 def now(rig):

@@ -33,7 +33,7 @@ from tallybayes.spec import LABEL_ALIAS, Spec
 from tallybayes.store.async_transport import AsyncTransport
 from tallybayes.store.connection import LONGEST_BLOCK_S
 from tallybayes.store.database import Store
-from tallybayes.store.deferred import any_deferred, deferred_span
+from tallybayes.store.rows import any_deferred, deferred_span
 from tallybayes.store.script import Command
 from tallybayes.store.streams import (
     Backlog,

@@ -14,10 +14,10 @@ import numpy as np
 from tallybayes.adaptive import recent_rows
 from tallybayes.counts.tally import Tally
 from tallybayes.errors import SpecError
-from tallybayes.history import records
 from tallybayes.learning.classifier import Classifier
 from tallybayes.learning.cutoff import SUMMARY, Summary
 from tallybayes.repair.session import HeldModel, held_model
+from tallybayes.rows import history as records
 from tallybayes.snapshot import cells
 from tallybayes.snapshot.parts import REPLICATED
 from tallybayes.snapshot.plain import IndexedRow, columns_of
@@ -27,7 +27,7 @@ from tallybayes.store.commit import Commit
 from tallybayes.store.database import Store
 from tallybayes.store.hold import interrupted
 from tallybayes.store.paging import IndexReader
-from tallybayes.store.records import pack_learned, unpack_learned
+from tallybayes.store.rows import pack_learned, unpack_learned
 from tallybayes.store.staging import Staging
 from tallybayes.store.status import as_texts
 from tallybayes.values import quote, to_name

@@ -1,32 +1,99 @@
-"""Recounting the history under a new spec, and swapping the result in.
+"""The id records of a rebuilt model, so that labels, corrections and forgets go on working."""
 
-The new model is built aside, with a history and id records of its own, while the old one learns.
-A record that is written again meanwhile is met again, and its staged copy says what to take back.
-Learning is held only for the last stretch. Nothing live changes before the swap.
-"""
-
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from tallybayes.errors import SpecError
-from tallybayes.history import records
-from tallybayes.history.recount import Converter, Recount, Screened
-from tallybayes.history.span import show_time
-from tallybayes.history.versions import Version, ends_of_rows, in_effect
 from tallybayes.learning.outcomes import OUTCOME
-from tallybayes.repair.plan import plan
-from tallybayes.repair.rebuilt_ids import LastVersion, RebuiltIds
+from tallybayes.repair.recount import Converter, Recount, Screened, plan
 from tallybayes.repair.session import Progress, no_progress
+from tallybayes.rows import history as records
+from tallybayes.rows.history import Version, ends_of_rows, in_effect, show_time
+from tallybayes.rows.ids import FeatureValues, Learned
 from tallybayes.snapshot.parts import INDEXES, REPLICATED
-from tallybayes.snapshot.plain import IndexedRow, Snapshot
+from tallybayes.snapshot.plain import IndexedRow, Snapshot, columns_of
 from tallybayes.spec import Spec
+from tallybayes.spec.changes import FeatureMatch
 from tallybayes.store.catalog import read_meta
 from tallybayes.store.database import Store
-from tallybayes.store.history import HISTORY_KEYS, Extent, require_history
 from tallybayes.store.hold import holding, interrupted
 from tallybayes.store.paging import PAGE_ROWS, IndexReader
+from tallybayes.store.rows import (
+    HISTORY_KEYS,
+    Extent,
+    pack_learned,
+    require_history,
+    unpack_learned,
+    with_features,
+)
 from tallybayes.store.staging import Replaced, Staging
+
+
+class LastVersion(NamedTuple):
+    version: Version | None  # None if the id was forgotten
+    row: int  # in the batch that it was recounted in
+    time_us: int
+
+
+class RebuiltIds:
+    def __init__(self, staging: Staging, match: FeatureMatch, page_rows: int) -> None:
+        self._staging, self._match = staging, match
+        self._reader = IndexReader(staging.store, "id_times", page_rows)
+
+    def stage_learned(
+        self, lasts: Mapping[str, LastVersion], features: Sequence[FeatureValues]
+    ) -> None:
+        """For ids in the history. One that is no longer remembered gets no record."""
+        store, learned = self._staging.store, {}
+        live = store.link.call("HMGET", store.key("learned"), *lasts)
+        for (id, (version, row, _)), record in zip(lasts.items(), live, strict=True):
+            if record and version:
+                learned[id] = unpack_learned(record)._replace(
+                    label=version.label, features=features[row], sequence=version.sequence
+                )
+            elif record:
+                learned[id] = Learned()
+        self._write(learned)
+        self._staging.write({"id_times": {id: lasts[id].time_us for id in learned}})
+        self._staging.remove("learned", [id for id in lasts if id not in learned])
+
+    def stage_others(self) -> dict[str, object]:
+        """The rest of the ids. Returns what an install needs to take the last few along."""
+        for page in self._reader.pages(to_present_end=True):
+            self._stage_page(page)
+        # A request that is served while there is a history keeps its values as they were sent.
+        return self._reader.next_page(["served"]) | {"as_is": True}
+
+    def _stage_page(self, page: list[IndexedRow]) -> None:
+        parts, convert = columns_of("id_times", page), self._match.convert
+        live = parts.pop("learned")
+        staged = zip(live, self._staging.read("learned", list(live)), strict=True)
+        uncounted = {id: unpack_learned(live[id]) for id, record in staged if not record}
+        self._write(
+            {
+                id: old
+                if old.label is None
+                else old._replace(label="", features=convert(old.features))
+                for id, old in uncounted.items()
+            }
+        )
+        served = {id: with_features(record, convert) for id, record in parts["served"].items()}
+        self._staging.write(parts | {"served": {id: new for id, new in served.items() if new}})
+        self._staging.remove("served", [row.name for row in page if not served.get(row.name)])
+
+    def _write(self, learned: dict[str, Learned]) -> None:
+        self._staging.write({"learned": dict(zip(learned, pack_learned(learned), strict=True))})
+
+
+# Recounting the history under a new spec, and swapping the result in.
+#
+# The new model is built aside, with a history and id records of its own, while the old one learns.
+# A record that is written again meanwhile is met again, and its staged copy says what to take back.
+# Learning is held only for the last stretch. Nothing live changes before the swap.
+#
+
 
 _REBUILT = (*REPLICATED, "window", "id_times", *INDEXES["id_times"], *HISTORY_KEYS)
 _PASSES = 3  # before learning is held: each has only what came during the one before

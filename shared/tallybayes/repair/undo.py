@@ -11,19 +11,17 @@ from typing import NamedTuple
 
 from tallybayes.data.parsers import NO_LIMITS
 from tallybayes.data.schema import Schema
-from tallybayes.history import batches, records
-from tallybayes.history.batches import Change
-from tallybayes.history.span import Span, Where
-from tallybayes.history.versions import Version, by_row, without
 from tallybayes.repair.session import HeldModel, Progress, held_model, no_progress
+from tallybayes.rows import history as batches
+from tallybayes.rows import history as records
+from tallybayes.rows.history import Change, Span, Version, Where, by_row, without
 from tallybayes.snapshot.plain import IndexedRow
 from tallybayes.spec.classes import ClassRules
 from tallybayes.store.catalog import read_meta
 from tallybayes.store.commit import Commit
 from tallybayes.store.database import Store
-from tallybayes.store.history import require_coverage, require_history
 from tallybayes.store.paging import PAGE_ROWS, IndexReader
-from tallybayes.store.records import Records, pack_learned
+from tallybayes.store.rows import Records, pack_learned, require_coverage, require_history
 
 _COMMIT_CELLS = 10_000
 

@@ -13,7 +13,7 @@ from tallybayes.factory import fit_spec, new_classifier
 from tallybayes.snapshot.parts import PARTS
 from tallybayes.spec import Spec, changes, check_format
 from tallybayes.store.database import ALL_KEYS, Database, Store, is_model_name
-from tallybayes.store.history import HISTORY_KEYS
+from tallybayes.store.rows import HISTORY_KEYS
 from tallybayes.store.script import Script
 from tallybayes.store.streams import workers_older_than
 

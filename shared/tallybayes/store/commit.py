@@ -27,10 +27,8 @@ from tallybayes.snapshot.parts import PARTS, REPLICATED, Merge
 from tallybayes.spec import Spec
 from tallybayes.store.catalog import LOG_LIMITS, LogLimits, new_token
 from tallybayes.store.database import Store
-from tallybayes.store.deferred import DeferredEvent
-from tallybayes.store.history import history_limits
-from tallybayes.store.records import retention
 from tallybayes.store.replica import Replica
+from tallybayes.store.rows import DeferredEvent, history_limits, retention
 from tallybayes.store.script import Argument, Command, Script
 from tallybayes.wire import codec
 from tallybayes.wire.dead_letters import DeadLetter

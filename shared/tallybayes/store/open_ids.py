@@ -3,13 +3,13 @@
 from collections.abc import Container
 from dataclasses import dataclass, field
 
-from tallybayes.learning.ids import UNANSWERED, Served
+from tallybayes.rows.ids import UNANSWERED, Served
 from tallybayes.snapshot.parts import INDEXES
 from tallybayes.snapshot.plain import IndexedRow
 from tallybayes.spec import Spec
 from tallybayes.spec.changes import FeatureMatch
 from tallybayes.store.paging import IndexReader
-from tallybayes.store.records import pack_served, unpack_learned, with_features
+from tallybayes.store.rows import pack_served, unpack_learned, with_features
 from tallybayes.store.staging import Staging
 
 

@@ -12,15 +12,15 @@ import numpy as np
 
 from tallybayes.adaptive import BLEND, Expert, members
 from tallybayes.errors import NoSuchModel, SetupError, SpecError, TallybayesError, Unavailable
-from tallybayes.history.span import show_time
 from tallybayes.learning.class_codes import CODES, ClassCodes
 from tallybayes.learning.outcomes import OUTCOME, Quality, ratio
+from tallybayes.rows.history import show_time
 from tallybayes.spec import Spec, check_format
 from tallybayes.spec.classes import ClassRules
 from tallybayes.store.catalog import Found
 from tallybayes.store.database import ALL_KEYS, Database, Store
-from tallybayes.store.history import Extent
 from tallybayes.store.routing import Routing
+from tallybayes.store.rows import Extent
 from tallybayes.store.script import Command
 from tallybayes.store.streams import (
     Backlog,

@@ -12,8 +12,7 @@ from tallybayes.errors import SetupError
 from tallybayes.spec import FORMAT, Spec
 from tallybayes.store.connection import Link
 from tallybayes.store.database import GROUPS, Store
-from tallybayes.store.history import HISTORY_KEYS, history_limits
-from tallybayes.store.records import ID_KEYS, retention
+from tallybayes.store.rows import HISTORY_KEYS, ID_KEYS, history_limits, retention
 from tallybayes.store.script import Argument, BulkyCommand, Command, Script
 from tallybayes.wire.entries import Position, position, sent_ms
 

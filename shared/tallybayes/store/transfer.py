@@ -13,12 +13,11 @@ from tallybayes.snapshot.plain import IndexedRow, Snapshot, columns_of
 from tallybayes.store import catalog
 from tallybayes.store import catalog as registry
 from tallybayes.store.database import Store
-from tallybayes.store.deferred import DeferredEvent
-from tallybayes.store.history import Extent, server_time_us
 from tallybayes.store.hold import holding
 from tallybayes.store.open_ids import Kept, OpenIds
 from tallybayes.store.paging import PAGE_ROWS, IndexReader, Spool
 from tallybayes.store.replica import Replica
+from tallybayes.store.rows import DeferredEvent, Extent, server_time_us
 from tallybayes.store.script import Script
 from tallybayes.store.staging import Replaced, Staging
 from tallybayes.wire import codec

@@ -12,19 +12,17 @@ from typer import Argument, BadParameter, Option
 
 from tallybayes.encoders import ENCODERS
 from tallybayes.errors import InputError
-from tallybayes.history.output import RowMaker
-from tallybayes.history.span import Span, show_time
 from tallybayes.inference.warnings import lookalikes
 from tallybayes.repair.classes import Allow, ClassChange, Rename, Retire
-from tallybayes.repair.plan import plan
 from tallybayes.repair.rebuild import Rebuild
-from tallybayes.repair.rows import HistoryRows
+from tallybayes.repair.recount import HistoryRows, plan
 from tallybayes.repair.undo import Undo, Undone
+from tallybayes.rows.history import RowMaker, Span, show_time
 from tallybayes.spec import Spec, changes
 from tallybayes.store import catalog
 from tallybayes.store.catalog import read_meta
 from tallybayes.store.database import Store
-from tallybayes.store.history import require_coverage, server_time_us
+from tallybayes.store.rows import require_coverage, server_time_us
 from tallybayes.store.status import ModelStatus
 from tallybayes.values import quote
 from tallybayes_worker.cli import options as o

@@ -12,12 +12,12 @@ from tallybayes.data.parsers import NO_LIMITS
 from tallybayes.data.schema import Schema
 from tallybayes.factory import SAMPLE_ROWS, fit_spec, new_classifier, without_ids
 from tallybayes.features.text.kind import without_encoders
-from tallybayes.history.recount import Converter, Recount
-from tallybayes.history.versions import Version
 from tallybayes.learning.class_codes import ClassCodes
 from tallybayes.learning.classifier import Classifier, ModelUpdate, Watcher
 from tallybayes.learning.cutoff import Check, log_odds
 from tallybayes.learning.outcomes import Outcomes
+from tallybayes.repair.recount import Converter, Recount
+from tallybayes.rows.history import Version
 from tallybayes.spec import Spec
 from tallybayes_worker.evaluation.scoreboard import Scoreboard
 from tallybayes_worker.tables.reader import Rejects, chunks

@@ -1,12 +1,10 @@
 """Adding a batch's rows to its commit, for a model that keeps a history."""
 
 from tallybayes.data.schema import Schema
-from tallybayes.history import batches
-from tallybayes.history.journal import Journal
-from tallybayes.history.sent import SentRows
-from tallybayes.history.versions import Version
 from tallybayes.learning.classifier import Classifier
-from tallybayes.learning.ids import IdLedger
+from tallybayes.rows import history as batches
+from tallybayes.rows.history import Journal, SentRows, Version
+from tallybayes.rows.ids import IdLedger
 from tallybayes.spec import seconds
 from tallybayes_worker.handlers.training_batch import TrainingBatch
 

@@ -4,8 +4,7 @@ import math
 from collections.abc import Callable
 
 from tallybayes.spec import LABEL_ALIAS, Spec, seconds
-from tallybayes.store.deferred import oldest_deferred
-from tallybayes.store.records import ids_due
+from tallybayes.store.rows import ids_due, oldest_deferred
 from tallybayes.store.streams import Backlog
 from tallybayes.wire.entries import Message, sent_ms
 from tallybayes_worker.handlers.id_settlement import Origin

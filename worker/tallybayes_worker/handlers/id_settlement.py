@@ -7,12 +7,10 @@ import numpy as np
 
 from tallybayes.data.schema import Schema
 from tallybayes.errors import InputError
-from tallybayes.history.versions import Version
-from tallybayes.learning.ids import IdLedger, Operation
+from tallybayes.rows.history import Version
+from tallybayes.rows.ids import IdLedger, Operation
 from tallybayes.spec import seconds
-from tallybayes.store.deferred import DeferredEvent
-from tallybayes.store.history import versions_of
-from tallybayes.store.records import Records, pack_learned
+from tallybayes.store.rows import DeferredEvent, Records, pack_learned, versions_of
 from tallybayes.values import quote
 from tallybayes.wire.dead_letters import pack_row
 from tallybayes.wire.entries import sent_ms

@@ -11,14 +11,13 @@ from tallybayes.data.columns import MISSING, Batch, DictionaryColumn
 from tallybayes.data.parsers import Rejections
 from tallybayes.data.schema import CleanRow, RawColumns, Schema
 from tallybayes.errors import InputError
-from tallybayes.history.sent import SentRows, named
-from tallybayes.history.served import pack_fields
 from tallybayes.learning.classifier import Classifier
 from tallybayes.learning.cutoff import is_audited, log_odds
-from tallybayes.learning.ids import UNANSWERED, Served
 from tallybayes.learning.prediction import Answers, Prediction
+from tallybayes.rows.history import SentRows, named, pack_fields
+from tallybayes.rows.ids import UNANSWERED, Served
 from tallybayes.spec import Spec
-from tallybayes.store.records import pack_served
+from tallybayes.store.rows import pack_served
 from tallybayes.store.streams import Reply, delivery
 from tallybayes.wire.entries import Message, parse_messages, sent_ms
 from tallybayes.wire.replies import encode_each, encode_many
