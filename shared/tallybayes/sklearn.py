@@ -1,6 +1,6 @@
 """tallybayes as a scikit-learn classifier. It needs the `sklearn` extra."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from itertools import count
 from typing import Any, Self
 
@@ -20,7 +20,7 @@ from tallybayes.data.schema import as_column
 from tallybayes.inference.infer import NoFeatures
 from tallybayes.model import TypedModel
 from tallybayes.spec import Spec
-from tallybayes.values import fold
+from tallybayes.values import fold, quote
 
 __all__ = ["TallyBayesClassifier"]
 
@@ -106,8 +106,19 @@ class TallyBayesClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc
         spec = spec or _infer(named, y)
         if spec.fold(spec.label) in map(spec.fold, named):
             raise ValueError(f"X holds the label's column {spec.label!r}; pass that as y alone")
-        settled = all(own.is_fitted for own in spec.features.values()) and not spec.adaptive
+        _check_present(spec, named)
+        settled = all(f.is_fitted for f in spec.features.values()) and not spec.adaptive
         return TypedModel(spec, None if settled else named | {spec.label: y})
+
+
+def _check_present(spec: Spec, columns: Iterable[str]) -> None:
+    """A feature with no column would count as missing in every row. `a.b` may be inside `a`."""
+    starts = tuple(f"{spec.fold(name)}." for name in columns)
+    if lacking := [name for name in spec.enabled if not f"{spec.fold(name)}.".startswith(starts)]:
+        raise ValueError(
+            f"X has no column for the spec's {', '.join(map(quote, lacking))}; "
+            "if there are no values yet, pass a column of NaN"
+        )
 
 
 def _infer(columns: dict[str, Any], y: Any) -> Spec:
@@ -117,5 +128,5 @@ def _infer(columns: dict[str, Any], y: Any) -> Spec:
         return Spec.infer(columns | {label: y}, label)
     except NoFeatures:  # as from a single row; an estimator must still fit
         numeric = {name: isinstance(as_column(name, c), Numbers) for name, c in columns.items()}
-        kinds = {name: "gaussian" if own else "categorical" for name, own in numeric.items()}
+        kinds = {name: "gaussian" if yes else "categorical" for name, yes in numeric.items()}
         return Spec.of({"label": label, "features": kinds})

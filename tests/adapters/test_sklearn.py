@@ -89,3 +89,13 @@ def test_every_kind_can_be_pickled():
 def test_too_many_columns_are_named():
     with pytest.raises(ValueError, match="1,001 columns could be features"):
         TallyBayesClassifier().fit(np.random.default_rng(0).random((30, 1001)), [0, 1] * 15)
+
+
+def test_a_feature_with_no_column_is_refused():
+    with pytest.raises(ValueError, match="no column for the spec's 'gaussian'"):
+        TallyBayesClassifier(MIXED).fit(X.rename(columns={"gaussian": "gausian"}), Y)
+    with pytest.raises(ValueError, match="gaussian"):
+        TallyBayesClassifier(MIXED).fit(X, Y).predict(X.drop(columns="gaussian"))
+    nested = pd.DataFrame({"User": [{"plan": "free"}, {"plan": "team"}]})
+    spec = {"label": "y", "features": {"user.plan": "categorical"}}
+    assert TallyBayesClassifier(spec).fit(nested, [0, 1]).predict(nested).tolist() == [0, 1]

@@ -5,8 +5,10 @@ from datetime import datetime
 from decimal import Decimal
 
 import pandas as pd
+import pyarrow as pa
 import pytest
 from openpyxl import Workbook
+from pyarrow import parquet
 
 from support.rig import as_spec
 from tallybayes_worker.tables.reader import open_table
@@ -29,10 +31,11 @@ def read(tmp_path):
 
 @pytest.fixture
 def evaluate_sheets(cli, tmp_path):
-    def evaluate(sheets, *flags):
+    def evaluate(sheets, *flags, hidden=()):
         book = Workbook(write_only=True)
         for title, rows in sheets.items():
             sheet = book.create_sheet(title)
+            sheet.sheet_state = dict(hidden).get(title, "visible")
             for row in rows:
                 sheet.append(row)
         book.save(tmp_path / "book.xlsx")
@@ -63,6 +66,47 @@ def test_of_two_tables_the_first_is_read_unless_one_is_named(evaluate_sheets):
     assert evaluate_sheets(sheets).json["rows"] == 10
     assert evaluate_sheets(sheets, "--sheet", "june").json["rows"] == 24
     assert "among 'May', 'June'" in evaluate_sheets(sheets, "--sheet", "July").error
+
+
+@pytest.mark.parametrize("state", ["hidden", "veryHidden"])
+def test_a_hidden_sheet_is_read_only_if_it_is_named(evaluate_sheets, state):
+    sheets, hidden = {"Old": TABLE[:11], "Today": TABLE}, {"Old": state}
+    result = evaluate_sheets(sheets, hidden=hidden)
+    assert (result.json["rows"], "--sheet names one: 'Old'" in result.err) == (24, True)
+    assert evaluate_sheets(sheets, "--sheet", "Old", hidden=hidden).json["rows"] == 10
+
+
+@pytest.mark.parametrize("error", ["#N/A", "#DIV/0!", "#REF!", "#NAME?", "#VALUE!"])
+def test_a_formulas_error_is_a_missing_value(evaluate_sheets, read, error):
+    report = evaluate_sheets({"Sheet": [*TABLE, [1.5, error, "a"], [error, "y", error], [2, "y"]]})
+    blank = evaluate_sheets({"Sheet": [*TABLE, [1.5, None, "a"], [None, "y", None], [2, "y"]]})
+    assert report.json == blank.json
+    assert read(f"x,y\n{error},#1\n") == [{"x": "", "y": "#1"}]
+
+
+@pytest.mark.parametrize(
+    "column",
+    [
+        pa.array([0, 2**62], pa.timestamp("us")),
+        pa.array([0, -(2**50)], pa.timestamp("ms", "Asia/Tokyo")),
+        pa.array([0, 2**30], pa.date32()),
+        pa.array([0, 2**62], pa.duration("s")),
+        pa.array([[0], [2**62]], pa.list_(pa.timestamp("us"))),
+    ],
+    ids=lambda column: str(column.type),
+)
+def test_a_parquet_time_out_of_range_costs_at_most_its_row(tmp_path, column):
+    parquet.write_table(pa.table({"at": column, "y": ["a", "b"]}), path := tmp_path / "t.parquet")
+    with open_table(str(path), ReadOptions(), Wanted(["y", "at"]), print) as table:
+        good, bad = table
+        assert (good.error, bad.row, bad.error[:13]) == (None, {}, "at: the value")
+        table.wanted = Wanted(["y"])
+        assert [*table][1].row == {"at": None, "y": "b"}
+
+
+def test_a_json_array_takes_the_values_that_json_lines_do(read):
+    rows = ['{"y": NaN}', '{"y": 18446744073709551615}', '{"y": 1e400}', '{"y": "\\ud83d"}']
+    assert repr(read(f"[{', '.join(rows)}]")) == repr(read("\n".join(rows)))
 
 
 def test_columns_that_share_a_name(read, cli, tmp_path):

@@ -1,1 +1,1 @@
-"""Users' files: reading them as rows, inferring a spec from them, and writing answers beside."""
+"""Users' files: reading them as rows, and writing the rows back with their answers."""

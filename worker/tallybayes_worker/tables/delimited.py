@@ -1,4 +1,7 @@
-"""Lines of CSV or TSV as lists of cells. A broken quote costs one line, and never its followers."""
+"""CSV and TSV as records: cutting lines into cells, finding the header, and naming the cells.
+
+A workbook's sheet takes the last two steps too.
+"""
 
 import csv
 import re
@@ -22,30 +25,47 @@ from tallybayes_worker.tables.records import (
     Cells,
     FileError,
     Note,
+    ReadOptions,
     Record,
     Wanted,
-    filled,
-    fits,
     is_decoded,
     peek,
     too_long,
 )
 
-DELIMITERS = ",;\t|"
-NO_DELIMITER = "\x1f"  # for a file of one column
+_DELIMITERS = ",;\t|"
+_NO_DELIMITER = "\x1f"  # for a file of one column
 _COLUMNS = 100_000
 _READ_AGAIN = 20  # times a file's size, after stray quotes; more would take quadratic time
 
 csv.field_size_limit(10 * limits.TEXT_CHARS)
 
 
-def sniff(lines: list[str]) -> list[str]:
+def read_delimited(
+    head: list[str], lines: Iterator[str], options: ReadOptions, wanted: Wanted, note: Note
+) -> Iterator[Record]:
+    """The delimiter is the one that gives the best header. `head` is the start of `lines`."""
+    readings = []
+    for delimiter in [options.delimiter] if options.delimiter else _sniff(head):
+        rows = list(_split(head[: 4 * _TITLE_LINES], delimiter))
+        readings.append((find_header(rows, wanted.names, options.columns), rows, delimiter))
+    header, rows, delimiter = max(readings, key=lambda reading: reading[0].fit)
+    if len(header.names) == 1 and not options.delimiter:
+        delimiter = _NO_DELIMITER
+    else:
+        header = check_header(header, rows, wanted.names, note)
+    if titles := [row.line for row in rows if row.line <= header.line and _is_title(row, header)]:
+        note(f"what stands above the table, down to line {titles[-1]}, is left out")
+    return to_records(_split(lines, delimiter), header, delimiter, options.decimal, wanted, note)
+
+
+def _sniff(lines: list[str]) -> list[str]:
     """The delimiters to try, the likeliest first."""
     with suppress(csv.Error):
         sample = "".join(line[:500] for line in lines[:20])
-        likeliest = csv.Sniffer().sniff(sample, DELIMITERS).delimiter
-        return sorted(DELIMITERS, key=lambda delimiter: delimiter != likeliest)
-    return list(DELIMITERS)
+        likeliest = csv.Sniffer().sniff(sample, _DELIMITERS).delimiter
+        return sorted(_DELIMITERS, key=lambda delimiter: delimiter != likeliest)
+    return list(_DELIMITERS)
 
 
 class _RewindableLines:
@@ -86,7 +106,8 @@ class _RewindableLines:
         return self.taken[0]
 
 
-def split(text: Iterable[str], delimiter: str) -> Iterator[Cells]:
+def _split(text: Iterable[str], delimiter: str) -> Iterator[Cells]:
+    """Lines as cells. A broken quote costs one line, and never its followers."""
     lines = _RewindableLines(text)
     parser = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     while True:
@@ -120,10 +141,7 @@ def _alone(number: int, line: str, delimiter: str) -> Cells:
         return Cells(number, [], str(error))
 
 
-# Which line of a table names its columns.
-
-
-TITLE_LINES = 50  # the most that may stand above a header
+_TITLE_LINES = 50  # the most that may stand above a header
 NO_HEADER = "if the file has no header, name its columns with --columns"
 
 _NUMBER = re.compile(r"\W{0,2}\d[\d.,:/ +-]*\W?")
@@ -141,18 +159,18 @@ def find_header(
     head: list[Cells], wanted: Collection[str], given: Collection[str] | None
 ) -> Header:
     """The row that holds the most wanted names or, failing any, the first of the usual width."""
-    rows = [row for row in head if filled(row.cells)]
+    rows = [row for row in head if _filled(row.cells)]
     if given:
         return _under_given_names(rows, list(given))
     if not rows:
         return Header((), 0, [], [])
     folded = {*map(fold, wanted)}
-    usual = Counter(filled(row.cells) for row in rows).most_common(1)[0][0]
+    usual = Counter(_filled(row.cells) for row in rows).most_common(1)[0][0]
 
     def known(row: Cells) -> int:
         return len(folded & {*map(fold, row.cells)})
 
-    header = max(rows[:TITLE_LINES], key=lambda row: (known(row), filled(row.cells) >= usual))
+    header = max(rows[:_TITLE_LINES], key=lambda row: (known(row), _filled(row.cells) >= usual))
     names = [cell.strip() for cell in header.cells]
     return Header((known(header), usual > 1), header.line, names, names)
 
@@ -171,7 +189,7 @@ def check_header(header: Header, head: list[Cells], wanted: Collection[str], not
         if doubtful := [name for name in repeated if not label or fold(name) == fold(label)]:
             raise FileError(f"two columns are named {quote(doubtful[0])}; rename with --columns")
     # A value that happens to be a wanted name has rows like its own above it, and recurs below.
-    above = [r for r in head if r.line < header.line and filled(r.cells) == len(names)]
+    above = [r for r in head if r.line < header.line and _filled(r.cells) == len(names)]
     below = [r.cells for r in head if r.line > header.line and r.cells != header.written]
     recurs = any(a == b != "" for r in below for a, b in zip(r, header.written, strict=False))
     if recurs and (above or repeated):
@@ -181,13 +199,22 @@ def check_header(header: Header, head: list[Cells], wanted: Collection[str], not
     return header._replace(names=_numbered(header.names, wanted, note))
 
 
-def is_title(row: Cells, header: Header) -> bool:
-    return bool(filled(row.cells)) and [*map(fold, row.cells)] != [*map(fold, header.written)]
+def _is_title(row: Cells, header: Header) -> bool:
+    return bool(_filled(row.cells)) and [*map(fold, row.cells)] != [*map(fold, header.written)]
 
 
 def is_copy(name: str, of: str) -> bool:
     """Whether `name` is what a later column named `of` is called."""
     return bool(re.fullmatch(rf"{re.escape(fold(of))} \(\d+\)", fold(name)))
+
+
+def _filled(cells: list[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
+
+
+def _fits(cells: list[str], needed: int, width: int = 0) -> bool:
+    """Whether there are enough cells, and any beyond the table's width are empty."""
+    return len(cells) >= needed and not _filled(cells[max(needed, width) :])
 
 
 def _numbered(names: list[str], wanted: Collection[str], note: Note) -> list[str]:
@@ -211,14 +238,14 @@ def _numbered(names: list[str], wanted: Collection[str], note: Note) -> list[str
 
 
 def _under_given_names(rows: list[Cells], given: list[str]) -> Header:
-    fitting = [row for row in rows if fits(row.cells, len(given))]
+    fitting = [row for row in rows if _fits(row.cells, len(given))]
     if not fitting:
         return Header((0,), 0, given, given)
     first, above = fitting[0], rows[: rows.index(fitting[0])]
     below = [row.cells for row in fitting if row.cells != first.cells]
     if _is_header(first.cells, below, given):
         return Header((len(fitting),), first.line, given, first.cells)
-    titles = first.line - 1 if all(filled(row.cells) == 1 for row in above) else 0
+    titles = first.line - 1 if all(_filled(row.cells) == 1 for row in above) else 0
     return Header((len(fitting),), titles, given, given)
 
 
@@ -238,10 +265,9 @@ def _is_header(first: list[str], below: list[list[str]], given: list[str]) -> bo
     return unlike
 
 
-# From rows of cells to records, rejecting those that do not fit under the header.
-
-
 _TOTALS = frozenset({"total", "totals", "grand total", "sum"})
+# What a formula that failed leaves in its cell, in a workbook and in the CSV saved from it.
+_FORMULA_ERROR = re.compile(r"\s*#(N/A|(DIV/0|NULL|NUM|REF|VALUE|SPILL|CALC|ERROR)!|NAME\?)\s*")
 _RULE = re.compile(r"\s*:?[-=]{3,}:?\s*")  # under the header, in Markdown and from SQL shells
 
 
@@ -270,7 +296,7 @@ def _named(rows: Iterable[Cells], header: Header, note: Note) -> Iterator[Record
         text = "".join(cells)
         if line <= header.line or not (error or text.strip()):
             continue
-        if len(cells) != width and not error and not fits(cells, places[-1] + 1, width):
+        if len(cells) != width and not error and not _fits(cells, places[-1] + 1, width):
             error = f"it has {len(cells)} values where {len(names)} columns are named"
         elif not text.isascii() and not is_decoded(text):
             error = "it holds bytes that are not text; if the file is not UTF-8, pass --encoding"
@@ -284,7 +310,16 @@ def _named(rows: Iterable[Cells], header: Header, note: Note) -> Iterator[Record
         for at in nameless and [at for at in nameless if at < len(cells) and cells[at].strip()]:
             note(f"column {at + 1} has no name, so its values (line {line}) are left out")
             nameless.remove(at)
-        yield Record(line, dict(zip(names, pick(cells), strict=False)), len(text) + width)
+        record = Record(line, dict(zip(names, pick(cells), strict=False)), len(text) + width)
+        yield _without_formula_errors(record, note) if "#" in text else record
+
+
+def _without_formula_errors(record: Record, note: Note) -> Record:
+    failed = [name for name, cell in record.row.items() if _FORMULA_ERROR.fullmatch(cell)]
+    if not failed:
+        return record
+    note("cells that hold a formula's error, such as #N/A, are read as missing")
+    return record._replace(row=record.row | dict.fromkeys(failed, ""), original=record.row)
 
 
 def _without_total(rows: Iterable[Record]) -> Iterator[Record]:

@@ -1,4 +1,8 @@
-"""A pipe that can be read more than once."""
+"""The one reader behind every command that takes a file. It streams, so memory stays flat.
+
+A file's first bytes tell its format. JSON and Parquet are read here. CSV and workbooks have a
+header to find and cells to tidy, which `delimited` does for both.
+"""
 
 import gzip
 import io
@@ -20,8 +24,7 @@ from tallybayes.learning.admission import Admission
 from tallybayes.learning.classifier import Classifier
 from tallybayes.values import fold
 from tallybayes.wire.codec import parse_json
-from tallybayes_worker.tables import delimited
-from tallybayes_worker.tables.delimited import TITLE_LINES, check_header, find_header, is_title
+from tallybayes_worker.tables.delimited import read_delimited
 from tallybayes_worker.tables.records import (
     ROW_CHARS,
     FileError,
@@ -38,7 +41,12 @@ from tallybayes_worker.tables.records import (
 )
 from tallybayes_worker.tables.workbook import read_xlsx
 
+_CHUNK_ROWS = 5000
+_CHUNK_CHARS = 500_000  # few enough that a chunk's tokens are under an entry's limit
+_PIPED_BYTES = 256 * 2**20  # of Parquet or xlsx, which must be copied whole before it is read
 _BLOCK = 2**16
+_SHOWN = 5
+_PARQUET, _ZIP, _GZIP = b"PAR1", b"PK\x03\x04", b"\x1f\x8b"
 
 
 class Spool:
@@ -51,7 +59,7 @@ class Spool:
 
     def open(self) -> io.BufferedReader:
         """A new reader, at the start."""
-        return io.BufferedReader(_Reader(self), _BLOCK)
+        return io.BufferedReader(_SpoolReader(self), _BLOCK)
 
     def whole(self, limit: int) -> IO[bytes]:
         """All of the pipe as a file, for the formats whose index comes last."""
@@ -77,7 +85,7 @@ class Spool:
         return added
 
 
-class _Reader(io.RawIOBase):
+class _SpoolReader(io.RawIOBase):
     def __init__(self, spool: Spool) -> None:
         self._spool = spool
         self._position = 0
@@ -90,16 +98,6 @@ class _Reader(io.RawIOBase):
         buffer[: len(data)] = data
         self._position += len(data)
         return len(data)
-
-
-# The one reader behind every command that takes a file. It streams, so memory stays flat.
-
-
-_CHUNK_ROWS = 5000
-_CHUNK_CHARS = 500_000  # few enough that a chunk's tokens are under an entry's limit
-_PIPED_BYTES = 256 * 2**20  # of Parquet or xlsx, which must be copied whole before it is read
-_SHOWN = 5
-_PARQUET, _ZIP, _GZIP = b"PAR1", b"PK\x03\x04", b"\x1f\x8b"
 
 
 class TableFile:
@@ -148,15 +146,15 @@ class TableFile:
         else:
             file = source.open() if isinstance(source, Spool) else source
         self._file, start = file, file.peek(512)
-        check_bytes(start)
+        _refuse_known_binary(start)
         if self._options.sheet and not start.startswith(_ZIP):
             raise FileError("--sheet is for xlsx workbooks, and this is none")
         if start.startswith(_PARQUET):
-            return read_parquet(self._seekable(file, stack), self.wanted)
+            return _read_parquet(self._seekable(file, stack), self.wanted)
         if start.startswith(_ZIP):
             return read_xlsx(self._seekable(file, stack), self._options, self.wanted, self.note)
         text = _unzipped(file) if start.startswith(_GZIP) else file
-        return read_text(text, self._options, self.wanted, self.note)
+        return _read_text(text, self._options, self.wanted, self.note)
 
     def _seekable(self, file: io.BufferedReader, stack: ExitStack) -> IO[bytes]:
         if isinstance(self._source, Path):
@@ -168,7 +166,7 @@ class TableFile:
 
 def _unzipped(file: IO[bytes]) -> IO[bytes]:
     inner = gzip.GzipFile(fileobj=file)
-    check_bytes(start := inner.peek(512))
+    _refuse_known_binary(start := inner.peek(512))
     if start.startswith((_PARQUET, _ZIP, _GZIP)):
         raise FileError("its gzip data holds Parquet, xlsx or another archive; unpack it first")
     return cast(IO[bytes], inner)
@@ -261,13 +259,13 @@ _TEXT = [
 ]
 
 
-def check_bytes(start: bytes) -> None:
+def _refuse_known_binary(start: bytes) -> None:
     for pattern, name, advice in _BINARY:
         if re.match(pattern, start, re.DOTALL):
             raise FileError(f"it is {name}; {advice}")
 
 
-def check_lines(head: list[str]) -> None:
+def _refuse_known_text(head: list[str]) -> None:
     """Judge by the first line that is no comment."""
     first = next((line for line in head if line.strip() and not line.startswith(("%", "--"))), "")
     for pattern, name in _TEXT:
@@ -275,14 +273,11 @@ def check_lines(head: list[str]) -> None:
             raise FileError(f"it is {name}; {_CONVERT}")
 
 
-# Text files as records: CSV, TSV, JSON Lines, or one JSON array.
-
-
 # An array of objects, or objects that each take several lines.
 _JSON_DOCUMENT = re.compile(r"\ufeff?\s*(\[\s*(\{|\]\s*$)|\{[ \t]*[\r\n])")
 
 
-def read_text(
+def _read_text(
     data: IO[bytes], options: ReadOptions, wanted: Wanted, note: Note
 ) -> Iterator[Record]:
     try:
@@ -293,12 +288,12 @@ def read_text(
     _check_encoding(head, options)
     if not options.delimiter:
         if _JSON_DOCUMENT.match("".join(head)):
-            return from_document(pieces)
-        check_lines(head)
+            return _read_json_document(pieces)
+        _refuse_known_text(head)
     head, lines = list(_lines(iter(head))), _lines(pieces)
     if _is_json_lines(head) and not options.delimiter and not options.columns:
-        return from_lines(lines)
-    return _delimited(head, lines, options, wanted, note)
+        return _read_json_lines(lines)
+    return read_delimited(head, lines, options, wanted, note)
 
 
 def _lines(pieces: Iterator[str]) -> Iterator[str]:
@@ -331,32 +326,11 @@ def _check_encoding(head: list[str], options: ReadOptions) -> None:
         )
 
 
-def _delimited(
-    head: list[str], lines: Iterator[str], options: ReadOptions, wanted: Wanted, note: Note
-) -> Iterator[Record]:
-    readings = []
-    for delimiter in [options.delimiter] if options.delimiter else delimited.sniff(head):
-        rows = list(delimited.split(head[: 4 * TITLE_LINES], delimiter))
-        readings.append((find_header(rows, wanted.names, options.columns), rows, delimiter))
-    header, rows, delimiter = max(readings, key=lambda reading: reading[0].fit)
-    if len(header.names) == 1 and not options.delimiter:
-        delimiter = delimited.NO_DELIMITER
-    else:
-        header = check_header(header, rows, wanted.names, note)
-    if titles := [row.line for row in rows if row.line <= header.line and is_title(row, header)]:
-        note(f"what stands above the table, down to line {titles[-1]}, is left out")
-    cells = delimited.split(lines, delimiter)
-    return delimited.to_records(cells, header, delimiter, options.decimal, wanted, note)
-
-
-# JSON as records: an object on each line, or one document that holds the objects.
-
-
 _NOT_AN_OBJECT = "it is not a JSON object"
 _BETWEEN = re.compile(r"[\s\ufeff,]*")
 
 
-def from_lines(lines: Iterable[str]) -> Iterator[Record]:
+def _read_json_lines(lines: Iterable[str]) -> Iterator[Record]:
     for number, line in enumerate(lines, 1):
         if line.strip():
             try:
@@ -368,9 +342,9 @@ def from_lines(lines: Iterable[str]) -> Iterator[Record]:
                 yield Record(number, {}, len(line), str(error).replace("the payload", "it"))
 
 
-def from_document(pieces: Iterator[str]) -> Iterator[Record]:
+def _read_json_document(pieces: Iterator[str]) -> Iterator[Record]:
     """The objects of an array, or objects one after another, decoded one at a time."""
-    document, in_array = _Document(pieces), False
+    document, in_array = _JsonWindow(pieces), False
     while char := document.next_char():
         if char == ("]" if in_array else "["):
             in_array = not in_array
@@ -381,8 +355,12 @@ def from_document(pieces: Iterator[str]) -> Iterator[Record]:
         raise FileError("its JSON array is cut short")
 
 
-class _Document:
-    """A window on the text, which grows only until it holds one value."""
+class _JsonWindow:
+    """A window on the text, which grows only until it holds one value.
+
+    The standard decoder reads each row, as the streaming parsers fail a whole file for one NaN,
+    one integer over 64 bits or one bad byte.
+    """
 
     def __init__(self, pieces: Iterator[str]) -> None:
         self._pieces = pieces
@@ -431,19 +409,17 @@ class _Document:
         return bool(more)
 
 
-# Parquet files as records.
-
-
 _BATCH_ROWS = 1000
 _BATCH_BYTES = 32 * 2**20
 
 
-def read_parquet(data: IO[bytes], wanted: Wanted) -> Iterator[Record]:
+def _read_parquet(data: IO[bytes], wanted: Wanted) -> Iterator[Record]:
     try:
         from pyarrow import ArrowException, parquet
     except ImportError:
         raise needs_extra("parquet", "reading Parquet") from None
     line, moments = 0, {*map(fold, wanted.moments)}
+    used = {part for name in map(fold, wanted.names) for part in (name, name.partition(".")[0])}
     try:
         file = parquet.ParquetFile(data, buffer_size=2**20, pre_buffer=False)
         for group in range(file.num_row_groups):
@@ -451,10 +427,42 @@ def read_parquet(data: IO[bytes], wanted: Wanted) -> Iterator[Record]:
             for batch in file.iter_batches(rows, [group], use_threads=False):
                 if (size := batch.nbytes // max(batch.num_rows, 1)) > ROW_CHARS:
                     raise too_long(f"row {line + 1}")
-                for row in batch.to_pylist():
-                    yield Record(line := line + 1, as_written(row, moments), size)
+                for row in _python_rows(batch):
+                    yield _parquet_record(line := line + 1, row, size, used, moments)
     except (ArrowException, OSError) as error:
         raise FileError(f"it is no whole Parquet file ({error})") from None
+
+
+def _python_rows(batch: Any) -> Iterator[dict[str, Any]]:
+    columns = map(_python_values, batch.columns)
+    names = batch.schema.names
+    return (dict(zip(names, values, strict=True)) for values in zip(*columns, strict=True))
+
+
+def _python_values(column: Any) -> list[Any]:
+    """A value that Python cannot hold, such as a time after the year 9999, becomes its error."""
+    from pyarrow import timestamp, types
+
+    if types.is_timestamp(column.type) and column.type.unit == "ns":  # which would need pandas
+        column = column.cast(timestamp("us", column.type.tz), safe=False)
+    try:
+        return list(column.to_pylist())
+    except (ValueError, OverflowError) as error:
+        if len(column) == 1:
+            return [InputError(f"the value cannot be read as {column.type} ({error})")]
+    return [_python_values(column.slice(at, 1))[0] for at in range(len(column))]
+
+
+def _parquet_record(
+    line: int, row: dict[str, Any], size: int, used: set[str], moments: set[str]
+) -> Record:
+    """An unreadable value costs its row only if its column is used."""
+    for name, value in row.items():
+        if type(value) is InputError:
+            if fold(name) in used:
+                return Record(line, {}, size, f"{name}: {value}")
+            row[name] = None
+    return Record(line, as_written(row, moments), size)
 
 
 def _rows_at_once(group: Any) -> int:

@@ -17,6 +17,7 @@ T = TypeVar("T")
 ROW_CHARS = limits.ENTRY_BYTES
 HEAD_ROWS = 1000  # the start of a file, by which its layout is judged
 HEAD_CHARS = 2**20
+_PLAIN = frozenset({str, int, float, bool, type(None)})
 _UNPACKED_FREELY = 64 * 2**20
 _COMPRESSION_RATIO = 200  # real tables reach about 30
 
@@ -95,13 +96,9 @@ def peek(
     return head, chain(head, items)
 
 
-# One line of a delimited file, or one row of a sheet, before it is given names.
-
-
-_PLAIN = frozenset({str, int, float, bool, type(None)})
-
-
 class Cells(NamedTuple):
+    """One line of a delimited file, or one row of a sheet, before it is given names."""
+
     line: int
     cells: list[str]
     error: str | None = None
@@ -111,15 +108,6 @@ class StoredNumber(str):
     """A workbook's cell that holds a number, and so is in plain form whatever the texts are in."""
 
     __slots__ = ()
-
-
-def filled(cells: list[str]) -> int:
-    return sum(bool(cell.strip()) for cell in cells)
-
-
-def fits(cells: list[str], needed: int, width: int = 0) -> bool:
-    """Whether there are enough cells, and any beyond the table's width are empty."""
-    return len(cells) >= needed and not filled(cells[max(needed, width) :])
 
 
 def is_decoded(text: str) -> bool:

@@ -10,8 +10,7 @@ from typing import IO, Any, NamedTuple
 
 from tallybayes import limits
 from tallybayes.values import fold, quote
-from tallybayes_worker.tables import delimited
-from tallybayes_worker.tables.delimited import Header, check_header, find_header
+from tallybayes_worker.tables.delimited import Header, check_header, find_header, to_records
 from tallybayes_worker.tables.records import (
     ROW_CHARS,
     Cells,
@@ -42,7 +41,11 @@ def read_xlsx(
     data: IO[bytes], options: ReadOptions, wanted: Wanted, note: Note
 ) -> Iterator[Record]:
     worksheets, sheets = _open(data), []
-    for worksheet in _named(worksheets, options.sheet) if options.sheet else worksheets:
+    visible = [sheet for sheet in worksheets if sheet.sheet_state == "visible"]
+    hidden = ", ".join(quote(sheet.title) for sheet in worksheets if sheet not in visible)
+    if hidden and not options.sheet:
+        note(f"hidden sheets are passed over, unless --sheet names one: {hidden}")
+    for worksheet in _named(worksheets, options.sheet) if options.sheet else visible:
         head, rows = peek(_rows(worksheet), lambda row: sum(map(len, row.cells)) + len(row.cells))
         header = find_header(head, wanted.names, options.columns)
         sheets.append(_Sheet(worksheet.title, header, head, rows))
@@ -53,7 +56,7 @@ def read_xlsx(
     if len(sheets) > 1:
         note(f"reading the sheet {sheet.title!r}, one of {len(sheets)}; --sheet names another")
     header = check_header(sheet.header, sheet.head, wanted.names, note)
-    records = delimited.to_records(sheet.rows, header, "", options.decimal, wanted, note)
+    records = to_records(sheet.rows, header, "", options.decimal, wanted, note)
     return (r._replace(row={name: str(cell) for name, cell in r.row.items()}) for r in records)
 
 
