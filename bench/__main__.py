@@ -9,7 +9,6 @@ from bench import (
     http,
     latency,
     models,
-    release,
     scale,
     soak,
     throughput,
@@ -20,7 +19,6 @@ from bench.service import Service, service
 
 PARTS = [
     "throughput",
-    "release",
     "latency",
     "models",
     "http",
@@ -75,7 +73,6 @@ def run(part: str, running: Service, options: argparse.Namespace) -> None:
     splits = [(data.read(train), data.read(test)) for train, test in options.split]
     parts = {
         "throughput": lambda: throughput.run(running, table, text, runs),
-        "release": lambda: release.run(running, table, text, runs),
         "models": lambda: models.run(running, runs),
         "http": lambda: http.run(running, table, runs),
         "latency": lambda: latency.run(running, table, text, runs),

@@ -46,7 +46,7 @@ class Data:
         return Spec.of({"label": self.label, "features": kinds, **settings})
 
     def text_spec(self) -> Spec:
-        return self.spec({"kind": "text", "alpha": 0.1})
+        return self.spec({"kind": "text", "model": "multinomial", "alpha": 0.1})
 
 
 def read(path: Path, shuffle: bool = False) -> Data:

@@ -25,7 +25,7 @@ from tallybayes.encoders import ENCODERS
 from tallybayes.factory import new_classifier
 from tallybayes.learning.classifier import Classifier
 
-PLAIN = {"kind": "text", "alpha": 0.1}
+PLAIN = {"kind": "text", "model": "multinomial", "alpha": 0.1}
 WEIGHTED = {"kind": "text", "model": "weighted"}
 _FEW = 10  # rows of each class
 

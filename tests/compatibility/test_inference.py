@@ -35,7 +35,9 @@ def test_create_again_keeps_the_model(first_release, cli, real_rig, tmp_path, fl
     stored = first_release.cli(*command)
     today = cli("evaluate", path, "--label", "y", "--json", *flags).json["spec"]
     assert Spec.of(tomllib.loads(today)).features.keys() != tomllib.loads(stored)["features"].keys()
-    assert cli(*command)[:2] == (0, stored)
+    again = cli(*command)
+    assert again.code == 0
+    assert Spec.of(tomllib.loads(again.out)) == Spec.from_stored(tomllib.loads(stored))
 
     assert "features.plan is removed" in cli(*command, "--ignore", "plan").error
     table().assign(region=["N", "S"] * 200).to_csv(path, index=False)

@@ -14,7 +14,7 @@ from support.data import COLOR, MIXED, T, mixed_rows
 from support.rig import Rig, until
 from support.topologies import admin, cluster, start_cluster, start_sentinel
 from tallybayes import AsyncClient, Client, SetupError, Timeout, Unavailable
-from tallybayes.store import catalog as registry
+from tallybayes.store import catalog
 from tallybayes_worker.runtime.local_redis import DURABLE, free_port
 
 pytestmark = pytest.mark.faults
@@ -170,7 +170,7 @@ def test_a_sentinel_failover(start_redis, work, async_client, tmp_path):
 def test_a_cluster_moves_the_slot_under_load(start_redis, work, async_client):
     url, nodes = start_cluster(start_redis)
     rig, *_ = [Rig(url, name, MIXED) for name in "abc"]
-    assert registry.scan_all(rig.store.database).models == {*"abc"}
+    assert catalog.scan_all(rig.store.database).models == {*"abc"}
     assert all(admin(node).dbsize() for node in nodes)
     rig.send(*ROWS[:2000])
     worker = work(rig)

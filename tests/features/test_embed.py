@@ -108,7 +108,9 @@ def test_the_flag_embeds_an_inferred_text(cli, real_rig, tmp_path):
 
 def test_embed_needs_the_weighted_model():
     with pytest.raises(SpecError, match=r'features.x: embed needs model = "weighted"'):
-        as_spec({"features": {"x": {"kind": "text", "embed": DEFAULT_ENCODER}}})
+        as_spec(
+            {"features": {"x": {"kind": "text", "model": "multinomial", "embed": DEFAULT_ENCODER}}}
+        )
 
 
 @pytest.mark.embed

@@ -67,7 +67,6 @@ def spec():
 
 def test_it_is_part_of_a_spec(spec):
     assert Spec.of(tomllib.loads(spec.to_toml())) == Spec.of(spec.stored()) == spec
-    assert spec.format == 2
     changes.check_update(spec, spec.but(features={"from": DomainSpec(levels=2, alpha=3)}), [])
     with pytest.raises(SpecError, match=r"needs a recount.*levels: 2 -> 1"):
         changes.check_update(spec, spec.but(features={"from": "domain"}), [])

@@ -49,7 +49,9 @@ def test_the_rules_agree_on_ascii(text):
 
 @given(st.lists(st.text() | st.text("aB_ 1.\x1c\t"), min_size=1), st.booleans())
 def test_a_column_has_the_tokens_of_each_text(texts, normalize):
-    spec = as_spec({"features": {"text": {"kind": "text", "normalize": normalize}}})
+    spec = as_spec(
+        {"features": {"text": {"kind": "text", "model": "multinomial", "normalize": normalize}}}
+    )
     field = spec.features["text"].parser("text", spec)
     each = [None if bag is None else tuple(sorted(bag)) for bag in map(field.value, texts)]
     assert field.column(texts, {}).to_list() == each
@@ -121,11 +123,12 @@ class TestRealMessages:
 
 
 def test_a_spec_without_normalize_keeps_its_tokens():
-    model = trained("text", [("prize 👍", "spam"), ("meeting", "ham")])
-    assert model.spec.format == 1
+    model = trained(
+        {"kind": "text", "model": "multinomial", "normalize": False},
+        [("prize 👍", "spam"), ("meeting", "ham")],
+    )
     assert {model.predict([t]).status for t in ("👍", "pri\u200bze", "ＰＲＩＺＥ")} == {
         "inconclusive"
     }
     with pytest.raises(InputError, match="not UTF-8"):
         model.learn_one(["cut \ud83d"], "ham")
-    assert {as_spec({"features": {"text": own}}).format for own in NORMALIZED} == {2}

@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.data import COLOR, KINDS, MIXED, T, mixed_rows
+from support.data import COLOR, KINDS, MIXED, MULTINOMIAL, T, mixed_rows
 from support.rig import as_spec, entry_at, until
 from tallybayes import SpecError
 from tallybayes.store import catalog
@@ -126,7 +126,7 @@ def test_a_row_is_taken_out_of_just_the_features_that_counted_it(rig):
     rig, row = rig(IDS), {"color": "red", "size": "big", "y": "A"}
     rig.learn({**row, "id": "old"})
     catalog.update(
-        rig.store, as_spec({**IDS, "features": {"color": "categorical", "size": "text"}})
+        rig.store, as_spec({**IDS, "features": {"color": "categorical", "size": MULTINOMIAL}})
     )
     rig.learn({**row, "id": "new"})
     rig.client.forget("old")

@@ -81,7 +81,7 @@ def test_one_row_and_many_are_audited_and_recorded_alike(rig):
 def test_the_target_can_be_set_and_changed_live(real_rig):
     rig = real_rig({"features": ROUTED["features"]})
     rig.learn(overlapping(200))
-    assert "format 2" in catalog.update(rig.store, rig.spec.but(precision=0.8))[-1]
+    assert catalog.update(rig.store, rig.spec.but(precision=0.8)) == ["precision: None -> 0.8"]
     rig.learn(overlapping(1500, seed=1))
     low = rig.status["cutoff"]
     assert rig.ask({"x": 1.2, "copy": 1.2})["status"] == "ok"

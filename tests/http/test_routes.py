@@ -11,7 +11,7 @@ import pytest
 
 from support.data import COLOR, T
 from support.rig import until
-from tallybayes.store import catalog as registry
+from tallybayes.store import catalog
 from tallybayes_worker.http.bodies import MAX_BODY
 from tallybayes_worker.http.routes import OPERATIONS
 from tallybayes_worker.runtime.local_redis import free_port
@@ -173,7 +173,7 @@ def test_an_unknown_model_leaves_nothing_behind(call, real_rig):
             assert call(method, name + path, body).status == 404
     for name in ("nobody", rig.model):
         assert rig.store.link.call("KEYS", f"*{{{name}}}*") == []
-    assert not {"nobody", rig.model} & registry.registered(rig.store.database)
+    assert not {"nobody", rig.model} & catalog.registered(rig.store.database)
 
 
 @pytest.mark.parametrize("header", ["Content-Length", "Transfer-Encoding"])

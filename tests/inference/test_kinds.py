@@ -65,7 +65,7 @@ def test_a_table_of_many_sorts(cli, tmp_path):
         "features": dict.fromkeys(["price", "weight"], "gaussian")
         | dict.fromkeys(["stars", "zip", "size", "version", "customer.plan"], "categorical")
         | {name: {"kind": "text", "model": "weighted"} for name in ["review", "评论"]}
-        | {"tokens": {"kind": "text", "alpha": 0.1}}
+        | {"tokens": {"kind": "text", "model": "multinomial", "alpha": 0.1}}
         | {"tags": {"kind": "text", "model": "bernoulli"}},
     }
     for name in ("OrderId", "row", "token", "placed", "shop", "blank"):

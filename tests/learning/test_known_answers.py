@@ -5,13 +5,13 @@ import math
 import numpy as np
 import pytest
 
-from support.data import COLOR, PLAY, QUESTION, WEATHER, T
+from support.data import COLOR, MULTINOMIAL, PLAY, QUESTION, WEATHER, T
 from support.rig import as_spec, clean_run
 from tallybayes import Model
 from tallybayes.data.schema import Schema
 
 NUMBER = {"features": {"x": "gaussian"}}
-TEXT = {"features": {"note": "text"}}
+TEXT = {"features": {"note": MULTINOMIAL}}
 
 
 @pytest.fixture(params=["in process", "one request", "many requests"])
@@ -126,7 +126,7 @@ def test_a_class_may_come_late(trained):
 
 def test_the_prior_counts_once_in_a_mix_of_kinds(trained):
     rows = [{**row, "note": "buy" if row["y"] == "A" else "hello"} for row in T]
-    ask = trained({"features": {"color": "categorical", "note": "text"}}, rows)
+    ask = trained({"features": {"color": "categorical", "note": MULTINOMIAL}}, rows)
     assert chance(ask({"color": "red", "note": "buy"}), "A") == pytest.approx(432 / 457)
 
 

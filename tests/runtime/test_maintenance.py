@@ -47,7 +47,9 @@ def test_only_dead_consumers_that_hold_nothing_are_removed(real_rig):
 
 
 def test_one_off_tokens_are_pruned_and_frequent_ones_stay(real_rig):
-    rig = real_rig({"features": {"note": {"kind": "text", "max_values": 10_000}}})
+    rig = real_rig(
+        {"features": {"note": {"kind": "text", "model": "multinomial", "max_values": 10_000}}}
+    )
     rig.learn(
         *[[f"common {' '.join(f'w{n}x{m}' for m in range(100))}", "AB"[n % 2]] for n in range(1000)]
     )

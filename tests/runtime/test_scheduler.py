@@ -11,7 +11,6 @@ from support.data import COLOR, T
 from support.rig import EAGER, Worker, as_spec, until
 from tallybayes import Client, Timeout
 from tallybayes.store import catalog
-from tallybayes.store import catalog as registry
 from tallybayes.store.database import Database, Store
 from tallybayes.store.status import ModelStatus
 from tallybayes_worker.handlers.predictor import Predictor
@@ -112,7 +111,7 @@ def test_the_scan_finds_what_the_registry_lacks_and_drops_what_is_gone(fleet, ca
     fleet.client("misspelt").learn(T[0])
     with fleet.serving("*") as (trainer, _):
         assert fleet.teach_and_ask("old") == 4
-        until(lambda: registry.registered(fleet.database) == {"old"})
+        until(lambda: catalog.registered(fleet.database) == {"old"})
         until(lambda: trainer.selection.streams_without_model == {"misspelt"})
     assert "events wait for the model misspelt" in caplog.text
 

@@ -11,6 +11,7 @@ from support.mishaps import intercepted
 from support.rig import assert_same_counters, clean_run
 from tallybayes import Model, SetupError, SpecError
 from tallybayes.snapshot import export
+from tallybayes.spec import FORMAT
 from tallybayes.store import dead_letters, transfer
 from tallybayes.store.database import Database, Store
 
@@ -68,7 +69,10 @@ def test_import_replaces_only_when_told_and_leaves_the_streams(rig):
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [
-        (lambda text: text.replace('"tallybayes": 1', '"tallybayes": 99'), "format version 99"),
+        (
+            lambda text: text.replace(f'"tallybayes": {FORMAT}', '"tallybayes": 99'),
+            "format version 99",
+        ),
         (lambda text: text[:-20], "not a whole tallybayes export"),
         (lambda text: "[]", "not a whole tallybayes export"),
     ],

@@ -11,7 +11,12 @@ from tallybayes.factory import fit_spec, new_classifier
 from tallybayes.snapshot import cells
 
 BINNED = {"kind": "binned", "bins": BINS}
-MIXED = {"colour": "categorical", "size": BINNED, "weight": "gaussian", "note": "text"}
+MIXED = {
+    "colour": "categorical",
+    "size": BINNED,
+    "weight": "gaussian",
+    "note": {"kind": "text", "model": "multinomial"},
+}
 
 
 def parse(spec, rows):

@@ -34,6 +34,7 @@ PLAY = Spec.of(
 )
 QUESTION = ("Sunny", 66, 90, "Strong")
 
+MULTINOMIAL = {"kind": "text", "model": "multinomial"}
 COLOR = {"features": {"color": "categorical"}}
 T = [{"color": "red", "y": "A"}] * 3 + [{"color": "blue", "y": "B"}]
 
@@ -41,7 +42,7 @@ KINDS = {
     "categorical": "categorical",
     "gaussian": "gaussian",
     "binned": {"kind": "binned", "edges": [-1, 0.5, 2]},
-    "multinomial": {"kind": "text", "ngrams": 2},
+    "multinomial": {"kind": "text", "model": "multinomial", "ngrams": 2},
     "bernoulli": {"kind": "text", "model": "bernoulli"},
     "complement": {"kind": "text", "model": "complement"},
 }

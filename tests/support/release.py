@@ -1,4 +1,4 @@
-"""The first release, unpacked from git history so that it can run beside today's code."""
+"""Earlier releases, unpacked from git history so that they can write stores and run clients."""
 
 import io
 import json
@@ -10,7 +10,6 @@ from pathlib import Path
 
 import pytest
 
-FIRST_RELEASE = "a9f8765"
 ROOT = Path(__file__).parents[2]
 
 
@@ -40,11 +39,20 @@ class Release:
 
 @pytest.fixture(scope="session")
 def first_release(tmp_path_factory):
-    command = ["git", "-C", ROOT, "archive", FIRST_RELEASE, "shared", "worker"]
+    return _unpack("a9f8765", tmp_path_factory)
+
+
+@pytest.fixture(scope="session")
+def second_release(tmp_path_factory):
+    return _unpack("d16bf84", tmp_path_factory)
+
+
+def _unpack(commit, tmp_path_factory):
+    command = ["git", "-C", ROOT, "archive", commit, "shared", "worker"]
     try:
         archive = subprocess.run(command, capture_output=True, check=True).stdout
     except (OSError, subprocess.CalledProcessError):
-        pytest.skip(f"this checkout's history lacks {FIRST_RELEASE}; the frozen fixtures stand in")
+        pytest.skip(f"this checkout's history lacks {commit}; the frozen fixtures stand in")
     folder = tmp_path_factory.mktemp("release")
     with tarfile.open(fileobj=io.BytesIO(archive)) as files:
         files.extractall(folder, filter="data")

@@ -179,7 +179,12 @@ def test_replies_take_the_form_of_the_request(rig):
 
 
 def test_an_explanation_sends_minus_infinity_as_null(rig):
-    rig = rig({"alpha": 0, "features": {"color": "categorical", "note": "text"}})
+    rig = rig(
+        {
+            "alpha": 0,
+            "features": {"color": "categorical", "note": {"kind": "text", "model": "multinomial"}},
+        }
+    )
     rig.learn([("red", "buy now", "A"), ("blue", "hello now", "B")])
     explanation = rig.ask(["red", "buy now zzz"], _explain=1)["explanation"]
     assert explanation["features"]["color"] == {"A": 0, "B": None}

@@ -314,7 +314,8 @@ def _length(cell: Any) -> int:
 MARKERS = frozenset({"na", "n/a", "?", "nan", "null", "none", "-", "#n/a", "\\n"})
 
 _TEXT = {"kind": "text", "model": "weighted"}
-_TOKENS = {"kind": "text", "alpha": 0.1}  # at 1, a large vocabulary drowns what was counted
+# At an alpha of 1, a large vocabulary drowns what was counted.
+_TOKENS = {"kind": "text", "model": "multinomial", "alpha": 0.1}
 _TAGS = {"kind": "text", "model": "bernoulli"}
 _FEW_TAGS = 30
 _PERSON = re.compile(r"(?:(?:full|first|last|sur|given|family|user|customer)[\W_]?)?name")

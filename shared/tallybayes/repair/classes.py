@@ -50,7 +50,6 @@ class ClassChange(ABC):
 
     def run(self) -> None:
         if not self.is_done:
-            catalog.require_upgraded_workers(self._store, self.spec)
             with held_model(self._store, self.live) as model:
                 self._apply(model)
 
@@ -72,7 +71,7 @@ class ClassChange(ABC):
     def _swap_in(self, model: HeldModel, tally: Tally) -> None:
         with Staging(self._store, REPLICATED) as staging:
             staging.write(cells.encode(tally))
-            staging.install(self.spec, self.live.format, model.replaced)
+            staging.install(self.spec, model.replaced)
 
 
 class Rename(ClassChange):

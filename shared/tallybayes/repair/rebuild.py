@@ -140,7 +140,7 @@ class Rebuild:
                 staging.write(Snapshot.of(classifier).parts)
                 staging.write({"window": self._window.tobytes(), "history_stats": extent})
                 replaced = Replaced(meta.revision, holder, meta.head)
-                while not staging.install(self.spec, meta.format, replaced, ids.stage_others()):
+                while not staging.install(self.spec, replaced, ids.stage_others()):
                     pass
         return classifier.events
 

@@ -129,7 +129,7 @@ def plan(live: Spec, given: Spec, history: Iterable[Sequence[Version]]) -> Plan:
 
 
 def _inherit(given: Spec, live: Spec) -> Spec:
-    spec = inherit_class_changes(given, live)
+    spec = inherit_class_changes(changes.keep_former_defaults(given, live), live)
     check_class_changes(live, spec)
     if live.id_field and not spec.id_field:
         raise SpecError("the history holds rows by id, so the new spec needs an id_field too")

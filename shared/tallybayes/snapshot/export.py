@@ -86,7 +86,7 @@ def _read_and_check(path: Path) -> tuple[Snapshot, Classifier]:
             check_expansion(path)
         document, history = _read_document(path)
         check_format(document["tallybayes"], str(path))
-        spec = Spec.of(document["spec"])
+        spec = Spec.from_stored(document["spec"])
         snapshot = Snapshot(spec, _read_parts(document), document["tallybayes"], history)
         return snapshot, snapshot.classifier()
 

@@ -8,7 +8,7 @@ from tallybayes.factory import new_classifier
 from tallybayes.learning.classifier import Classifier
 from tallybayes.snapshot import cells
 from tallybayes.snapshot.parts import INDEXES
-from tallybayes.spec import Spec
+from tallybayes.spec import FORMAT, Spec
 
 
 class IndexedRow(NamedTuple):
@@ -23,12 +23,9 @@ class IndexedRow(NamedTuple):
 class Snapshot:
     spec: Spec
     parts: dict[str, Any] = field(default_factory=dict)  # by their names in `PARTS`
-    format: int = 1  # what its records need, which may be more than its spec does
+    format: int = FORMAT
     # It can outgrow memory, so it is kept apart, and read as it is needed.
     history: Iterable[IndexedRow] = ()
-
-    def __post_init__(self) -> None:
-        self.format = max(self.format, self.spec.format)
 
     @classmethod
     def of(cls, classifier: Classifier) -> Self:

@@ -9,9 +9,38 @@ from tallybayes.spec.kinds import FeatureSpec
 from tallybayes.spec.settings import Spec
 
 
+def keep_former_defaults(given: Spec, stored: Spec) -> Spec:
+    """A spec file means what it meant when the model was made, though a default has changed."""
+    features: dict[str, object] = dict(given.features)
+    for name, feature in given.features.items():
+        old = stored.features.get(name)
+        if type(old) is type(feature) and feature.former_defaults():
+            features[name] = feature.keeping_former_defaults(old) | {"kind": feature.kind}
+    try:
+        return given.but(**given.keeping_former_defaults(stored) | {"features": features})
+    except SpecError as error:
+        raise SpecError(
+            f"{error}; what the spec leaves out is as the stored model has it"
+        ) from None
+
+
+def newer_defaults(spec: Spec) -> dict[str, object]:
+    """What a new model would get where this one has a former default, by the setting's path."""
+    return spec.newer_defaults() | {
+        f"features.{name}.{option}": value
+        for name, feature in spec.enabled.items()
+        for option, value in feature.newer_defaults().items()
+    }
+
+
+def newer_defaults_need_recount(spec: Spec) -> bool:
+    tables = spec, *spec.enabled.values()
+    return any(table.newer_defaults().keys() & table.needing_recount() for table in tables)
+
+
 def inherit(given: Spec, stored: Spec) -> Spec:
     """Fill in what was fitted or recorded for the stored spec and is absent from the given one."""
-    given = inherit_class_changes(given, stored)
+    given = inherit_class_changes(keep_former_defaults(given, stored), stored)
     features = dict(given.features)
     for name, feature in features.items():
         old = stored.features.get(name)

@@ -1,8 +1,4 @@
-"""Format versions, which keep a model from code that would get it wrong.
-
-A version covers the stored spec, the counters, the id records, the tokens and exports. A model is
-in format 1, and so open to the first release, until it uses something that format 1 lacks.
-"""
+"""The spec: its settings, the rules between them, and its forms as a file and as stored."""
 
 import difflib
 import json
@@ -20,8 +16,10 @@ from tallybayes import limits
 from tallybayes.errors import SetupError, SpecError
 from tallybayes.spec.kinds import (
     KINDS,
+    STORED,
     Alpha,
     FeatureSpec,
+    Formerly,
     Live,
     Name,
     Positive,
@@ -32,56 +30,7 @@ from tallybayes.spec.kinds import (
 )
 from tallybayes.values import fold, quote, to_name
 
-FORMAT = 2  # the newest that can be read
-
-# All that format 1 has. These never change: whatever they lack belongs to format 2.
-_SETTINGS = {
-    *("label", "alpha", "smoothing", "variance", "prior", "min_confidence", "positive"),
-    *("threshold", "window", "max_classes", "case_sensitive", "missing", "payload_field"),
-    *("id_field", "remember", "max_ids", "adaptive", "pairs", "earlier_lengths", "features"),
-}
-_OPTIONS = {
-    "categorical": {"kind", "enabled", "alpha", "max_values"},
-    "gaussian": {"kind", "enabled"},
-    "binned": {"kind", "enabled", "alpha", "strategy", "bins", "edges", "names"},
-    "text": {"kind", "enabled", "alpha", "max_values", "model", "ngrams"},
-}
-_TEXT_MODELS = {"multinomial", "bernoulli", "complement"}
-
-
-def check_format(version: object, of: str) -> None:
-    if version not in range(1, FORMAT + 1):
-        raise SetupError(
-            f"{of} has format version {version}, and this tallybayes reads versions 1 to {FORMAT}"
-        )
-
-
-def stored_form(settings: Settings, features: Mapping[str, FeatureSpec]) -> dict[str, Any]:
-    """Format 1's keys always, and newer ones only where they are set."""
-    options = {name: _dump(own, _OPTIONS.get(own.kind, {"kind"})) for name, own in features.items()}
-    return _dump(settings, _SETTINGS) | {"features": options}
-
-
-def beyond_format_1(stored: Mapping[str, Any]) -> list[str]:
-    """The settings, kinds and options of a stored form that format 1 lacks."""
-    found = [key for key in stored if key not in _SETTINGS]
-    for name, own in stored["features"].items():
-        keys = ["kind"]
-        if own["kind"] in _OPTIONS:
-            keys = [key for key in own if key not in _OPTIONS[own["kind"]]]
-        if own["kind"] == "text" and own["model"] not in _TEXT_MODELS:
-            keys.insert(0, "model")
-        found += (f"features.{name}.{key}" for key in keys)
-    return found
-
-
-def _dump(table: Settings, always: Collection[str]) -> dict[str, Any]:
-    changed = table.model_dump(exclude_defaults=True)
-    return table.model_dump(mode="json", include={*always, *changed} - {"features"})
-
-
-# The spec's settings, and the rules that hold between them.
-
+FORMAT = 2  # of all that is stored: specs, counters, ids, histories and exports
 
 LABEL_ALIAS = "_label"
 RESERVED = frozenset(
@@ -91,6 +40,13 @@ RESERVED = frozenset(
 _Share = Annotated[float, Field(gt=0, lt=1)]
 _Weights = dict[Name, Annotated[float, Field(gt=0, le=1e100)]]
 _Feature = Annotated[SerializeAsAny[FeatureSpec], BeforeValidator(read_feature)]
+
+
+def check_format(version: object, of: str) -> None:
+    if version not in range(1, FORMAT + 1):
+        raise SetupError(
+            f"{of} has format version {version}, and this tallybayes reads versions 1 to {FORMAT}"
+        )
 
 
 class Spec(Settings):
@@ -114,7 +70,7 @@ class Spec(Settings):
     missing: tuple[Annotated[str, BeforeValidator(to_name)], ...] = ()
     payload_field: Live[Name | None] = None
     id_field: Name | None = None
-    remember: Live[str | float] = "24h"
+    remember: Annotated[Live[str | float], Formerly("24h", lambda spec: spec.id_field)] = "30d"
     max_ids: Live[Positive] = 1_000_000
     default_label: Live[Name | None] = None
     default_after: Live[str | float | None] = None
@@ -221,12 +177,19 @@ class Spec(Settings):
     @classmethod
     def of(cls, fields: Mapping[str, Any] | Self) -> Self:
         """Build a spec from a mapping shaped like the TOML file. A spec is returned as it is."""
-        if isinstance(fields, cls):
-            return fields
+        return fields if isinstance(fields, cls) else cls._validate(fields)
+
+    @classmethod
+    def from_stored(cls, stored: Mapping[str, Any]) -> Self:
+        """Read what Redis or an export holds. A setting that it lacks has its former default."""
+        return cls._validate(stored, STORED)
+
+    @classmethod
+    def _validate(cls, fields: object, context: str | None = None) -> Self:
         try:
-            return cls.model_validate(fields)
+            return cls.model_validate(fields, context=context)
         except ValidationError as error:
-            raise SpecError(explain(error, cls.model_fields)) from None
+            raise SpecError(_explain(error, cls.model_fields)) from None
 
     @classmethod
     def infer(cls, table: Any, label: str, *, ignore: Collection[str] = ()) -> Self:
@@ -242,13 +205,14 @@ class Spec(Settings):
         That is enough to send rows, and never enough to count or score them.
         """
         features = {
-            name: _known(own, KINDS.get(own["kind"])) for name, own in stored["features"].items()
+            name: _known(table, KINDS.get(table["kind"]))
+            for name, table in stored["features"].items()
         }
-        return cls.of(_known(stored, cls) | {"features": features})
+        return cls.from_stored(_known(stored, cls) | {"features": features})
 
     def but(self, **changes: Any) -> Self:
         """A copy with some settings changed."""
-        return self.of({**dict(self), **changes})
+        return self.of(self.given() | changes)
 
     def fold(self, text: str) -> str:
         """The form in which this model compares names."""
@@ -270,33 +234,31 @@ class Spec(Settings):
         """Whether the model keeps track of how often its `ok` answers are right."""
         return bool(self.precision or self.audit)
 
-    @property
-    def format(self) -> int:
-        """The oldest format that can hold this model."""
-        return FORMAT if self.beyond_format_1 else 1
-
-    @property
-    def beyond_format_1(self) -> list[str]:
-        """The settings in use that raise the format, such as `features.subject.model`."""
-        return beyond_format_1(self.stored())
-
     def stored(self) -> dict[str, Any]:
-        """The spec as Redis and exports hold it, ready for JSON. `of` reads it back."""
-        return stored_form(self, self.features)
+        """Every setting and option, as Redis and exports hold them, ready for JSON."""
+        return self.model_dump(mode="json")
 
     def to_toml(self) -> str:
-        """The spec as a file, with defaults left out."""
-        return to_toml(self, self.features)
+        """The spec as a file, without the defaults that go without saying."""
+        settings = self.to_write()
+        del settings["features"]
+        lines = [
+            *(f"{key} = {to_toml(value)}" for key, value in settings.items()),
+            "",
+            "[features]",
+        ]
+        for name, feature in self.features.items():
+            options = feature.to_write()
+            value = {"kind": feature.kind, **options} if options else feature.kind
+            lines.append(f"{_key(name)} = {to_toml(value)}")
+        return "\n".join(lines) + "\n"
 
 
 def _known(table: Mapping[str, Any], schema: type[Settings] | None) -> dict[str, Any]:
     return {key: value for key, value in table.items() if not schema or key in schema.model_fields}
 
 
-# What is wrong with a spec, in the terms of the file that the user wrote.
-
-
-# By pydantic's error type, or the first word of it. The fields are those of its context.
+# What is wrong, in the terms of the user's file: by pydantic's error type, or the first word of it.
 _MESSAGES = {
     "missing": "is required",
     "greater_than": "must be more than {gt}, not {given}",
@@ -324,7 +286,7 @@ _CHOICES = {
 _ALTERNATIVES = {"str", "float", "[key]"}  # pydantic adds these to the path of a problem
 
 
-def explain(error: ValidationError, settings: Collection[str]) -> str:
+def _explain(error: ValidationError, settings: Collection[str]) -> str:
     problem = error.errors()[-1]  # last, as a misspelt key explains a missing one
     path = [str(part) for part in problem["loc"]]
     if path and path[0] in _CHOICES:
@@ -356,28 +318,14 @@ def _shown(value: object) -> str:
     return f"{value:,.12g}" if isinstance(value, int | float) else str(value).replace("'", '"')
 
 
-# Writing a spec as TOML, with the features in their order.
-
-
-def to_toml(settings: Settings, features: Mapping[str, FeatureSpec]) -> str:
-    changed = settings.model_dump(exclude_defaults=True, exclude={"features"})
-    lines = [f"{key} = {_value(value)}" for key, value in changed.items()]
-    lines += ["", "[features]"]
-    for name, feature in features.items():
-        options = feature.model_dump(exclude_defaults=True)
-        value = {"kind": feature.kind, **options} if options else feature.kind
-        lines.append(f"{_key(name)} = {_value(value)}")
-    return "\n".join(lines) + "\n"
-
-
-def _value(value: object) -> str:
+def to_toml(value: object) -> str:
     if isinstance(value, dict):
-        return "{ " + ", ".join(f"{_key(k)} = {_value(v)}" for k, v in value.items()) + " }"
+        return "{ " + ", ".join(f"{_key(k)} = {to_toml(v)}" for k, v in value.items()) + " }"
     if isinstance(value, tuple):
-        return "[" + ", ".join(map(_value, value)) + "]"
+        return "[" + ", ".join(map(to_toml, value)) + "]"
     text = json.dumps(value, ensure_ascii=False)
     return "".join(c if c.isprintable() else f"\\U{ord(c):08x}" for c in text)
 
 
 def _key(key: str) -> str:
-    return key if re.fullmatch(r"[A-Za-z0-9_-]+", key) else _value(key)
+    return key if re.fullmatch(r"[A-Za-z0-9_-]+", key) else to_toml(key)

@@ -11,11 +11,10 @@ from tallybayes.data.schema import Schema
 from tallybayes.errors import NoSuchModel, SetupError, SpecError
 from tallybayes.factory import fit_spec, new_classifier
 from tallybayes.snapshot.parts import PARTS
-from tallybayes.spec import Spec, changes, check_format
+from tallybayes.spec import FORMAT, Spec, changes, check_format
 from tallybayes.store.database import ALL_KEYS, Database, Store, is_model_name
 from tallybayes.store.rows import HISTORY_KEYS
 from tallybayes.store.script import Script
-from tallybayes.store.streams import workers_older_than
 
 _CREATE = Script("create", "groups")
 _UPDATE = Script("update", "clock", "log")
@@ -36,7 +35,7 @@ class Meta(NamedTuple):
     revision: str  # changes with the spec
     head: str  # names the newest change
     position: str  # of that change in the log
-    format: int  # it never falls, as records may need it when the spec no longer does
+    format: int
 
 
 def new_token() -> str:
@@ -51,12 +50,12 @@ def read_meta(store: Store) -> Meta:
         raise store.absent()
     check_format(int(version) if version.isdigit() else version, f"the model {store.model}")
     current, head, offset = (token.decode() for token in tokens)
-    return Meta(Spec.of(json.loads(spec)), current, head, f"{offset}-0", int(version))
+    return Meta(Spec.from_stored(json.loads(spec)), current, head, f"{offset}-0", int(version))
 
 
 def spec_options(spec: Spec) -> dict[str, object]:
     """What a script needs to store a spec."""
-    return {"format": spec.format, "spec": json.dumps(spec.stored()), "token": new_token()}
+    return {"format": FORMAT, "spec": json.dumps(spec.stored()), "token": new_token()}
 
 
 def create(store: Store, spec: Spec, sample: Sampler | None = None) -> tuple[Spec, bool]:
@@ -70,12 +69,13 @@ def create(store: Store, spec: Spec, sample: Sampler | None = None) -> tuple[Spe
             register(store)
             return fitted, True
         stored = read_meta(store).spec
-    if found := changes.differences(stored, changes.inherit(spec, stored)):
+    spec = changes.inherit(spec, stored)
+    if found := changes.differences(stored, spec):
         raise SpecError(
             f"the model {store.model} exists with another spec ({'; '.join(found)}); "
             "use `tallybayes update`, or another name"
         )
-    return stored, False
+    return spec, False
 
 
 def update(store: Store, spec: Spec, sample: Sampler | None = None) -> list[str]:
@@ -89,9 +89,6 @@ def update(store: Store, spec: Spec, sample: Sampler | None = None) -> list[str]
         found = changes.differences(meta.spec, new)
         if meta.spec.history and not new.history:
             found.append("the history is deleted")
-        if new.format > meta.format:
-            require_upgraded_workers(store, new)
-            found.append(format_notice(new))
         if not found or store_spec(store, meta, new):
             return found
 
@@ -103,28 +100,9 @@ def store_spec(store: Store, live: Meta, spec: Spec) -> bool:
         revision=live.revision,
         had_history=bool(live.spec.history),
         has_history=bool(spec.history),
-        **spec_options(spec) | LOG_LIMITS._asdict() | {"format": max(spec.format, live.format)},
+        **spec_options(spec) | LOG_LIMITS._asdict(),
     )
     return bool(store.link.run(command))
-
-
-def format_notice(spec: Spec, format: int = 1) -> str:
-    """What to tell whoever stores a model that the first release cannot read."""
-    uses = f", as it uses {', '.join(spec.beyond_format_1)}" if spec.format > 1 else ""
-    return (
-        f"the model is stored in format {max(format, spec.format)}{uses}: "
-        "its workers, and clients that read its spec, must be of this release or later"
-    )
-
-
-def require_upgraded_workers(store: Store, spec: Spec, format: int = 1) -> None:
-    format = max(format, spec.format)
-    if older := workers_older_than(store, format):
-        raise SpecError(
-            f"{', '.join(spec.beyond_format_1) or 'this'} would raise the model {store.model} to "
-            f"format {format}, which a worker that is running on it cannot read ({older[0]}); "
-            "upgrade its workers first"
-        )
 
 
 def delete(store: Store) -> None:

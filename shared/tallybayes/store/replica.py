@@ -110,7 +110,7 @@ class Replica:
         # Specs go first: the page may hold cells of a feature that one of them adds.
         for _, (*_, token, kind, body) in entries:
             if kind == b"spec":
-                self.classifier.configure(Spec.of(json.loads(body)))
+                self.classifier.configure(Spec.from_stored(json.loads(body)))
                 self.revision = token.decode()
         if page is not None:
             self.classifier.set(page)

@@ -63,7 +63,6 @@ class Staging:
     def install(
         self,
         spec: Spec,
-        format: int,
         replaced: Replaced | None,
         open_ids: Mapping[str, object] | None = None,
     ) -> bool:
@@ -78,7 +77,7 @@ class Staging:
             ],
             open_ids=open_ids or False,
             **{name: value or False for name, value in expected.items()},
-            **catalog.spec_options(spec) | {"format": max(format, spec.format)},
+            **catalog.spec_options(spec),
         )
         verdict: bytes = store.link.run(command)
         if verdict == b"evicted":

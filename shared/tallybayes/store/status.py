@@ -15,7 +15,7 @@ from tallybayes.errors import NoSuchModel, SetupError, SpecError, TallybayesErro
 from tallybayes.learning.class_codes import CODES, ClassCodes
 from tallybayes.learning.outcomes import OUTCOME, Quality, ratio
 from tallybayes.rows.history import show_time
-from tallybayes.spec import Spec, check_format
+from tallybayes.spec import Spec, changes, check_format
 from tallybayes.spec.classes import ClassRules
 from tallybayes.store.catalog import Found
 from tallybayes.store.database import ALL_KEYS, Database, Store
@@ -141,6 +141,7 @@ class ModelStatus:
             "cells": self.cells,
             "ids": self.ids,
             "bytes": self.bytes,
+            "newer_defaults": changes.newer_defaults(self.spec),
         }
 
 
@@ -201,7 +202,7 @@ def _spec_in(meta: list[Any] | TallybayesError, store: Store) -> Spec:
 
 @lru_cache(2048)
 def _parse_spec(stored: bytes) -> Spec:
-    return Spec.of_known(json.loads(stored))
+    return Spec.from_stored(json.loads(stored))
 
 
 def _commands(store: Store, spec: Spec, exact: bool) -> list[Command]:

@@ -11,7 +11,6 @@ from tallybayes.errors import SpecError
 from tallybayes.snapshot.parts import INDEXES, PARTS, REPLICATED
 from tallybayes.snapshot.plain import IndexedRow, Snapshot, columns_of
 from tallybayes.store import catalog
-from tallybayes.store import catalog as registry
 from tallybayes.store.database import Store
 from tallybayes.store.hold import holding
 from tallybayes.store.open_ids import Kept, OpenIds
@@ -44,7 +43,6 @@ def copy_in(store: Store, snapshot: Snapshot, replace: bool) -> Kept:
     revision = store.link.call("HGET", store.key("meta"), "revision")
     if revision and not replace:
         raise SpecError(f"the model {store.model} exists; pass --replace to overwrite it")
-    catalog.require_upgraded_workers(store, snapshot.spec, snapshot.format)
     with Staging(store, PARTS) as staging:
         staging.write(snapshot.parts)
         if snapshot.spec.history and snapshot.events and not snapshot.parts.get("history_stats"):
@@ -55,20 +53,20 @@ def copy_in(store: Store, snapshot: Snapshot, replace: bool) -> Kept:
             kept = _replace(staging, snapshot, revision.decode())
         else:
             kept = Kept()
-            staging.install(snapshot.spec, snapshot.format, None)
-    registry.register(store)
+            staging.install(snapshot.spec, None)
+    catalog.register(store)
     return kept
 
 
 def _replace(staging: Staging, snapshot: Snapshot, revision: str) -> Kept:
-    store, spec, format = staging.store, snapshot.spec, snapshot.format
+    store, spec = staging.store, snapshot.spec
     old = spec
     with suppress(ValueError):  # a spec that is damaged must not stand in the way of a restore
         old = catalog.read_meta(store).spec
     open_ids = OpenIds(staging, old, spec, snapshot.parts.get("learned", ()))
     with holding(store) as holder:
         _keep_deferred(staging, snapshot, open_ids.kept)
-        while not staging.install(spec, format, Replaced(revision, holder), open_ids.stage()):
+        while not staging.install(spec, Replaced(revision, holder), open_ids.stage()):
             pass
     return open_ids.kept
 
@@ -117,11 +115,8 @@ class _Copy:
         for index, (tail, oldest) in zip(self._readers, tails, strict=True):
             self._note(index, self._readers[index].take(tail))
             parts |= self._still_there(index, float(oldest or math.inf))
-        counters, format = (
-            Snapshot.of(self._replica.classifier),
-            catalog.read_meta(self._store).format,
-        )
-        return Snapshot(counters.spec, counters.parts | parts, format, self._history)
+        counters = Snapshot.of(self._replica.classifier)
+        return Snapshot(counters.spec, counters.parts | parts, history=self._history)
 
     def _read_the_rest(self) -> Any:
         command = _SNAPSHOT(

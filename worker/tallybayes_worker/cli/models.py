@@ -16,7 +16,6 @@ from tallybayes.snapshot import export as export_file
 from tallybayes.snapshot.plain import Snapshot
 from tallybayes.spec import Spec
 from tallybayes.store import catalog, transfer
-from tallybayes.store import catalog as registry
 from tallybayes.store.database import Database
 from tallybayes.store.open_ids import Kept
 from tallybayes.store.status import Listing, ModelStatus
@@ -60,8 +59,6 @@ def create(
     with _sampled(origin, source, layout, existing) as wanted:
         stored, is_new = catalog.create(store, *wanted)
     note(f"created the model {model}" if is_new else f"the model {model} exists, with this spec")
-    if is_new and stored.format > 1:
-        note(catalog.format_notice(stored))
     if as_json:
         emit({"model": model, "created": is_new, "spec": stored.stored()})
     else:
@@ -148,8 +145,6 @@ def load(
     """Its streams are left as they are, and ids that await a label are kept."""
     store, copy = o.open_store(redis, model), export_file.read(file)
     kept = transfer.copy_in(store, copy, replace)
-    if copy.format > 1:
-        note(catalog.format_notice(copy.spec, copy.format))
     note(*_losses(kept, copy))
     if as_json:
         counts = {"kept_ids": len(kept.ids), "lost_ids": len(kept.lost_ids)}
@@ -193,9 +188,9 @@ def models(
     """It also names the streams that have events but no model."""
     settings = Settings.load(redis_url=redis)
     database = Database(o.server_url(settings), settings.prefix)
-    found = registry.scan_all(database)
+    found = catalog.scan_all(database)
     if without_model:
-        found = registry.Found(set(), found.streams - found.models)
+        found = catalog.Found(set(), found.streams - found.models)
     listing = Listing.read(database, found)
     if as_json and without_model:
         emit([{"model": name, "unread": n} for name, n in listing.streams_without_model.items()])

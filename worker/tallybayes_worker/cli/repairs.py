@@ -19,7 +19,6 @@ from tallybayes.repair.recount import HistoryRows, plan
 from tallybayes.repair.undo import Undo, Undone
 from tallybayes.rows.history import RowMaker, Span, show_time
 from tallybayes.spec import Spec, changes
-from tallybayes.store import catalog
 from tallybayes.store.catalog import read_meta
 from tallybayes.store.database import Store
 from tallybayes.store.rows import require_coverage, server_time_us
@@ -287,8 +286,6 @@ def _carry_out(model: str, proposal: _Proposal, yes: bool, as_json: bool) -> Non
         show_rows({"rows": rows}, as_json)
         ask(question, yes)
         change.run()
-    if change.spec.format > change.live.format:
-        note(catalog.format_notice(change.spec))
     if as_json:
         emit({"model": model, "changed": not change.is_done, "rows": rows, "changes": differences})
         return

@@ -6,6 +6,8 @@ from typing import Annotated, Any
 from rich.console import RenderableType
 from typer import Option
 
+from tallybayes.spec import changes
+from tallybayes.spec.settings import to_toml
 from tallybayes.store.replica import Replica
 from tallybayes.store.status import ModelStatus
 from tallybayes_worker.cli import options as o
@@ -82,6 +84,17 @@ def _status_lines(state: ModelStatus) -> Iterator[tuple[str, str]]:
     yield "size", f"{s['cells']:,} counters ({s['pruned']:,} pruned){size}"
     for stream, group in s["held_back_by"].items():
         yield "trimming", f"the group {group!r} is behind, and holds back the {stream} stream"
+    if newer := [f"{path} = {to_toml(value)}" for path, value in s["newer_defaults"].items()]:
+        yield (
+            "upgrade",
+            f"new models get {_some(newer)}; put that in the spec and {_to_apply(state)}",
+        )
+
+
+def _to_apply(state: ModelStatus) -> str:
+    if not changes.newer_defaults_need_recount(state.spec):
+        return "run `tallybayes update`"
+    return "run `tallybayes rebuild`" if state.spec.history else "create a new model from it"
 
 
 def _some(items: list[str]) -> str:

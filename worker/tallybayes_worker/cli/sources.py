@@ -139,7 +139,8 @@ def _embedded(spec: Spec, encoder: str | None) -> Spec:
     if not encoder:
         return spec
     texts = {
-        name: dict(own) | {"embed": encoder, "embed_sha256": None}
+        name: own.given()
+        | {"kind": "text", "model": "weighted", "embed": encoder, "embed_sha256": None}
         for name, own in spec.features.items()
         if isinstance(own, TextSpec) and own.model == "weighted"
     }

@@ -16,7 +16,6 @@ from tallybayes.errors import NoSuchModel, SetupError, SpecError, Timeout
 from tallybayes.factory import fit_spec
 from tallybayes.spec import Spec, changes
 from tallybayes.store import catalog
-from tallybayes.store import catalog as registry
 from tallybayes.store.async_transport import AsyncTransport
 from tallybayes.store.database import Database, Store
 from tallybayes.store.status import Listing, ModelStatus
@@ -133,10 +132,10 @@ class Front:
     def _listing(self) -> Listing:
         # Only a scan of every key finds the models that are not registered, so it is seldom done.
         if time.monotonic() >= self._scan_at:
-            self._scanned = registry.scan_all(self._database).models
+            self._scanned = catalog.scan_all(self._database).models
             self._scan_at = time.monotonic() + _RESCAN_S
-        names = self._scanned | registry.registered(self._database)
-        return Listing.read(self._database, registry.Found(names, set()))
+        names = self._scanned | catalog.registered(self._database)
+        return Listing.read(self._database, catalog.Found(names, set()))
 
 
 async def _work(on: Callable[[bytes], T], body: bytes) -> T:

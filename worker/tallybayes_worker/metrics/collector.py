@@ -10,7 +10,7 @@ from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
 from tallybayes.errors import NoSuchModel, TallybayesError, Unavailable
-from tallybayes.store import catalog as registry
+from tallybayes.store import catalog
 from tallybayes.store.database import Store
 from tallybayes.store.status import ModelStatus, read_statuses
 from tallybayes_worker.metrics import own, shared
@@ -102,7 +102,7 @@ class WorkerCollector(Collector):
         database, reading = self._workers[0].database, Reading({_NO_MODEL: None})
         if self._selection.patterns:
             try:
-                registry.registered(database)
+                catalog.registered(database)
             except TallybayesError as error:
                 reading[_NO_MODEL] = error
         stores = [Store(database, name) for name in names]

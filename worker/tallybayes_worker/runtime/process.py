@@ -120,5 +120,3 @@ def _check_servers(database: Database, selection: Selection, settings: Settings)
 def _create(store: Store, spec: Spec) -> None:
     if catalog.create(store, spec)[1]:
         log.info("created the model %s", store.model)
-        if spec.format > 1:
-            log.info(catalog.format_notice(spec))

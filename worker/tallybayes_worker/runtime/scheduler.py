@@ -9,7 +9,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from tallybayes.errors import NoSuchModel, SetupError, TallybayesError, Unavailable
-from tallybayes.store import catalog as registry
+from tallybayes.store import catalog
 from tallybayes.store.database import Database, Store, check_model
 from tallybayes.store.streams import Backlog, GroupConsumer, new_consumer_name
 from tallybayes.values import quote
@@ -74,7 +74,7 @@ class Discovery:
             self._clock.wait(stop, max(min(refresh_at, scan_at) - now(), tuning.scan_page_s))
 
     def _refresh(self) -> None:
-        self._registered = registry.registered(self._database)
+        self._registered = catalog.registered(self._database)
         self._scanned -= self._registered
         selection, known = self._selection, self._registered | self._scanned
         served = selection.models & known
@@ -84,9 +84,9 @@ class Discovery:
 
     def _scan(self) -> Iterator[bool]:
         models, streams = set[str](), set[str]()
-        for page in registry.scan(self._database):
+        for page in catalog.scan(self._database):
             for name in page.models - self._registered:
-                registry.register(Store(self._database, name))
+                catalog.register(Store(self._database, name))
                 self._scanned.add(name)
             models |= page.models
             streams |= page.streams
@@ -96,9 +96,9 @@ class Discovery:
             store = Store(self._database, name)
             with suppress(TallybayesError):
                 if not store.link.call("EXISTS", store.key("meta")):
-                    registry.unregister(store)
+                    catalog.unregister(store)
         self._report(
-            self._selection.matching(streams - models - registry.registered(self._database))
+            self._selection.matching(streams - models - catalog.registered(self._database))
         )
 
     def _report(self, orphans: frozenset[str]) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -14,7 +14,7 @@ from tallybayes.features.text.parser import TextField, WeightedTextField
 from tallybayes.features.text.weighted import Weighted
 from tallybayes.features.vector.parser import EmbeddedTextField, Encoder
 from tallybayes.features.vector.statistics import Vector
-from tallybayes.spec import Spec, register
+from tallybayes.spec import Formerly, Spec, register
 
 _MODELS: dict[str, type[Text]] = {
     "weighted": Weighted,
@@ -27,9 +27,11 @@ _MODELS: dict[str, type[Text]] = {
 @register
 class TextSpec(PrunedSpec):
     kind: Literal["text"] = "text"
-    model: Literal["weighted", "multinomial", "bernoulli", "complement"] = "multinomial"
+    model: Annotated[
+        Literal["weighted", "multinomial", "bernoulli", "complement"], Formerly("multinomial")
+    ] = "weighted"
     ngrams: int = Field(default=1, ge=1, le=5)
-    normalize: bool = False
+    normalize: Annotated[bool, Formerly(False, lambda text: text.model != "weighted")] = True
     embed: str | None = Field(default=None, min_length=1, max_length=1000)
     embed_sha256: str | None = Field(default=None, min_length=1, max_length=64)
 

@@ -1,11 +1,10 @@
-"""Today's code beside the first release: its stores, exports, clients and trainers."""
+"""The stores, exports and clients of earlier releases work with today's code."""
 
 import json
 
 import pytest
 
 from support.data import MIXED, mixed_rows
-from support.rig import until
 from tallybayes import Model
 
 ROWS = [{**row, "id": n} for n, row in enumerate(mixed_rows(400))]
@@ -57,18 +56,24 @@ def approximately(replies):
     return [r | {"probabilities": pytest.approx(r["probabilities"], abs=1e-9)} for r in replies]
 
 
-def test_its_store_and_its_export_give_the_same_answers(
-    first_release, real_rig, spawn, cli, spec, tmp_path
+@pytest.fixture(params=["first_release", "second_release"])
+def release(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.mark.faults
+def test_an_old_store_and_export_give_the_same_answers(
+    release, real_rig, spawn, cli, spec, tmp_path
 ):
     rig, copy, export = real_rig(), real_rig(), tmp_path / "model.json.gz"
     (tmp_path / "spec.toml").write_text(spec.to_toml())
     where = "--redis", rig.url
-    old = spawn("serve", rig.model, "--spec", "spec.toml", *where, **first_release.variables)
+    old = spawn("serve", rig.model, "--spec", "spec.toml", *where, **release.variables)
     old.await_log("is ready", 2)
-    replies, _ = teach_and_ask(first_release, rig)
+    replies, _ = teach_and_ask(release, rig)
     assert old.end() == 0
-    first_release.cli("export", rig.model, export, *where)
-    status = json.loads(first_release.cli("status", rig.model, "--json", *where))
+    release.cli("export", rig.model, export, *where)
+    status = json.loads(release.cli("status", rig.model, "--json", *where))
     del status["bytes"]
 
     assert {key: rig.status[key] for key in status} == status
@@ -79,38 +84,12 @@ def test_its_store_and_its_export_give_the_same_answers(
     assert Model.load(export).predict_proba_many(QUESTIONS) == expected
 
 
-def test_it_opens_what_today_stores_while_nothing_new_is_used(
-    first_release, real_rig, cli, spec, tmp_path
-):
-    rig, copy, export = real_rig(spec), real_rig(), tmp_path / "model.json"
-    rig.learn(ROWS)
-    assert cli("export", rig.model, export, "--redis", rig.url).code == 0
-    first_release.cli("import", copy.model, export, "--redis", rig.url)
-    status = json.loads(first_release.cli("status", rig.model, "--json", "--redis", rig.url))
-    assert status["rolling_accuracy"] == rig.status["rolling_accuracy"]
-    assert copy.ask(QUESTIONS) == approximately(rig.ask(QUESTIONS))
-
-
-def test_its_client_works_against_todays_workers(first_release, real_rig):
+def test_an_old_client_works_against_todays_workers(second_release, real_rig):
     rig = real_rig(SPECS["ids"])
     with rig.running():
-        replies, labels = teach_and_ask(first_release, rig)
+        replies, labels = teach_and_ask(second_release, rig)
     assert rig.ask(QUESTIONS) == approximately(replies)
     assert len(labels) == len(QUESTIONS)
     with rig.running():
-        first_release.python(LATE_LABELS, rig.url, rig.model)
+        second_release.python(LATE_LABELS, rig.url, rig.model)
     rig.assert_holds([*ROWS, {"categorical": "v1", "y": "C1"}])
-
-
-def test_its_trainer_and_todays_learn_one_model_together(first_release, real_rig, spawn, spec):
-    rig = real_rig(spec, batch=5)
-    variables = first_release.variables | {"TALLYBAYES_BATCH": "5"}
-    spawn("trainer", rig.model, "--redis", rig.url, **variables).await_log("is ready")
-    with rig.running(rig.trainer):
-        until(lambda: rig.status["trainers"] == 2)
-        for start in range(0, len(ROWS), 20):
-            rig.send(*ROWS[start : start + 20])
-            until(lambda start=start: rig.status["events"] >= start)
-        until(lambda: rig.status["events"] >= len(ROWS))
-    rig.assert_holds(ROWS)
-    assert 0 < rig.trainer.meters.outcomes["learned"] < len(ROWS) == rig.status["scored"]
