@@ -19,7 +19,7 @@ def test_events_sent_before_the_model_existed_are_learned(rig):
     rig = rig()
     rig.send(*T)
     assert not rig.trainer.step()
-    assert isinstance(rig.trainer.model.fault, NoSuchModel)
+    assert isinstance(rig.trainer.model.outage, NoSuchModel)
     rig.create(COLOR)
     rig.drain()
     rig.assert_holds(T)

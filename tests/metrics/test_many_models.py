@@ -14,7 +14,8 @@ from tallybayes_worker.handlers.predictor import Predictor
 from tallybayes_worker.handlers.trainer import Trainer
 from tallybayes_worker.metrics.collector import OVERVIEW_SERIES, WorkerCollector
 from tallybayes_worker.runtime.local_redis import free_port
-from tallybayes_worker.runtime.scheduler import Discovery, Scheduler, Selection
+from tallybayes_worker.runtime.process import Discovery
+from tallybayes_worker.runtime.scheduler import Scheduler, Selection
 from tallybayes_worker.runtime.settings import Clock, Settings
 
 ALERTS = (Path(__file__).parents[2] / "deploy/prometheus/alerts.yml").read_text()

@@ -15,7 +15,8 @@ from tallybayes.store.database import Database, Store
 from tallybayes.store.status import ModelStatus
 from tallybayes_worker.handlers.predictor import Predictor
 from tallybayes_worker.handlers.trainer import Trainer
-from tallybayes_worker.runtime.scheduler import Discovery, Selection
+from tallybayes_worker.runtime.process import Discovery
+from tallybayes_worker.runtime.scheduler import Selection
 from tallybayes_worker.runtime.settings import Clock, Settings, Tuning
 
 QUICK = Tuning(

@@ -1,11 +1,10 @@
-"""The `events` and `requests` streams: how far their groups have come, and who works on them."""
+"""A model's input streams: their backlogs and workers, reading them, and delivering replies."""
 
 import os
 import re
 import secrets
 import socket
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from tallybayes.errors import SetupError
@@ -19,12 +18,25 @@ from tallybayes.wire.entries import Position, position, sent_ms
 Stream = Literal["events", "requests"]
 
 ALIVE_MS = 5000  # since a worker's last heartbeat
+READ_BYTES = 4 * 2**20
+BLOCKING_COUNT = 4  # such a read is not bounded by size, so it takes few entries
+
+_NEARLY_FULL = 0.9  # of maxmemory
 
 _BACKLOG = Script("backlog", "clock", "groups")
 _READ = Script("read", "sizes")
-_SURVEY = Script("survey", "clock", "groups", "sizes")
-_READ_BYTES = 4 * 2**20
-_SHORT_STREAM_BYTES = 32 * 2**20  # four entries of the largest size, which any read may meet
+_MAINTENANCE = Script(
+    "maintenance", "clock", "groups", "progress", "defaults", "ids", "deferred", "history"
+)
+_MAINTAINED = (*ID_KEYS, *HISTORY_KEYS, "workers", "deferred_order")
+_LEAVE = Script("leave", "groups")
+_PAUSE = Script("pause", "clock")
+_TRY = Script("try")
+_ANSWER = Script("answer")  # each library adds to the time of every call
+_ANSWER_AND_RECORD = Script("answer", "clock", "defaults", "ids", "served")
+
+
+# How far a group has come, and who works in it.
 
 
 class Backlog(NamedTuple):
@@ -56,19 +68,7 @@ class Backlog(NamedTuple):
 
 def bounded_read(store: Store, stream: Stream, count: int, after: str, **group: str) -> Command:
     """Read a few megabytes at most. The reply is the entries, and whether more may be waiting."""
-    return _READ(store.keys(stream), count=count, bytes=_READ_BYTES, after=after, **group)
-
-
-def survey(store: Store, stream: Stream, count: int, **group: str) -> Command:
-    """The reply is how many of the next entries are safe to read with no bound on their size."""
-    return _SURVEY(
-        store.keys(stream, "workers"),
-        count=count,
-        bytes=_READ_BYTES,
-        short_stream=_SHORT_STREAM_BYTES,
-        alive_ms=ALIVE_MS,
-        **group,
-    )
+    return _READ(store.keys(stream), count=count, bytes=READ_BYTES, after=after, **group)
 
 
 def heartbeats(store: Store) -> Command:
@@ -91,32 +91,21 @@ def workers_older_than(store: Store, format: int) -> list[str]:
     return [n for n in names if int(m[1] if (m := re.search(r"-v(\d+)$", n)) else 1) < format]
 
 
-# The commands of one consumer in the `trainers` or `predictors` group of one model.
-
-
-BLOCKING_COUNT = 4  # such a read is not bounded by size, so it takes few entries
-
-_MAINTENANCE = Script(
-    "maintenance", "clock", "groups", "progress", "defaults", "ids", "deferred", "history"
-)
-_MAINTAINED = (*ID_KEYS, *HISTORY_KEYS, "workers", "deferred_order")
-_LEAVE = Script("leave", "groups")
-_PAUSE = Script("pause", "clock")
-_TRY = Script("try")
+# A worker's commands.
 
 
 def new_consumer_name() -> str:
     return f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(3)}-v{FORMAT}"
 
 
-class Chores(NamedTuple):
-    """The options of `maintenance.lua`."""
+class VisitOptions(NamedTuple):
+    """The options of `maintenance.lua`. By default it trims nothing and removes nobody."""
 
     reclaim_ms: int
-    retain_ms: int
-    lease_ms: int
-    dead_after_ms: int
-    claim: int = 1000
+    claim: int
+    retain_ms: int = 2**50
+    lease_ms: int = 0
+    dead_after_ms: int = 2**40
 
 
 class MaintenanceReport(NamedTuple):
@@ -129,49 +118,35 @@ class MaintenanceReport(NamedTuple):
     defaults_due: int
 
 
-@dataclass(frozen=True)
 class GroupConsumer:
-    store: Store
-    stream: Stream
-    name: str
+    """The commands of one consumer in the `trainers` or `predictors` group of one model."""
 
-    @property
-    def key(self) -> str:
-        return self.store.key(self.stream)
-
-    @property
-    def group(self) -> str:
-        return GROUPS[self.stream]
+    def __init__(self, store: Store, stream: Stream, name: str) -> None:
+        self.store, self.stream, self.name = store, stream, name
+        self.key, self.group = store.key(stream), GROUPS[stream]
 
     def read_new(self, count: int) -> Command:
         return self._read(count, ">")
 
-    def survey(self, count: int) -> Command:
-        return survey(self.store, self.stream, count, group=self.group, consumer=self.name)
-
-    def read_own(self, count: int) -> Command:
-        """Read again what this consumer holds unacknowledged."""
-        return self._read(count, "0")
-
-    def deliveries(self, count: int) -> Command:
-        """For each of its first entries: the id, this name, the idle time and the deliveries."""
-        return ("XPENDING", self.key, self.group, "-", "+", count, self.name)
+    def read_pending(self, count: int) -> list[Command]:
+        """Read its unacknowledged entries again, and then how often each has been delivered."""
+        return [self._read(count, "0"), (*self.pending(), "-", "+", count, self.name)]
 
     def pending(self) -> Command:
         """The group's count of pending entries, the oldest, the newest, and who holds any."""
         return ("XPENDING", self.key, self.group)
 
     def oldest_pending(self, count: int) -> list[bytes]:
-        return [held[0] for held in self.store.link.call(*self.pending(), "-", "+", count)]
+        return [entry[0] for entry in self.store.link.call(*self.pending(), "-", "+", count)]
 
-    def maintenance(self, spec: Spec, revision: str, chores: Chores) -> Command:
+    def maintenance(self, spec: Spec, revision: str, options: VisitOptions) -> Command:
         """It replies with a `MaintenanceReport`, or with nothing if the model is gone."""
         return _MAINTENANCE(
             self.store.keys(self.stream, *_MAINTAINED),
             group=self.group,
             consumer=self.name,
             revision=revision,
-            **chores._asdict(),
+            **options._asdict(),
             **retention(spec),
             **history_limits(spec),
         )
@@ -237,10 +212,6 @@ def pause_reasons(flat: list[bytes], now_ms: int) -> dict[str, str]:
 # Delivering replies. One script does that and acknowledges, so neither happens alone.
 
 
-_ANSWER = Script("answer")  # each library adds to the time of every call
-_ANSWER_AND_RECORD = Script("answer", "clock", "defaults", "ids", "served")
-
-
 class Reply(NamedTuple):
     entry: bytes
     token: bytes  # empty for the `predictions` stream
@@ -267,9 +238,6 @@ def delivery(store: Store, spec: Spec, replies: Sequence[Reply]) -> Command:
 
 
 # Whether a server is fit to hold a model. Uses INFO alone, as managed services forbid CONFIG.
-
-
-_NEARLY_FULL = 0.9  # of maxmemory
 
 
 def read_info(link: Link, *sections: str) -> dict[str, str]:

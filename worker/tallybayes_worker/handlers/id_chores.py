@@ -22,24 +22,19 @@ class IdChores:
         self._model = model
         self._requests = requests
         self._learn = learn
+        self.deferred, self.defaults_due = 0, False
         self._retry_at = 0.0
         self._backoff = Backoff(0.005, 0.25)
 
     @property
     def due_at(self) -> float:
-        return (
-            0.0
-            if self._model.defaults_due
-            else self._retry_at
-            if self._model.deferred
-            else math.inf
-        )
+        return 0.0 if self.defaults_due else self._retry_at if self.deferred else math.inf
 
     def do(self, spec: Spec) -> int:
         """At most one commit. Returns how many events it dealt with."""
-        if self._model.deferred and self._model.clock.now() >= self._retry_at:
+        if self.deferred and self._model.clock.now() >= self._retry_at:
             return self._retry_deferred(spec)
-        return self._give_defaults(spec) if self._model.defaults_due else 0
+        return self._give_defaults(spec) if self.defaults_due else 0
 
     def _retry_deferred(self, spec: Spec) -> int:
         model, progress, done = self._model, self._requests.progress, 0
@@ -48,7 +43,7 @@ class IdChores:
             retried = {(event.entry, event.row): event for event in events}
             done = self._learn([event.as_message() for event in events], Origin(retried=retried))
         else:
-            model.deferred = 0
+            self.deferred = 0
         if done or progress != self._requests.progress:
             self._backoff.reset()
         self._retry_at = model.clock.now() + (0 if done else self._backoff.delay())
@@ -56,7 +51,7 @@ class IdChores:
 
     def _give_defaults(self, spec: Spec) -> int:
         model = self._model
-        model.defaults_due = False
+        self.defaults_due = False
         if not spec.default_after:
             return 0
         # A label that was sent in time may still be among the unlearned events.
@@ -66,5 +61,5 @@ class IdChores:
         rows = [{spec.id_field: id, LABEL_ALIAS: spec.default_label} for id in ids]
         message = Message(b"%d-0" % events.now_ms, [], rows, shape="array")
         done = self._learn([message], Origin(by_default=True)) if rows else 0
-        model.defaults_due = more or done < len(rows)
+        self.defaults_due = more or done < len(rows)
         return done

@@ -7,7 +7,7 @@ from tallybayes.counts.tally import Cell
 from tallybayes.data.schema import Schema
 from tallybayes.spec import Spec
 from tallybayes.store.commit import Commit, HeldEntries, in_stream_order
-from tallybayes.store.streams import Backlog
+from tallybayes.store.streams import Backlog, MaintenanceReport
 from tallybayes.wire.entries import Entry, Message, position, sent_ms
 from tallybayes_worker.handlers.history_keeping import keep_rows
 from tallybayes_worker.handlers.id_chores import IdChores
@@ -44,12 +44,14 @@ class Trainer(Handler[TrainingBatch]):
     def new_schema(self, spec: Spec) -> Schema:
         return Schema(spec, labelled=True)
 
-    def handle(self, shared: bool) -> Outcome:
+    def handle(self, others_wait: bool) -> Outcome:
         """While a repair holds the model, work out nothing, as it could not be committed."""
         store = self.model.store
         self._is_held = self._is_held and bool(store.link.call("EXISTS", store.key("hold")))
         return (
-            Outcome(0, self.model.tuning.held_poll_s) if self._is_held else super().handle(shared)
+            Outcome(0, self.model.tuning.held_poll_s)
+            if self._is_held
+            else super().handle(others_wait)
         )
 
     def ready(self, entries: list[Entry]) -> int:
@@ -67,7 +69,7 @@ class Trainer(Handler[TrainingBatch]):
                 return 0
             return len(entries) if len(holders) == 1 else self._unbroken(entries)
         if not oldest or position(oldest) > position(first):
-            model.buffer.recover()
+            model.recover()
         elif self._has_stalled(oldest):
             model.claim_oldest()
         return 0
@@ -84,7 +86,7 @@ class Trainer(Handler[TrainingBatch]):
             self._measure(work)
             return Outcome(len(work.messages))
         if verdict == "pending":
-            self.model.buffer.recover()
+            self.model.recover()
         elif verdict == "order" and work.commit.entries:
             self.model.claim_oldest()
         return Outcome()
@@ -92,11 +94,15 @@ class Trainer(Handler[TrainingBatch]):
     def right_size(self, work: TrainingBatch) -> float:
         return len(work.messages) * self._target_cells / max(work.commit.cells, 1)
 
+    def on_visit(self, report: MaintenanceReport) -> None:
+        self._id_chores.deferred = report.deferred
+        self._id_chores.defaults_due = bool(report.defaults_due)
+
     @property
-    def chores_at(self) -> float:
+    def due_at(self) -> float:
         return 0.0 if self._surplus else self._id_chores.due_at
 
-    def do_chores(self) -> Outcome:
+    def run_due(self) -> Outcome:
         self._surplus = self._surplus or self.model.classifier.overflow()
         if self._surplus:
             return self._prune()
@@ -124,11 +130,11 @@ class Trainer(Handler[TrainingBatch]):
         reply, *read = model.store.link.pipeline(commands)
         if read:
             self._read_ahead.receive(*read)
-        model.is_current, model.changed_at = False, model.clock.now()
+        model.committed()
         model.meters.seconds.observe(model.changed_at - started)
         verdict: str = reply.decode()
         if verdict == "ok":
-            model.deferred += len(change.deferred) - len(change.released)
+            self._id_chores.deferred += len(change.deferred) - len(change.released)
         else:
             model.meters.refusals[verdict] += 1
         self._is_held = verdict == "held"

@@ -1,8 +1,8 @@
-"""Outages: how long to wait before the next try, and one log line at each end of one."""
+"""Coping with faults: backing off in an outage, and finding the row that makes a batch raise."""
 
 import random
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import cycle, islice
 from typing import Generic, TypeVar
 
@@ -14,24 +14,32 @@ from tallybayes.wire.entries import Message
 from tallybayes_worker.runtime.logs import log, origin
 from tallybayes_worker.runtime.settings import Clock, Tuning
 
+Work = TypeVar("Work")
+
 OUTAGES = (Unavailable, NoSuchModel)
 
+_NOT_THE_INPUT = (*OUTAGES, SetupError)
+_MOST_CULPRITS = 20  # rows; past this the whole entry is blamed
+_CONTROL_ROWS = 20
 
+
+def backoff_s(failures: int, first_s: float, longest_s: float) -> float:
+    """Delays double up to a cap. They are jittered, so that workers do not move in step."""
+    return min(first_s * 2.0 ** min(failures, 30), longest_s) * random.uniform(0.5, 1)
+
+
+@dataclass
 class Backoff:
-    """Delays that double up to a cap. They are jittered, so that workers do not move in step."""
-
-    def __init__(
-        self, first_s: float = Tuning.first_backoff_s, longest_s: float = Tuning.longest_backoff_s
-    ) -> None:
-        self._first_s = self._next_s = first_s
-        self._longest_s = longest_s
+    first_s: float = Tuning.first_backoff_s
+    longest_s: float = Tuning.longest_backoff_s
+    failures: int = 0
 
     def delay(self) -> float:
-        delay, self._next_s = self._next_s, min(2 * self._next_s, self._longest_s)
-        return delay * random.uniform(0.5, 1)
+        self.failures += 1
+        return backoff_s(self.failures - 1, self.first_s, self.longest_s)
 
     def reset(self) -> None:
-        self._next_s = self._first_s
+        self.failures = 0
 
 
 class OutageLog:
@@ -61,20 +69,6 @@ class OutageLog:
         return self._since.pop(cause) if cause and cause not in self._causes.values() else None
 
 
-# When working out a batch raises: find the entry, then the rows, and blame only those.
-#
-# If ordinary rows fail too, or memory is short, no entry is to blame. The error is then raised, and
-# the scheduler pauses the model.
-#
-
-
-Work = TypeVar("Work")
-
-_NOT_THE_INPUT = (Unavailable, NoSuchModel, SetupError)
-_MOST_CULPRITS = 20  # rows; past this the whole entry is blamed
-_CONTROL_ROWS = 20
-
-
 def ordinary_messages(classifier: Classifier) -> list[Message]:
     """Made-up entries that nothing should fail on: one row, and a batch of them."""
     label = next(iter(classifier.class_counts), "1")
@@ -84,6 +78,12 @@ def ordinary_messages(classifier: Classifier) -> list[Message]:
 
 
 class Isolation(Generic[Work]):
+    """When working out a batch raises, finds the entry, then the rows, and blames only those.
+
+    If ordinary rows fail too, or memory is short, no entry is to blame. The error is then raised,
+    and the scheduler pauses the model.
+    """
+
     _prepare: Callable[[list[Message]], Work]
 
     def __init__(self, controls: Callable[[], list[Message]], most_in_a_row: int) -> None:

@@ -1,42 +1,43 @@
-"""The entries that a worker has read from one stream, and not yet dealt with."""
+"""What a worker keeps for one model in one role: its entries, its replica, and its state."""
 
-from collections import deque
+import math
 from collections.abc import Collection, Iterator, Sequence
 from enum import Enum, auto
-from itertools import accumulate, takewhile
+from itertools import takewhile
 from typing import Any
 
 from tallybayes.learning.classifier import Classifier
 from tallybayes.spec import Spec
-from tallybayes.store.catalog import Meta
+from tallybayes.store.catalog import Meta, read_meta
 from tallybayes.store.replica import Freshness, Replica
 from tallybayes.store.script import Command
-from tallybayes.store.streams import Chores, GroupConsumer
+from tallybayes.store.streams import GroupConsumer, MaintenanceReport, VisitOptions
 from tallybayes.wire.entries import Decoder, Entry, Message
-from tallybayes_worker.runtime.faults import Backoff
+from tallybayes_worker.runtime.faults import backoff_s
 from tallybayes_worker.runtime.meters import Meters
 from tallybayes_worker.runtime.settings import Clock, Settings, Tuning
 
 _BATCH_ROWS = 14_000
 _BATCH_VALUES = 1_000_000  # rows times features
 _BATCH_BYTES = 2**22
-_MOST_READS = 3
 
 
 class ReadState(Enum):
-    RECOVERING = auto()  # Redis may hold entries for this consumer that are not in the buffer
+    RECOVERING = auto()  # Redis may have entries pending for this consumer that the buffer lacks
     BEHIND = auto()  # unread entries are probably waiting
     CAUGHT_UP = auto()  # the next entry can be blocked for
 
 
-class PrefetchBuffer:
-    def __init__(self) -> None:
+class EntryBuffer:
+    """The entries that have been read and not yet dealt with, and how to cut them into batches."""
+
+    def __init__(self, first_batch: int, max_batch: int) -> None:
         self.state = ReadState.RECOVERING
         self.entries: list[Entry] = []
         self.suspects: Collection[bytes] = ()  # delivered so often that each must go alone
-        self.reads = 0  # ever made
+        self.batch_size, self.max_batch = min(first_batch, max_batch), max_batch
+        self.is_closed = False  # the worker is stopping, so it reads no more
         self._messages: list[Message] = []  # of the first entries
-        self._reads: deque[int] = deque()  # how many entries are left of each read
 
     @property
     def is_behind(self) -> bool:
@@ -47,96 +48,101 @@ class PrefetchBuffer:
         self._max_rows = min(_BATCH_VALUES // len(spec.features), _BATCH_ROWS)
         self._messages = []
 
+    def resize(self, wanted: float) -> None:
+        self.batch_size = max(int(min(wanted, self.max_batch)), 1)
+
+    def room(self, done: int = 0) -> int:
+        """How many entries to read, to have two batches at hand after the first `done`."""
+        if self.is_closed or not self.is_behind:
+            return 0
+        return max(2 * self.batch_size - len(self.entries) + done, 0)
+
     def add(self, entries: Sequence[Entry], more: object) -> None:
         """Take what a read has given. Recovery ends only once none of its entries is left."""
         self.entries += entries
-        self.reads += 1
-        self._reads += [len(entries)] if entries else []
         if self.state is not ReadState.RECOVERING:
             self.state = ReadState.BEHIND if more else ReadState.CAUGHT_UP
         elif not entries:
             self.state = ReadState.BEHIND
 
-    def batch(self, count: int, start: int = 0) -> tuple[list[Message], float]:
-        """As many entries from `start` on as fit in a batch, and how many such entries would."""
+    def batch(self, count: int) -> tuple[list[Message], float]:
+        """As many of the first entries as fit in a batch, and how many such entries would."""
         messages, decoder = self._messages, self.decoder
-        ready = messages[start : start + count]
-        rows, size = sum([len(m.rows) for m in ready]), sum([m.size for m in ready])
-        entries = self.entries[len(messages) : start + count]
+        rows = size = 0
+        for message in messages[:count]:
+            rows, size = rows + len(message.rows), size + message.size
+        entries = self.entries[len(messages) : count]
         if self.suspects:
             entries = list(takewhile(lambda entry: entry[0] not in self.suspects, entries))
         if rows < self._max_rows and size < _BATCH_BYTES:
             for message in decoder.decode_run(entries) or map(decoder.decode, entries):
                 messages.append(message)
-                rows += len(message.rows)
-                size += message.size
+                rows, size = rows + len(message.rows), size + message.size
                 if rows >= self._max_rows or size >= _BATCH_BYTES:
                     break
-        batch = messages[start : start + count]
+        batch = messages[:count]
         return batch, len(batch) / max(rows / self._max_rows, size / _BATCH_BYTES, 1e-9)
-
-    def room(self, count: int, done: int) -> int:
-        """How many entries to read, to have two batches at hand after the first `done`."""
-        # Each read is bounded in size, so their number bounds the buffer's.
-        left = sum(end > done for end in accumulate(self._reads))
-        if not self.is_behind or left >= _MOST_READS:
-            return 0
-        return max(2 * count - (len(self.entries) - done), 0)
 
     def drop(self, done: int) -> None:
         del self.entries[:done], self._messages[:done]
-        while self._reads and done >= self._reads[0]:
-            done -= self._reads.popleft()
-        if done:
-            self._reads[0] -= done
 
     def recover(self) -> None:
-        """Let go of everything, and read again what Redis says that this consumer holds."""
+        """Let go of everything, and read again what Redis has pending for this consumer."""
         self.entries, self._messages, self.suspects = [], [], ()
-        self._reads.clear()
         self.state = ReadState.RECOVERING
 
 
-# What a worker holds for one model in one role.
+class State(Enum):
+    """Where a model stands in a worker. Only the handle's methods change it.
+
+    WAITING, PAUSED ─visit─▶ UNLOADED ─load─▶ LOADING ─▶ LIVE ◀─follow, receive─▶ BEHIND
+
+    An outage leads from any state to WAITING, and any other fault to PAUSED.
+    """
+
+    WAITING = auto()  # at the start or after an outage; not read until a maintenance visit succeeds
+    PAUSED = auto()  # the same after a fault, which has also unloaded it
+    UNLOADED = auto()  # it is read, and its first entry will load the replica
+    LOADING = auto()  # a slice in each turn
+    STANDING_IN = auto()  # loading a repaired model, while the old replica answers
+    BEHIND = auto()  # the log must be followed before the next batch
+    LIVE = auto()  # the replica has every commit that was made before its entries were read
+    SLICING = auto()  # one batch is taking several turns, so the replica must not move
+
+
+_SET_ASIDE = (State.WAITING, State.PAUSED)
+_LOADING = (State.LOADING, State.STANDING_IN)
+_CURRENT = (State.LIVE, State.STANDING_IN, State.SLICING)
 
 
 class ModelHandle:
-    """After any fault it lets go of the entries that it holds, and reads again what Redis says
-    that it holds. So nothing depends on whether a lost command ran.
+    """One model in one role.
+
+    After any fault it lets go of its entries, and reads again those that Redis has pending for it.
+    So nothing depends on whether a command whose reply was lost had run.
     """
 
     def __init__(
         self, consumer: GroupConsumer, settings: Settings, tuning: Tuning, clock: Clock
     ) -> None:
-        self.consumer = consumer
-        self.store = consumer.store
-        self.settings = settings
-        self.tuning = tuning
-        self.clock = clock
+        self.consumer, self.store = consumer, consumer.store
+        self.settings, self.tuning, self.clock = settings, tuning, clock
         self.meters = Meters()
-
-        self.meta: Meta | None = None  # known even while the replica is not loaded
-        self.deferred = 0  # events, as far as is known
-        self.defaults_due = False
-        self.buffer = PrefetchBuffer()
-        self.max_batch = settings.batch
-        self.batch_size = min(tuning.first_batch, settings.batch)
+        self.buffer = EntryBuffer(tuning.first_batch, settings.batch)
         self.outbox: list[Command] = []  # sent ahead of the next read, in its round trip
-        self.draining = False  # no more entries are to be read
 
+        self.state = State.WAITING
+        self.meta: Meta | None = None  # known even while the replica is not loaded
         self.replica: Replica | None = None
-        self.nbytes = 0  # the replica's size when it was last looked at
-        self.is_current = False  # the replica has been brought up to date since the last read
-        self._loading: tuple[Replica, Iterator[None]] | None = None
+        self._loading: tuple[Replica, Iterator[None], float] | None = None
 
-        self.is_maintained = False  # since the last fault; until then it is not read
-        self.fault: Exception | None = None
+        self.outage: Exception | None = None  # both last until a turn has gone well
         self.paused = ""  # the reason
-        self.backoff = Backoff(tuning.first_backoff_s, tuning.longest_backoff_s)
-        self.pause_backoff = Backoff(tuning.first_pause_s, tuning.longest_pause_s)
-        self.resume_at = self.maintain_at = 0.0
-        self.used_at = self.changed_at = -float("inf")  # when entries came; when the log moved
-        self._clock_offset_ms = self._stand_in_at = 0.0
+        self._failures = 0
+
+        self.resume_at = self.visit_at = 0.0
+        self.used_at = self.changed_at = -math.inf  # when entries came; when the log moved
+        self._clock_offset_ms = 0.0
 
     @property
     def classifier(self) -> Classifier:
@@ -149,56 +155,121 @@ class ModelHandle:
         return self.clock.now() * 1000 + self._clock_offset_ms
 
     @property
-    def is_caught_up(self) -> bool:
-        return self.buffer.state is ReadState.CAUGHT_UP and not self.buffer.entries
+    def is_set_aside(self) -> bool:
+        return self.state in _SET_ASIDE
 
     @property
     def is_loading(self) -> bool:
-        return self._loading is not None
+        return self.state in _LOADING
+
+    @property
+    def is_current(self) -> bool:
+        """Whether its replica may be used for the entries at hand."""
+        return self.state in _CURRENT
+
+    @property
+    def is_caught_up(self) -> bool:
+        return self.buffer.state is ReadState.CAUGHT_UP and not self.buffer.entries
 
     def is_following(self, now: float) -> bool:
         """Whether its log is moving. The replica is then kept up to date between entries."""
-        return bool(self.replica) and now < self.changed_at + self.tuning.idle_after_s
+        return self.replica is not None and now < self.changed_at + self.tuning.idle_after_s
 
-    def set_time(self, now_ms: int) -> None:
-        self._clock_offset_ms = now_ms - self.clock.now() * 1000
+    # Maintenance.
 
-    def receive(self, entries: list[Any], more: object) -> None:
+    def visit(self, options: VisitOptions) -> Command:
+        """The command whose reply `visited` takes."""
+        self.meta = self.meta or read_meta(self.store)
+        return self.consumer.maintenance(self.meta.spec, self.meta.revision, options)
+
+    def visited(self, reply: Any, next_in_s: float) -> MaintenanceReport:
+        if reply is None:
+            self.meta = None
+            raise self.store.absent()
+        report, now = MaintenanceReport(*reply), self.clock.now()
+        self._clock_offset_ms = report.now_ms - now * 1000
+        self.visit_at = now + (0 if report.claimed > 100 else next_in_s)
+        if self.meta and self.meta.revision != report.revision.decode():
+            self.meta = read_meta(self.store)
+        if self.replica and self.replica.head != report.head.decode():
+            self.changed_at = now
+        if report.claimed or report.mended:
+            self.recover()
+        if self.is_set_aside:
+            self.state = State.BEHIND if self.replica else State.UNLOADED
+        return report
+
+    # Entries.
+
+    def receive(self, entries: list[Entry], more: object) -> None:
         self.buffer.add(entries, more)
         if entries:
-            self.used_at, self.is_current = self.clock.now(), False
+            self.used_at = self.clock.now()
+            if self.state is State.LIVE:
+                self.state = State.BEHIND
+
+    def recover(self) -> None:
+        self.buffer.recover()
+        self.end_slices()
+
+    def claim_oldest(self) -> None:
+        """Take the oldest pending entries, whoever has them. The commit makes that safe."""
+        self.store.link.run(self.visit(VisitOptions(reclaim_ms=0, claim=self.settings.batch)))
+        self.recover()
+
+    def take_outbox(self) -> list[Command]:
+        commands, self.outbox = self.outbox, []
+        return commands
+
+    def begin_slices(self) -> None:
+        self.state = State.SLICING
+
+    def end_slices(self) -> None:
+        if self.state is State.SLICING:
+            self.state = State.LOADING if self._loading else State.BEHIND
+
+    # The replica.
 
     def load(self) -> None:
         """Go on loading the replica, for one slice of time."""
+        now = self.clock.now()
         if self._loading is None:
             replica = Replica(self.store, self.tuning.page_cells)
-            self._loading = replica, replica.loading()
-        (replica, pages), deadline = self._loading, self.clock.now() + self.tuning.load_slice_s
+            self._loading = replica, replica.loading(), now + self.tuning.stand_in_after_s
+        (replica, pages, stand_in_at), deadline = self._loading, now + self.tuning.load_slice_s
         for _ in pages:
             if (now := self.clock.now()) > deadline:
-                self.is_current = bool(self.replica) and now >= self._stand_in_at
+                stands_in = self.replica and now >= stand_in_at
+                self.state = State.STANDING_IN if stands_in else State.LOADING
                 return
-        self.replica, self._loading, self.is_current = replica, None, True
-        self.nbytes, self.used_at = replica.classifier.nbytes, self.clock.now()
+        self.state, self.replica, self._loading = State.LIVE, replica, None
+        self.used_at = now
         self.meters.loads += 1
 
     def unload(self) -> None:
-        self.replica, self._loading, self.is_current = None, None, False
+        self.replica = self._loading = None
+        if not self.is_set_aside:
+            self.state = State.UNLOADED
 
     def follow(self, head: bytes | None, log: Any) -> None:
         """Take the replies to the replica's `poll`."""
         assert self.replica
-        if self.is_loading:
+        if self._loading:
             return
         if log:
             self.changed_at = self.clock.now()
         freshness = self.replica.follow(head, log)
-        self.is_current = freshness is Freshness.CURRENT
+        self.state = State.LIVE if freshness is Freshness.CURRENT else State.BEHIND
         if freshness is Freshness.BROKEN:
             if not self._may_stand_in(self.replica):
                 self.unload()
-            self._stand_in_at = self.clock.now() + self.tuning.stand_in_after_s
             self.load()
+
+    def committed(self) -> None:
+        """A commit was sent, so the log has moved."""
+        self.changed_at = self.clock.now()
+        if self.state is State.LIVE:
+            self.state = State.BEHIND
 
     def _may_stand_in(self, replica: Replica) -> bool:
         """After a repair, a large model's answers must not stop for as long as it takes to load."""
@@ -207,19 +278,37 @@ class ModelHandle:
         succeeds = self.store.link.call("HGET", self.store.key("meta"), "succeeds")
         return bool(succeeds == replica.revision.encode())
 
-    def claim_oldest(self) -> None:
-        """Take the oldest pending entries, whoever holds them. The commit makes that safe."""
-        assert self.meta
-        chores = Chores(reclaim_ms=0, retain_ms=2**50, lease_ms=0, dead_after_ms=2**40)
-        self.store.link.run(
-            self.consumer.maintenance(
-                self.meta.spec, self.meta.revision, chores._replace(claim=self.settings.batch)
-            )
-        )
+    # Turns and faults.
+
+    def rest(self, seconds: float) -> None:
+        """Take no turn for that long."""
+        self.resume_at = self.clock.now() + seconds
+
+    def wait_out(self, outage: Exception) -> None:
+        self.outage = outage.with_traceback(None)
+        self._back_off(State.WAITING, self.tuning.first_backoff_s, self.tuning.longest_backoff_s)
+
+    def pause(self, reason: str) -> None:
+        self.outage, self.paused = None, reason
+        self._back_off(State.PAUSED, self.tuning.first_pause_s, self.tuning.longest_pause_s)
+        self.unload()
+        self.buffer.resize(min(self.buffer.batch_size, self.tuning.first_batch))
+
+    def succeeded(self, made_progress: bool) -> None:
+        """A turn went well. That ends an outage, but only progress ends a pause."""
+        self.outage = None
+        if self.paused and made_progress:
+            self.paused = ""
+            self.outbox.append(self.consumer.resume())
+        if not self.paused:
+            self._failures = 0
+
+    def reset(self, state: State = State.WAITING) -> None:
+        """Forget whatever a fault or a stop has left in doubt."""
+        self.state, self.outbox, self._loading, self.visit_at = state, [], None, 0.0
         self.buffer.recover()
 
-    def reset(self) -> None:
-        """Forget whatever a fault has left in doubt."""
-        self.outbox, self._loading, self.is_current = [], None, False
-        self.is_maintained, self.maintain_at = False, 0.0
-        self.buffer.recover()
+    def _back_off(self, state: State, first_s: float, longest_s: float) -> None:
+        self.reset(state)
+        self.rest(backoff_s(self._failures, first_s, longest_s))
+        self._failures += 1

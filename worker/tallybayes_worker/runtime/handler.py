@@ -10,7 +10,7 @@ from typing import ClassVar, Generic, NamedTuple, TypeVar
 from tallybayes.data.schema import Schema
 from tallybayes.errors import InputError
 from tallybayes.spec import Spec
-from tallybayes.store.streams import Stream
+from tallybayes.store.streams import MaintenanceReport, Stream
 from tallybayes.wire.entries import Entry, Message
 from tallybayes_worker.runtime.faults import Isolation, ordinary_messages
 from tallybayes_worker.runtime.handle import ModelHandle
@@ -23,17 +23,23 @@ class Outcome(NamedTuple):
     retry_in: float = 0.0
 
 
+_NOTHING = Outcome()
+
+
 class Handler(ABC, Generic[Work]):
     """One role's work on one model. It is called only while the replica is current."""
 
     role: ClassVar[str]
     stream: ClassVar[Stream]
-    batch_s: ClassVar[float]  # how long a batch may take while other models wait for their turn
+    batch_s: ClassVar[float] = math.inf  # how long a batch may take while other models wait
     schema: Schema
 
     def __init__(self, model: ModelHandle) -> None:
         self.model = model
-        self.isolation = Isolation[Work](self._controls, model.tuning.most_poisonous)
+        self.isolation = Isolation[Work](
+            lambda: ordinary_messages(model.classifier), model.tuning.most_poisonous
+        )
+        self.shares_worker = False  # with other models, even if they are idle
         self._revision = ""
         self._on_trial: bytes | None = None
 
@@ -56,31 +62,39 @@ class Handler(ABC, Generic[Work]):
         """How many entries like those of that work are best taken at once."""
         return math.inf
 
+    def on_visit(self, report: MaintenanceReport) -> None:
+        """Hear what a maintenance visit found. The replica may not be loaded."""
+
     @property
-    def chores_at(self) -> float:
-        """When `do_chores` is due, even if no entry comes and the replica must be loaded for it."""
+    def due_at(self) -> float:
+        """When `run_due` is wanted, even if no entry comes and the replica must be loaded first."""
         return math.inf
 
-    def do_chores(self) -> Outcome:
+    def run_due(self) -> Outcome:
         """Work that no entry asks for."""
-        return Outcome()
+        return _NOTHING
 
-    def handle(self, shared: bool) -> Outcome:
-        """Do the chores, then a batch. `shared` says that other models are waiting too."""
+    def share_worker(self, with_others: bool) -> None:
+        model, self.shares_worker = self.model, with_others
+        most = model.tuning.shared_batch if with_others else model.settings.batch
+        model.buffer.max_batch = min(most, model.settings.batch)
+
+    def handle(self, others_wait: bool) -> Outcome:
+        """Do what is due, then a batch."""
         model, buffer = self.model, self.model.buffer
         self._adopt_spec()
-        chores = self.do_chores()
+        due = self.run_due()
         if not buffer.entries or not model.is_current:
-            return chores
-        if not (count := self.ready(buffer.entries[: model.batch_size])):
-            return Outcome(chores.done, model.tuning.poll_s)
+            return due
+        if not (count := self.ready(buffer.entries[: buffer.batch_size])):
+            return Outcome(due.done, model.tuning.poll_s)
         self._adopt_spec()
         if buffer.entries[0][0] in buffer.suspects:
             return self._try_alone(buffer.entries[0])
         started = model.clock.now()
         outcome = self._carry_out(*buffer.batch(count))
-        if shared and outcome.done and (taken := model.clock.now() - started) > self.batch_s:
-            model.batch_size = min(int(outcome.done * self.batch_s / taken) + 1, model.batch_size)
+        if others_wait and outcome.done and (taken := model.clock.now() - started) > self.batch_s:
+            buffer.resize(min(outcome.done * self.batch_s / taken + 1, buffer.batch_size))
         return outcome
 
     def end_trial(self) -> None:
@@ -112,15 +126,12 @@ class Handler(ABC, Generic[Work]):
         return outcome
 
     def _carry_out(self, messages: list[Message], would_fit: float) -> Outcome:
-        model = self.model
+        buffer = self.model.buffer
         work = self.isolation.prepare(messages, self.prepare)
         wanted = self.right_size(work)
         if wanted >= len(messages):  # a small batch is no reason to ask for less
-            wanted = max(min(wanted, 8 * len(messages)), model.batch_size)
-        model.batch_size = max(int(min(wanted, would_fit, model.max_batch)), 1)
+            wanted = max(min(wanted, 8 * len(messages)), buffer.batch_size)
+        buffer.resize(min(wanted, would_fit))
         outcome = self.finish(work)
-        model.buffer.drop(outcome.done)
+        buffer.drop(outcome.done)
         return outcome
-
-    def _controls(self) -> list[Message]:
-        return ordinary_messages(self.model.classifier)

@@ -1,75 +1,93 @@
-"""Each model's regular chores, paced so that their cost does not grow with the number of models."""
+"""Visiting each model, and unloading replicas, at a cost that does not grow with their number.
 
-from collections.abc import Collection, Iterable
+A visit is `maintenance.lua`: a heartbeat, mending the group, claiming stale entries and trimming.
+"""
+
+import math
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from tallybayes.errors import TallybayesError
-from tallybayes.store import streams as preflight
 from tallybayes.store.address import Node
-from tallybayes.store.catalog import read_meta
 from tallybayes.store.database import Database
-from tallybayes.store.streams import Chores, MaintenanceReport
-from tallybayes_worker.runtime import reader as reading
-from tallybayes_worker.runtime.handle import ModelHandle
+from tallybayes.store.streams import MaintenanceReport, VisitOptions, is_nearly_full, read_info
+from tallybayes_worker.runtime.handle import ModelHandle, State
+from tallybayes_worker.runtime.reader import Call, OnFault, deliveries, run_calls
 from tallybayes_worker.runtime.settings import Clock, Tuning
 
 _MOST_AT_ONCE = 50  # models, so that a request never waits for a thousand
+_MOST_CLAIMED = 1000
+
+OnReport = Callable[[ModelHandle, MaintenanceReport], None]
 
 
 class Maintenance:
-    def __init__(self, database: Database, tuning: Tuning, clock: Clock) -> None:
-        self._database = database
-        self._tuning = tuning
-        self._clock = clock
+    def __init__(
+        self, database: Database, tuning: Tuning, clock: Clock, room: float, unload_after_s: float
+    ) -> None:
+        self.due_at = 0.0
+        self._database, self._tuning, self._clock = database, tuning, clock
+        self._room, self._unload_after_s, self._unload_at = room, unload_after_s, 0.0
+        self._sizes: dict[ModelHandle, int] = {}  # of the replicas, since their last visit
         self._full: dict[Node, tuple[bool, float]] = {}  # with when to look again
 
-    def run(self, models: Collection[ModelHandle], on_fault: reading.OnFault) -> list[ModelHandle]:
-        """Maintain some of those that are due, and return them."""
+    def visit(
+        self, models: Collection[ModelHandle], on_report: OnReport, on_fault: OnFault
+    ) -> None:
+        """Visit some of those that are due."""
         now, tuning = self._clock.now(), self._tuning
         interval = max(tuning.maintenance_s, (len(models) - 1) / tuning.maintenance_per_s)
-        due = [m for m in models if m.maintain_at <= now and m.resume_at <= now][:_MOST_AT_ONCE]
-        calls = reading.deliveries(due)
+        due = [m for m in models if m.visit_at <= now and m.resume_at <= now][:_MOST_AT_ONCE]
+
+        def take(model: ModelHandle, reply: Any) -> None:
+            self._sizes.pop(model, None)
+            on_report(model, model.visited(reply, interval))
+
+        calls = deliveries(due)
         for model in due:
             try:
-                model.meta = model.meta or read_meta(model.store)
-                command = model.consumer.maintenance(
-                    model.meta.spec, model.meta.revision, self._chores(model, interval)
-                )
+                command = model.visit(self._options(model, interval))
             except Exception as error:
                 on_fault(model, error)
             else:
-                calls.append(reading.Call([model], [command], partial(self._note, model, interval)))
-        reading.run_calls(self._database, calls, on_fault)
-        return due
+                calls.append(Call([model], [command], partial(take, model)))
+        run_calls(self._database, calls, on_fault)
+        due_at = min((max(m.visit_at, m.resume_at) for m in models), default=now + 1)
+        # Those that are nearly due can wait for each other.
+        self.due_at = due_at if due_at <= now else max(due_at, now + tuning.maintenance_s / 10)
 
-    def _chores(self, model: ModelHandle, interval: float) -> Chores:
+    def hasten(self, to: float) -> None:
+        self.due_at = min(self.due_at, to)
+
+    def unload_surplus(self, models: Collection[ModelHandle]) -> None:
+        """Keep the most recently used replicas, within the budget.
+
+        A model that has entries at hand stays, and so does the latest, however large it is.
+        """
+        if (now := self._clock.now()) < self._unload_at:
+            return
+        self._unload_at, room = now + self._tuning.maintenance_s / 2, self._room
+        loaded = sorted((m for m in models if m.replica), key=lambda model: -model.used_at)
+        self._sizes = {m: self._sizes.get(m) or m.classifier.nbytes for m in loaded}
+        for rank, (model, size) in enumerate(self._sizes.items()):
+            unwanted = now > model.used_at + self._unload_after_s or (size > room and rank > 0)
+            if unwanted and not model.buffer.entries:
+                model.unload()
+            else:
+                room -= size
+
+    def _options(self, model: ModelHandle, interval: float) -> VisitOptions:
         settings, tuning = model.settings, self._tuning
-        return Chores(
+        return VisitOptions(
             reclaim_ms=int(settings.reclaim_after * 1000),
+            # Claiming its own entries would start a batch in slices all over again.
+            claim=0 if model.paused or model.state is State.SLICING else _MOST_CLAIMED,
             retain_ms=0 if self._is_nearly_full(model) else int(settings.retain * 1000),
             lease_ms=int((tuning.longest_pause_s if model.paused else max(interval - 1, 0)) * 1000),
             dead_after_ms=int(tuning.dead_after_s * 1000),
-            claim=0 if model.paused else 1000,
         )
-
-    def _note(self, model: ModelHandle, interval: float, reply: Any) -> None:
-        if reply is None:
-            model.meta = None
-            raise model.store.absent()
-        report, now = MaintenanceReport(*reply), self._clock.now()
-        model.set_time(report.now_ms)
-        model.deferred, model.is_maintained = report.deferred, True
-        model.defaults_due = bool(report.defaults_due)
-        model.maintain_at = now + (0 if report.claimed > 100 else interval)
-        if model.meta and model.meta.revision != report.revision.decode():
-            model.meta = read_meta(model.store)
-        if model.replica and model.replica.head != report.head.decode():
-            model.changed_at = now
-        model.nbytes = model.classifier.nbytes if model.replica else 0
-        if report.claimed or report.mended:
-            model.buffer.recover()
 
     def _is_nearly_full(self, model: ModelHandle) -> bool:
         """Then acknowledged entries must go at once, or no new request could be added."""
@@ -78,21 +96,7 @@ class Maintenance:
         if now >= look_at:
             look_at = now + self._tuning.maintenance_s / 2
             with suppress(TallybayesError):
-                info = preflight.read_info(model.store.link, "memory")
-                full, look_at = preflight.is_nearly_full(info), look_at if info else float("inf")
+                info = read_info(model.store.link, "memory")
+                full, look_at = is_nearly_full(info), look_at if info else math.inf
             self._full[node] = full, look_at
         return full
-
-
-# Which replicas stay in memory: the most recently used, within a budget.
-
-
-def unload_surplus(models: Iterable[ModelHandle], room: float, after_s: float, now: float) -> None:
-    """A model that has entries at hand stays, and so does the latest, however large it is."""
-    loaded = sorted((m for m in models if m.replica), key=lambda model: -model.used_at)
-    for rank, model in enumerate(loaded):
-        room -= model.nbytes
-        unwanted = now > model.used_at + after_s or (room < 0 and rank > 0)
-        if unwanted and not model.buffer.entries:
-            room += model.nbytes
-            model.unload()

@@ -7,12 +7,12 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import chain
 from typing import Any
 
-from tallybayes.errors import Unavailable
+from tallybayes.errors import TallybayesError, Unavailable
 from tallybayes.spec import Spec
 from tallybayes.store import catalog
 from tallybayes.store.database import Database, Store
@@ -20,11 +20,78 @@ from tallybayes.store.streams import check_server, read_info
 from tallybayes_worker.runtime.faults import Backoff, OutageLog
 from tallybayes_worker.runtime.handler import Handler
 from tallybayes_worker.runtime.logs import log
-from tallybayes_worker.runtime.scheduler import Discovery, Scheduler, Selection
+from tallybayes_worker.runtime.scheduler import Scheduler, Selection
 from tallybayes_worker.runtime.settings import Clock, Settings, Tuning
 
 _SWITCH_S = 0.0005  # how long a busy trainer may keep the interpreter from the predictor
 _KEPT_BYTES = 8 * 2**20
+
+
+class Discovery:
+    """Keeps a selection up to date from the registry, and the registry from a paced scan."""
+
+    def __init__(
+        self, database: Database, selection: Selection, tuning: Tuning, clock: Clock
+    ) -> None:
+        self._database = database
+        self._selection = selection
+        self._tuning = tuning
+        self._clock = clock
+        self._registered: set[str] = set()
+        self._scanned: set[str] = set()  # found by a scan, but not in the registry
+
+    def find_all(self) -> None:
+        """Without pacing, for a worker that will exit once it has nothing to do."""
+        for _ in self._scan():
+            pass
+        self._refresh()
+
+    def run(self, stop: threading.Event) -> None:
+        tuning, now = self._tuning, self._clock.now
+        scan, refresh_at, scan_at = self._scan(), 0.0, 0.0
+        while not stop.is_set():
+            with suppress(Unavailable):  # the schedulers report it
+                if now() >= refresh_at:
+                    refresh_at = now() + tuning.discovery_s
+                    self._refresh()
+                if now() >= scan_at:
+                    scan_at = now() + tuning.scan_page_s
+                    if not next(scan, False):
+                        scan, scan_at = self._scan(), now() + tuning.scan_rest_s
+            self._clock.wait(stop, max(min(refresh_at, scan_at) - now(), tuning.scan_page_s))
+
+    def _refresh(self) -> None:
+        self._registered = catalog.registered(self._database)
+        self._scanned -= self._registered
+        selection, known = self._selection, self._registered | self._scanned
+        served = selection.models & known
+        models = selection.names | served | selection.matching(known - served)
+        if models != selection.models:
+            selection.models = models
+
+    def _scan(self) -> Iterator[bool]:
+        models, streams = set[str](), set[str]()
+        for page in catalog.scan(self._database):
+            for name in page.models - self._registered:
+                catalog.register(Store(self._database, name))
+                self._scanned.add(name)
+            models |= page.models
+            streams |= page.streams
+            yield True
+        self._scanned &= models
+        for name in self._registered - models:
+            store = Store(self._database, name)
+            with suppress(TallybayesError):
+                if not store.link.call("EXISTS", store.key("meta")):
+                    catalog.unregister(store)
+        self._report(
+            self._selection.matching(streams - models - catalog.registered(self._database))
+        )
+
+    def _report(self, orphans: frozenset[str]) -> None:
+        for name in sorted(orphans - self._selection.streams_without_model)[:10]:
+            log.warning("events wait for the model %s, which has not been created", name)
+        self._selection.streams_without_model = orphans
 
 
 def stop_on_signals() -> threading.Event:

@@ -1,46 +1,64 @@
-"""Under a backlog, a trainer's next entries are read in the same round trip as its commit."""
+"""A fast path: under a backlog, a trainer reads its next entries in its commit's round trip.
 
+Without it the scheduler reads them between batches, and nothing else changes. All of it is here
+and in `safe_count.lua`.
+"""
+
+from collections import deque
 from typing import Any
 
-from tallybayes.store.script import Command
-from tallybayes.store.streams import read_entries
+from tallybayes.store.script import Command, Script
+from tallybayes.store.streams import ALIVE_MS, READ_BYTES, GroupConsumer, read_entries
 from tallybayes_worker.runtime.handle import ModelHandle
 
-_SURVEY_HOLDS_S = 0.5
+_SAFE_COUNT = Script("safe_count", "clock", "groups", "sizes")
+_SHORT_STREAM_BYTES = 32 * 2**20  # four entries of the largest size, which any read may meet
+_COUNT_LASTS_S = 0.5
+
+
+def safe_count(consumer: GroupConsumer, most: int) -> Command:
+    """The reply is how many of the next entries are safe to read with no bound on their size."""
+    return _SAFE_COUNT(
+        consumer.store.keys(consumer.stream, "workers"),
+        group=consumer.group,
+        consumer=consumer.name,
+        count=most,
+        bytes=READ_BYTES,
+        short_stream=_SHORT_STREAM_BYTES,
+        alive_ms=ALIVE_MS,
+    )
 
 
 class ReadAhead:
-    """Each read is followed by a survey of the next entries' size, so the next can be a plain one.
+    """Each read is followed by a look at the next entries' size, so the next can be a plain one.
 
-    Where a survey cannot tell, it is the slower read that bounds itself.
+    Where that look cannot tell, it is the slower read that bounds itself.
     """
 
     def __init__(self, model: ModelHandle) -> None:
         self._model = model
-        self._safe_count, self._safe_until, self._reads_then = 0, 0.0, 0
+        self._recent: deque[int] = deque(maxlen=2)  # how many entries the last reads gave
+        self._safe = 0, b"", 0.0  # the count, after which entry, and until when
         self._is_plain = False
 
     def commands(self, done: int) -> list[Command]:
         """To follow the commit of the first `done` entries. `receive` takes the replies."""
-        model, consumer = self._model, self._model.consumer
-        if model.draining or not (wanted := model.buffer.room(model.batch_size, done)):
+        model, buffer, consumer = self._model, self._model.buffer, self._model.consumer
+        wanted = buffer.room(done)
+        # Each read is bounded in size, so keeping at most three bounds the buffer's.
+        if not (done and wanted) or len(buffer.entries) - done > sum(self._recent):
             return []
-        survey = consumer.survey(2 * model.batch_size)
-        is_fresh = self._reads_then == model.buffer.reads and model.clock.now() < self._safe_until
-        safe = min(self._safe_count if is_fresh else model.store.link.run(survey), wanted)
+        look, (safe, after, until) = safe_count(consumer, 2 * buffer.batch_size), self._safe
+        if after != buffer.entries[-1][0] or model.clock.now() >= until:
+            safe = model.store.link.run(look)
         self._is_plain = safe > 0
-        read = (
-            read_entries([consumer], count=safe)
-            if safe
-            else consumer.read_new(min(wanted, model.max_batch))
-        )
-        return [read, survey]
-
-    def receive(self, reply: Any, safe_count: int) -> None:
-        model = self._model
         if self._is_plain:
-            model.receive(reply[0][1] if reply else [], more=bool(reply))
-        else:
-            model.receive(*reply)
-        self._safe_count, self._reads_then = safe_count, model.buffer.reads
-        self._safe_until = model.clock.now() + _SURVEY_HOLDS_S
+            return [read_entries([consumer], count=min(safe, wanted)), look]
+        return [consumer.read_new(min(wanted, buffer.max_batch)), look]
+
+    def receive(self, reply: Any, safe: int) -> None:
+        model = self._model
+        entries, more = (reply[0][1] if reply else [], reply) if self._is_plain else reply
+        model.receive(entries, more)
+        self._recent.append(len(entries))
+        self._safe = safe, model.buffer.entries[-1][0], model.clock.now() + _COUNT_LASTS_S

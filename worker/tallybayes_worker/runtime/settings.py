@@ -1,4 +1,4 @@
-"""Settings, from `TALLYBAYES_*` environment variables and the flags that override them."""
+"""A worker's settings, from `TALLYBAYES_*` variables and flags, and the constants that pace it."""
 
 import os
 import threading
@@ -54,9 +54,6 @@ class Settings(BaseSettings):
             raise SetupError(f"TALLYBAYES_{str(problem['loc'][0]).upper()}: {cause}") from None
 
 
-# The clock and the constants that pace a worker. Tests pass in their own.
-
-
 class Clock:
     def now(self) -> float:
         return time.monotonic()
@@ -67,6 +64,8 @@ class Clock:
 
 @dataclass(frozen=True)
 class Tuning:
+    """The constants that pace a worker. Tests pass in others, and a clock."""
+
     # Waiting.
     block_s: float = 0.25
     following_block_s: float = 0.01  # while changes flow, so that few pile up before an entry

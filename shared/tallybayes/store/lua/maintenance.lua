@@ -1,4 +1,4 @@
--- A worker's chores for one stream: mend the group, send a heartbeat, claim stale entries, trim.
+-- A worker's visit to one stream: mend the group, send a heartbeat, claim stale entries, trim.
 --
 -- KEYS     the stream, workers, deferred_order, and those of touch_ids and the history
 -- options  group, consumer, lease_ms (how long the heartbeat is good for beyond the usual),

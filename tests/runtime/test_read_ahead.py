@@ -2,12 +2,13 @@
 
 from support.data import COLOR, T
 from tallybayes_worker.handlers.trainer import Trainer
+from tallybayes_worker.runtime import read_ahead
 
 LARGE = {**T[0], "padding": "x" * 2**20}
 
 
 def safe_count(rig, count=1000):
-    return rig.store.link.run(rig.trainer.model.consumer.survey(count))
+    return rig.store.link.run(read_ahead.safe_count(rig.trainer.model.consumer, count))
 
 
 def test_all_that_a_short_stream_holds_may_be_read(real_rig):
@@ -23,6 +24,6 @@ def test_in_a_long_stream_the_entries_are_measured_by_a_trainer_that_is_alone(re
     rig.send(*T * 5, *[LARGE] * 34)
     assert safe_count(rig) == 24
     other = rig.worker(Trainer)
-    other.model.draining = True  # it signs on, and reads nothing
+    other.model.buffer.is_closed = True  # it signs on, and reads nothing
     other.step()
     assert safe_count(rig) == 0
