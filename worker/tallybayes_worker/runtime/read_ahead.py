@@ -44,12 +44,16 @@ class ReadAhead:
     def commands(self, done: int) -> list[Command]:
         """To follow the commit of the first `done` entries. `receive` takes the replies."""
         model, buffer, consumer = self._model, self._model.buffer, self._model.consumer
-        wanted = buffer.room(done)
-        # Each read is bounded in size, so keeping at most three bounds the buffer's.
-        if not (done and wanted) or len(buffer.entries) - done > sum(self._recent):
+        if not (done and (wanted := buffer.room(done))):
             return []
         look, (safe, after, until) = safe_count(consumer, 2 * buffer.batch_size), self._safe
-        if after != buffer.entries[-1][0] or model.clock.now() >= until:
+        if after != buffer.entries[-1][0]:  # the scheduler has read since
+            self._recent.extend((0, len(buffer.entries)))
+            self._safe = safe, after, until = 0, buffer.entries[-1][0], 0.0
+        # Each read is bounded in size, so keeping at most three bounds the buffer's.
+        if len(buffer.entries) - done > sum(self._recent):
+            return []
+        if model.clock.now() >= until:
             safe = model.store.link.run(look)
         self._is_plain = safe > 0
         if self._is_plain:
