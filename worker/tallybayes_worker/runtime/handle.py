@@ -134,6 +134,7 @@ class ModelHandle:
         self.state = State.WAITING
         self.meta: Meta | None = None  # known even while the replica is not loaded
         self.replica: Replica | None = None
+        self.nbytes = 0  # the replica's size at its last visit, which any thread may read
         self._loading: tuple[Replica, Iterator[None], float] | None = None
 
         self.outage: Exception | None = None  # both last until a turn has gone well
@@ -193,6 +194,7 @@ class ModelHandle:
             self.meta = read_meta(self.store)
         if self.replica and self.replica.head != report.head.decode():
             self.changed_at = now
+        self.nbytes = self.classifier.nbytes if self.replica else 0
         if report.claimed or report.mended:
             self.recover()
         if self.is_set_aside:
@@ -243,7 +245,7 @@ class ModelHandle:
                 self.state = State.STANDING_IN if stands_in else State.LOADING
                 return
         self.state, self.replica, self._loading = State.LIVE, replica, None
-        self.used_at = now
+        self.used_at, self.nbytes = now, replica.classifier.nbytes
         self.meters.loads += 1
 
     def unload(self) -> None:

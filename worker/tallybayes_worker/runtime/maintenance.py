@@ -30,7 +30,6 @@ class Maintenance:
         self.due_at = 0.0
         self._database, self._tuning, self._clock = database, tuning, clock
         self._room, self._unload_after_s, self._unload_at = room, unload_after_s, 0.0
-        self._sizes: dict[ModelHandle, int] = {}  # of the replicas, since their last visit
         self._full: dict[Node, tuple[bool, float]] = {}  # with when to look again
 
     def visit(
@@ -42,7 +41,6 @@ class Maintenance:
         due = [m for m in models if m.visit_at <= now and m.resume_at <= now][:_MOST_AT_ONCE]
 
         def take(model: ModelHandle, reply: Any) -> None:
-            self._sizes.pop(model, None)
             on_report(model, model.visited(reply, interval))
 
         calls = deliveries(due)
@@ -70,13 +68,13 @@ class Maintenance:
             return
         self._unload_at, room = now + self._tuning.maintenance_s / 2, self._room
         loaded = sorted((m for m in models if m.replica), key=lambda model: -model.used_at)
-        self._sizes = {m: self._sizes.get(m) or m.classifier.nbytes for m in loaded}
-        for rank, (model, size) in enumerate(self._sizes.items()):
-            unwanted = now > model.used_at + self._unload_after_s or (size > room and rank > 0)
+        for rank, model in enumerate(loaded):
+            is_too_large = rank > 0 and model.nbytes > room
+            unwanted = is_too_large or now > model.used_at + self._unload_after_s
             if unwanted and not model.buffer.entries:
                 model.unload()
             else:
-                room -= size
+                room -= model.nbytes
 
     def _options(self, model: ModelHandle, interval: float) -> VisitOptions:
         settings, tuning = model.settings, self._tuning
