@@ -7,7 +7,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-faults test-embed test-servers test-lowest test-deploy lint bench soak dashboard redis
 
-demo: .venv/has-base redis
+demo: .venv/has-demo redis
 	@$(BIN)/tallybayes demo $(ARGS)
 
 test: .venv/has-test redis
@@ -69,14 +69,14 @@ $(BIN)/pip:
 COMMA := ,
 .venv/has-%: pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/pip install --quiet --disable-pip-version-check --no-compile -c constraints.txt \
-		-e '.$(if $(filter base,$*),,[$*])'
-	@touch $@ $(addprefix .venv/has-,base $(subst $(COMMA), ,$*))
+		-e '.[$*]'
+	@touch $@ $(addprefix .venv/has-,$(subst $(COMMA), ,$*))
 
 .tools/lowest/ready: pyproject.toml
 	$(PYTHON) -m venv --clear $(@D)
 	$(PYTHON) scripts/lowest-versions > $(@D)/constraints.txt
 	$(@D)/bin/pip install --quiet --disable-pip-version-check --no-compile \
-		-c $(@D)/constraints.txt -e '.[http]' hypothesis pandas pytest pytest-xdist
+		-c $(@D)/constraints.txt -e '.[demo,http]' hypothesis pandas pytest pytest-xdist
 	@touch $@
 
 .tools/redis7:

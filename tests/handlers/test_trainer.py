@@ -113,7 +113,8 @@ def test_commits_stay_near_their_target_size(real_rig):
 def test_commits_are_smaller_while_requests_are_coming(real_rig):
     def commits(rig):
         rig.learn(*[[" ".join(f"w{n}x{m}" for m in range(50)), "A"] for n in range(400)])
-        return sum(rig.trainer.meters.seconds.counts)
+        (timings,) = rig.trainer.meters.seconds.collect()
+        return next(sample.value for sample in timings.samples if sample.name == "seconds_count")
 
     quiet, asked = (real_rig({"features": {"note": "text"}}) for _ in range(2))
     asked.ask(["hello"])

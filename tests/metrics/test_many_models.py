@@ -12,7 +12,7 @@ from tallybayes import Client
 from tallybayes.store.database import Database
 from tallybayes_worker.handlers.predictor import Predictor
 from tallybayes_worker.handlers.trainer import Trainer
-from tallybayes_worker.metrics.collector import OVERVIEW_SERIES, WorkerCollector
+from tallybayes_worker.metrics.endpoint import OVERVIEW_SERIES, WorkerCollector
 from tallybayes_worker.runtime.local_redis import free_port
 from tallybayes_worker.runtime.process import Discovery
 from tallybayes_worker.runtime.scheduler import Scheduler, Selection

@@ -1,4 +1,4 @@
-"""The demo's run: real workers on a throw-away server, and rows streamed through them."""
+"""Things to watch: the demo's rows streamed through real workers, and the dashboard's feed."""
 
 import random
 import secrets
@@ -16,7 +16,6 @@ from tallybayes.errors import PublishError, SpecError, Timeout
 from tallybayes.learning.prediction import Prediction
 from tallybayes.spec import Spec
 from tallybayes.store import catalog
-from tallybayes.store.catalog import read_meta
 from tallybayes.store.database import PREFIX, Store
 from tallybayes.store.status import ModelStatus
 from tallybayes_worker.demo.sample import SPEC, Tickets
@@ -31,6 +30,8 @@ Rows = list[dict[str, Any]]
 
 _DRIFT_AT = 0.4  # of the run
 _SLOW_ROWS = 2000  # after the drift, spread over the rest of the run
+_TICK_S = 0.2  # of the feed
+_LABEL_TICKS = 5  # how late its labels come
 
 
 class Act(NamedTuple):
@@ -100,14 +101,9 @@ def generated(seconds: float) -> Iterator[Act]:
         yield Act("drift: the teams have swapped work (slowed down)", rows)
 
 
-# Steady generated traffic that uses every part of the service, so that every panel moves.
-
-
-_TICK_S = 0.2
-_LABEL_TICKS = 5  # how late labels come
-
-
 class Feed:
+    """Steady generated traffic that uses every part of the service, so that every panel moves."""
+
     def __init__(self, store: Store, client: Client, rate: int) -> None:
         self._store = store
         self._client = client
@@ -158,7 +154,7 @@ class Feed:
                 self._client.learn({"account_days": "a while"}, team)
 
     def _check_model(self) -> str:
-        spec = read_meta(self._store).spec
+        spec = catalog.read_meta(self._store).spec
         if (spec.label, [*spec.features]) != (SPEC.label, [*SPEC.features]) or not spec.id_field:
             raise SpecError(
                 f"the model {self._store.model} is not the sample one (deploy/model.toml), "

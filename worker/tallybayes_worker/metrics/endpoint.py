@@ -1,21 +1,38 @@
-"""The HTTP side: the server that shows `/metrics` and `/healthz`."""
+"""`/metrics` and `/healthz`. A scrape has an overview of every model, and the details of a few."""
 
+import math
 import threading
-import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from http.server import ThreadingHTTPServer
 from socket import AF_INET, AF_INET6
+from time import monotonic
 
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, CollectorRegistry, generate_latest
+from prometheus_client import MetricsHandler
+from prometheus_client.core import Metric
+from prometheus_client.registry import Collector
 
-from tallybayes.errors import SetupError
-from tallybayes_worker.metrics.collector import WorkerCollector
+from tallybayes.errors import NoSuchModel, SetupError, TallybayesError, Unavailable
+from tallybayes.store import catalog
+from tallybayes.store.database import Store
+from tallybayes.store.status import ModelStatus, read_statuses
+from tallybayes_worker.metrics.families import DETAILS, OVERVIEW, PROCESS, Process, Served
+from tallybayes_worker.runtime.handle import ModelHandle
 from tallybayes_worker.runtime.logs import log
 from tallybayes_worker.runtime.scheduler import Scheduler
 
 DEFAULT_PORTS = range(9464, 9484)  # the first that is free
 STUCK_AFTER_S = 30.0
+DETAILED_MODELS = 20
+OVERVIEW_SERIES = 40  # at most, for each of the other models
+
+_KEEPS_DETAILS_S = 600.0  # after its last use, so that a busy model's graphs have no gaps
+_PATIENCE_S = 2.0  # and as much again for each thousand models
+_NO_MODEL = ""  # stands for the server as a whole
+
+Handles = Mapping[str, ModelHandle]  # by role
+Reading = dict[str, ModelStatus | TallybayesError | None]
 
 
 @contextmanager
@@ -23,7 +40,7 @@ def serving(workers: Sequence[Scheduler], host: str, port: int | None) -> Iterat
     if port == 0:
         yield
         return
-    with _bind(host, DEFAULT_PORTS if port is None else [port], _handler(workers)) as server:
+    with _bind(host, DEFAULT_PORTS if port is None else [port], workers) as server:
         log.info("metrics are at http://%s:%d/metrics", host, server.server_port)
         threading.Thread(target=server.serve_forever, args=[0.25], daemon=True).start()
         try:
@@ -32,9 +49,25 @@ def serving(workers: Sequence[Scheduler], host: str, port: int | None) -> Iterat
             server.shutdown()
 
 
-def _bind(
-    host: str, ports: Sequence[int], handler: type[BaseHTTPRequestHandler]
-) -> ThreadingHTTPServer:
+def _bind(host: str, ports: Sequence[int], workers: Sequence[Scheduler]) -> ThreadingHTTPServer:
+    class Handler(MetricsHandler):
+        registry, timeout = WorkerCollector(workers), 10
+        error_content_type, error_message_format = "text/plain", "%(explain)s\n"
+
+        def do_GET(self) -> None:  # noqa: N802
+            path = self.path.partition("?")[0]
+            if path == "/metrics":
+                super().do_GET()
+            elif path != "/healthz":
+                self.send_error(404, explain="try /metrics or /healthz")
+            # A loop that waits for Redis keeps turning, and so is not stuck.
+            elif stuck := [w.role for w in workers if monotonic() > w.beat + STUCK_AFTER_S]:
+                self.send_error(503, explain=f"stuck: {', '.join(stuck)}")
+            else:
+                self.send_response(200)
+                self.end_headers()
+                self.wfile.write(b"ok\n")
+
     class Server(ThreadingHTTPServer):
         address_family = AF_INET6 if ":" in host else AF_INET
 
@@ -43,7 +76,7 @@ def _bind(
 
     for port in ports:
         try:
-            return Server((host, port), handler)
+            return Server((host, port), Handler)
         except OSError as error:
             cause = error.strerror
     raise SetupError(
@@ -51,37 +84,68 @@ def _bind(
     )
 
 
-def _handler(workers: Sequence[Scheduler]) -> type[BaseHTTPRequestHandler]:
-    registry = CollectorRegistry()
-    registry.register(WorkerCollector(workers))
+class WorkerCollector(Collector):
+    def __init__(
+        self, workers: Sequence[Scheduler], detailed_models: int = DETAILED_MODELS
+    ) -> None:
+        self._workers = workers
+        self._selection = workers[0].selection
+        self._room = detailed_models
+        self._detailed: set[str] = set()
+        self._reader = ThreadPoolExecutor(1)
+        self._reading: Future[Reading] | None = None
 
-    class Handler(BaseHTTPRequestHandler):
-        timeout = 10
+    def collect(self) -> list[Metric]:
+        models: dict[str, dict[str, ModelHandle]] = {}
+        for worker in self._workers:
+            for name, model in worker.models.items():
+                models.setdefault(name, {})[worker.role] = model
+        self._detailed = detailed = self._choose_detailed(models)
+        reading = self._read(list(models))
+        metrics = {family.name: family.empty() for family in (*PROCESS, *OVERVIEW, *DETAILS)}
+        process = Process(self._workers, self._selection, reading[_NO_MODEL] is None)
+        for of_process in PROCESS:
+            of_process.add(metrics[of_process.name], process, {}, brief=False)
+        for name in sorted(models.keys() & reading.keys()):
+            model = self._served(name, models[name], reading[name], name in detailed)
+            for family in OVERVIEW + DETAILS if model.detailed else OVERVIEW:
+                family.add(metrics[family.name], model, {"model": name}, brief=not model.detailed)
+        return list(metrics.values())
 
-        def do_GET(self) -> None:
-            path = self.path.partition("?")[0]
-            if path == "/metrics":
-                self._reply(200, generate_latest(registry), CONTENT_TYPE_PLAIN_0_0_4)
-            elif path != "/healthz":
-                self._reply(404, b"try /metrics or /healthz\n")
-            elif stuck := _stuck(workers):
-                self._reply(503, f"stuck: {', '.join(stuck)}\n".encode())
-            else:
-                self._reply(200, b"ok\n")
+    def _served(self, name: str, handles: Handles, found: object, detailed: bool) -> Served:
+        # A model that is absent, or paused because it cannot be read, is not Redis's fault.
+        redis_up = isinstance(found, ModelStatus | NoSuchModel) or (
+            not isinstance(found, Unavailable) and any(model.paused for model in handles.values())
+        )
+        status = found if isinstance(found, ModelStatus) else None
+        report, discovered = status.to_dict() if status else {}, name not in self._selection.names
+        return Served(handles, status, report, redis_up, detailed, discovered)
 
-        def log_message(self, *_: object, **__: object) -> None:
-            """Scrapes are not news."""
+    def _choose_detailed(self, models: Mapping[str, Handles]) -> set[str]:
+        """Named models first; then those that have details and are in use; then the latest used."""
+        now = monotonic()
 
-        def _reply(self, code: int, body: bytes, content_type: str = "text/plain") -> None:
-            self.send_response(code)
-            self.send_header("Content-Type", content_type)
-            self.send_header("Content-Length", str(len(body)))
-            self.end_headers()
-            self.wfile.write(body)
+        def rank(name: str) -> tuple[bool, bool, float, str]:
+            used_at = max((model.used_at for model in models[name].values()), default=-math.inf)
+            keeps = name in self._detailed and now < used_at + _KEEPS_DETAILS_S
+            return name not in self._selection.names, not keeps, -used_at, name
 
-    return Handler
+        return set(sorted(models, key=rank)[: self._room])
 
+    def _read(self, names: list[str]) -> Reading:
+        """A Redis that hangs must not make the scrape time out, nor readings pile up."""
+        if self._reading is None or self._reading.done():
+            self._reading = self._reader.submit(self._read_now, names)
+        with suppress(TimeoutError):
+            return self._reading.result(_PATIENCE_S * (1 + len(names) / 1000))
+        return dict.fromkeys([_NO_MODEL, *names], Unavailable("it did not answer in time"))
 
-def _stuck(workers: Sequence[Scheduler]) -> list[str]:
-    """The roles whose loop has stopped turning. One that waits for Redis still turns."""
-    return [w.role for w in workers if time.monotonic() > w.beat + STUCK_AFTER_S]
+    def _read_now(self, names: list[str]) -> Reading:
+        database, reading = self._workers[0].database, Reading({_NO_MODEL: None})
+        if self._selection.patterns:
+            try:
+                catalog.registered(database)
+            except TallybayesError as error:
+                reading[_NO_MODEL] = error
+        stores = [Store(database, name) for name in names]
+        return reading | read_statuses(stores, exact=len(stores) <= self._room)

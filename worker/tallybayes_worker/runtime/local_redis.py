@@ -156,7 +156,13 @@ def throwaway() -> Iterator[tuple[str, str]]:
 
 @contextmanager
 def fake() -> Iterator[str]:
-    from fakeredis import TcpFakeServer  # slow to import, and seldom needed
+    try:
+        from fakeredis import TcpFakeServer
+    except ModuleNotFoundError:
+        raise SetupError(
+            f"no Redis is installed; {HOW_TO_INSTALL}, "
+            "or get a slow stand-in with pip install 'tallybayes[demo]'"
+        ) from None
 
     class Prompt(TcpFakeServer):
         def get_request(self) -> tuple[socket.socket, Any]:

@@ -1,12 +1,12 @@
 """What one worker has done for one model, as plain numbers. `metrics` shows them to Prometheus."""
 
-from bisect import bisect_left
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import TypeVar
 
 import numpy as np
+from prometheus_client import Histogram
 
 from tallybayes.data.columns import Batch, DictionaryColumn
 from tallybayes.data.schema import CleanRow
@@ -18,14 +18,8 @@ BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10
 CLASS_SERIES = 50  # the most classes that get a series of their own
 
 
-@dataclass
-class Histogram:
-    counts: list[int] = field(default_factory=lambda: [0] * (len(BUCKETS) + 1))
-    total: float = 0.0
-
-    def observe(self, seconds: float) -> None:
-        self.counts[bisect_left(BUCKETS, seconds)] += 1
-        self.total += seconds
+def _timings() -> Histogram:
+    return Histogram("seconds", "", registry=None, buckets=BUCKETS)
 
 
 @dataclass
@@ -36,7 +30,7 @@ class Meters:
     letters: Counter[str] = field(default_factory=Counter)  # by kind
     refusals: Counter[str] = field(default_factory=Counter)  # commits, by reason
     answers: Counter[str] = field(default_factory=Counter)  # by class; "" for the rest
-    seconds: Histogram = field(default_factory=Histogram)  # of a commit, or of a request
+    seconds: Histogram = field(default_factory=_timings)  # of a commit, or of a request
 
     rows: int = 0  # those that `missing` and `unseen` are counted among
     missing: Counter[str] = field(default_factory=Counter)  # by feature
