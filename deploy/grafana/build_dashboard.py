@@ -139,6 +139,8 @@ def routing() -> list[Panel]:
             SHARE,
             {
                 "precision": shared("ok_precision"),
+                "95% interval, low": shared("ok_precision_low"),
+                "95% interval, high": shared("ok_precision_high"),
                 "target": shared("target_precision"),
                 "coverage": shared("coverage_ratio"),
                 "cutoff": shared("cutoff"),
@@ -150,6 +152,7 @@ def routing() -> list[Panel]:
             SHARE,
             {
                 "audits returned": shared("audit_return_ratio"),
+                "probes": shared("probe_ratio"),
                 "ok": shared("served_accuracy_ok"),
                 "inconclusive": shared("served_accuracy_inconclusive"),
             },

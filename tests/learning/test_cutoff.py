@@ -10,7 +10,7 @@ from support.rig import as_spec
 from tallybayes import Model, SpecError
 from tallybayes.data.schema import Schema
 from tallybayes.factory import new_classifier
-from tallybayes.learning.cutoff import CHECK, CheckWindow, find_cutoff, is_audited
+from tallybayes.learning.cutoff import CHECK, Check, CheckWindow, find_cutoff, is_audited
 
 NUMBERS = {"features": {"x": "gaussian", "copy": "gaussian"}}
 
@@ -27,7 +27,9 @@ def train(settings, rows, size=1000):
 
 def checks(*groups):
     """From (how many, log-odds, right, weight)."""
-    rows = [(odds, weight, right, False) for n, odds, right, weight in groups for _ in range(n)]
+    rows = [
+        Check(odds, weight, right, False) for n, odds, right, weight in groups for _ in range(n)
+    ]
     return np.array(rows, CHECK)
 
 
@@ -76,7 +78,7 @@ def test_it_does_not_depend_on_the_batches(settings):
         model.learn_one(row, row["y"])
     assert found["inconclusive"].tolist() == expected["inconclusive"].tolist()
     assert 0 < found["inconclusive"].sum() < len(rows)
-    assert cut.acceptance.cutoff == pytest.approx(whole.acceptance.cutoff)
+    assert cut.decision.cutoff == pytest.approx(whole.decision.cutoff)
     many = whole.predict(Schema(whole.spec, labelled=False).parse(rows).batch)[0]
     each = [model.predict(row) for row in rows]
     assert [(a.status, a.label) for a in each] == [
@@ -87,9 +89,9 @@ def test_it_does_not_depend_on_the_batches(settings):
 def test_the_checks_take_bounded_room_and_a_new_target_holds_at_once():
     classifier, _ = train({"precision": 0.85, "window": 320}, overlapping(5000), 100)
     assert len(classifier.memory) <= 12
-    before = classifier.acceptance.cutoff
+    before = classifier.decision.cutoff
     classifier.configure(classifier.spec.but(precision=0.95))
-    assert before < classifier.acceptance.cutoff < math.inf
+    assert before < classifier.decision.cutoff < math.inf
     window = CheckWindow(classifier.spec.but(positive="A"), classifier.memory)
     assert (window.cutoff, window.summary.count) == (math.inf, 0)
 
@@ -122,7 +124,7 @@ def test_the_audited_share():
         ({"audit": 0.1}, "needs id_field"),
         ({"default_label": "A"}, "go together"),
         ({"default_label": "A", "default_after": "1h"}, "needs id_field"),
-        ({"default_label": "A", "default_after": "30d", "id_field": "id"}, r"remember \(24h\)"),
+        ({"default_label": "A", "default_after": "30d", "id_field": "id"}, r"remember \(30d\)"),
     ],
 )
 def test_settings_that_do_not_go_together(settings, cause):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -12,11 +13,10 @@ from tallybayes.counts.tally import Cell, Tally
 from tallybayes.data.columns import MISSING, Batch, DictionaryColumn, Floats, Ints, Mask, Numbers
 from tallybayes.data.schema import CleanRow
 from tallybayes.learning import outcomes
-from tallybayes.learning.acceptance import Acceptance
 from tallybayes.learning.class_codes import CODES, ClassCodes
-from tallybayes.learning.cutoff import Check, CheckWindow
-from tallybayes.learning.decision import Decision, Verdicts
-from tallybayes.learning.naive_bayes import Revisions, RowScores, Scorer, Scores
+from tallybayes.learning.cutoff import Check, CheckWindow, Label
+from tallybayes.learning.decision import Decision
+from tallybayes.learning.naive_bayes import Revisions, Scorer
 from tallybayes.learning.outcomes import OUTCOME, Outcomes
 from tallybayes.learning.prediction import STATUSES, Answers, Prediction
 from tallybayes.learning.state import State
@@ -39,6 +39,7 @@ class ModelUpdate:
     removed: Tally = field(default_factory=Tally)
     unseen: dict[str, int] = field(default_factory=dict)  # rows, by feature
     served_scores: list[bytes] = field(default_factory=list)
+    accepted_rows: int = 0  # that had no request, and would have been `ok` under the cutoff
 
 
 class Classifier:
@@ -48,7 +49,6 @@ class Classifier:
         self, state: State, new_scorer: Callable[[State], Scorer], working_set: int = WORKING_SET
     ) -> None:
         self.state, self.scorer, self.decision = state, new_scorer(state), Decision(state)
-        self.acceptance = Acceptance(state)
         self.class_counts, self.names = state.class_counts, state.names
         self.features, self.memory = state.features, state.memory
         self._new_scorer, self._working_set = new_scorer, working_set
@@ -82,7 +82,7 @@ class Classifier:
     def configure(self, spec: Spec) -> None:
         self.state.configure(spec)
         self.scorer.configure()
-        self.decision, self.acceptance = Decision(self.state), Acceptance(self.state)
+        self.decision = Decision(self.state)
 
     def set(self, cells: Tally) -> None:
         self.state.set(cells)
@@ -138,21 +138,18 @@ class Classifier:
         labels = truths if learn is None else np.where(learn, truths, MISSING)
         update, found, model = ModelUpdate(), [], self
         window = CheckWindow(self.spec, self.memory) if self.spec.checks_answers else None
+        if window and served_checks:
+            window.labels = {r: Label("", served=Check(*c)) for r, c in served_checks.items()}
         with np.errstate(all="ignore"):
             for rows, part in self._parts(batch, len(codes)):
                 timeline = Timeline(codes.names, labels[rows])
                 scores, tally = model.scorer.test_then_tally(
                     part, timeline, codes, served_scores[rows]
                 )
-                verdicts = self.decision.decide(scores, codes.names)
-                cutoffs = None
-                if window:
-                    checks = self.acceptance.checks(
-                        verdicts, scores.events, codes.names, truths[rows]
-                    )
-                    checks["weight"] *= timeline.learned
-                    cutoffs = window.follow(checks, served_checks or {}, rows.start)
-                verdicts = self.acceptance.apply(verdicts, scores.events, codes.names, cutoffs)
+                follow = window and partial(
+                    window.follow, codes.names, truths[rows], timeline.learned
+                )
+                verdicts = self.decision.decide(scores, codes.names, follow)
                 found.append(outcomes.record(codes, truths[rows], verdicts))
                 if watch:
                     watch(codes.names, truths[rows], verdicts.log_scores)
@@ -165,7 +162,9 @@ class Classifier:
                     model.add(tally)
         update.outcomes = np.concatenate([update.outcomes, *found])
         update.added.names = {label: names[label] for label in update.added.classes}
-        update.added.memory |= window.cells() if window else {}
+        if window:
+            update.added.memory |= window.cells()
+            update.accepted_rows = window.accepted_rows
         self._keep(codes, update.added)
         return update
 
@@ -188,8 +187,7 @@ class Classifier:
         with np.errstate(all="ignore"):
             for _, part in self._parts(batch, len(classes)):
                 scores = self.scorer.score(part, Timeline.still(classes, len(part)), self.codes)
-                decided = self.decision.decide(scores, classes)
-                verdicts.append(self.acceptance.apply(decided, scores.events, classes)[:3])
+                verdicts.append(self.decision.decide(scores, classes)[:3])
                 if scores.novelty is not None:
                     novelty.append(scores.novelty)
                 unseen.append(np.array([e.unseen for e in scores.evidence.values()]))
@@ -216,12 +214,7 @@ class Classifier:
         ignored = row.unknown + scores.unseen
         if not shown:
             return Prediction("untrained", ignored=ignored, id=row.id), scores.served_scores
-        if self.acceptance.applies:
-            verdicts = self.acceptance.apply(*self._decide_as_batch(scores))
-            shares, answer = verdicts.probabilities[:, 0].tolist(), int(verdicts.answers[0])
-            status = STATUSES[verdicts.statuses[0]]
-        else:
-            shares, answer, status = self.decision.decide_one(scores, self.state.classes)
+        shares, answer, status = self.decision.decide_one(scores, self.state.classes)
         probabilities = dict(zip(shown, shares, strict=True))
         prediction = Prediction(status, shown[answer], probabilities, events, ignored, row.id)
         prediction.novelty = scores.novelty
@@ -239,22 +232,13 @@ class Classifier:
         """What the model has learned, for `inspect`."""
         return self.scorer.describe(top)
 
-    def _decide_as_batch(self, row: RowScores) -> tuple[Verdicts, Floats, list[str]]:
-        total, prior, events = (np.array(own, float)[:, None] for own in row[:3])
-        novelty = None if row.novelty is None else np.array([row.novelty])
-        scores = Scores(total, prior, events, np.array([row.given]), {}, novelty=novelty)
-        with np.errstate(all="ignore"):
-            verdicts = self.decision.decide(scores, self.classes)
-        return verdicts, events, self.classes
-
     def _check_one(self, row: CleanRow, label: str) -> dict[str, str]:
         if not self.classes:
             return {}
         truth = np.array([self.codes.positions.get(self.spec.fold(label), len(self.classes))])
         window = CheckWindow(self.spec, self.memory)
-        window.follow(
-            self.acceptance.checks(*self._decide_as_batch(self.scorer.score_one(row)), truth)
-        )
+        follow = partial(window.follow, self.classes, truth, np.ones(1, bool))
+        self.decision.decide_one(self.scorer.score_one(row), self.classes, follow)
         return window.cells()
 
     def _scratch(self) -> "Classifier":

@@ -1,6 +1,5 @@
 """How answers compared with the truth: the records of the rolling window, and their summary."""
 
-import zlib
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -29,10 +28,6 @@ OUTCOME = np.dtype(
     ]
 )
 Outcomes = NDArray[np.void]
-
-
-def class_code(label: str) -> int:
-    return zlib.crc32(label.encode())
 
 
 def record(codes: ClassCodes, truths: Ints, verdicts: Verdicts) -> Outcomes:
@@ -86,8 +81,8 @@ class Quality:
         # A miss between two classes that have been merged since is no miss.
         rows, right = len(outcomes), outcomes["correct"] | (truths == answers) & (truths != MISSING)
         labelled, answered, correct = (
-            np.bincount(own + 1, minlength=len(codes) + 1)[1:].tolist()
-            for own in (truths, answers, truths[right])
+            np.bincount(positions + 1, minlength=len(codes) + 1)[1:].tolist()
+            for positions in (truths, answers, truths[right])
         )
         # The baselines also tell apart the classes that are gone.
         identities = np.where(truths == MISSING, -1 - outcomes["truth"].astype(np.intp), truths)

@@ -1,6 +1,7 @@
 """A model's state as Redis has it, and so the same from anywhere."""
 
 import json
+import math
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
@@ -12,14 +13,15 @@ import numpy as np
 
 from tallybayes.adaptive import BLEND, Expert, members
 from tallybayes.errors import NoSuchModel, SetupError, SpecError, TallybayesError, Unavailable
+from tallybayes.learning.audits import OK, RECENT, Returns
 from tallybayes.learning.class_codes import CODES, ClassCodes
+from tallybayes.learning.cutoff import SUMMARY, CheckWindow, Estimate, Summary, probability
 from tallybayes.learning.outcomes import OUTCOME, Quality, ratio
 from tallybayes.rows.history import show_time
 from tallybayes.spec import Spec, changes, check_format
 from tallybayes.spec.classes import ClassRules
 from tallybayes.store.catalog import Found
 from tallybayes.store.database import ALL_KEYS, Database, Store
-from tallybayes.store.routing import Routing
 from tallybayes.store.rows import Extent
 from tallybayes.store.script import Command
 from tallybayes.store.streams import (
@@ -34,6 +36,49 @@ from tallybayes.store.streams import (
 
 _STREAMS: tuple[Stream, ...] = ("events", "requests")
 _MODELS_PER_TRIP = 50  # so that Redis serves others in between
+
+
+class Routing(NamedTuple):
+    """How many answers can be acted on, and how often those are right. The fields are JSON keys."""
+
+    coverage: float | None = None
+    precision: float | None = None
+    precision_low: float | None = None
+    precision_high: float | None = None
+    target_precision: float | None = None
+    cutoff: float | None = None
+    probe_share: float | None = None
+    audit_return_share: float | None = None
+    too_few_audits: bool = False
+
+    @classmethod
+    def read(cls, store: Store, spec: Spec, stats: Counter[str], rolling: Quality) -> "Routing":
+        coverage = None if rolling.inconclusive is None else 1 - rolling.inconclusive
+        if not spec.checks_answers:
+            # With ids the labels may come mostly for hard rows, and then they would mislead.
+            if spec.id_field or coverage is None:
+                return cls()
+            if rolling.ok_accuracy is None:
+                return cls(coverage)
+            return cls(coverage, *Estimate.of(rolling.ok_accuracy, coverage * rolling.rows))
+        key = store.key("memory")
+        summary, letters = store.link.pipeline(
+            [("HGET", key, SUMMARY), ("GETRANGE", store.key("statuses"), -spec.window, -1)]
+        )
+        names = Summary.read(summary).cells(spec.window)
+        cells = zip(names, store.link.call("HMGET", key, *names) if names else [], strict=True)
+        window = CheckWindow(spec, {n: c.decode() for n, c in [(SUMMARY, summary), *cells] if c})
+        returns = Returns(*(stats[name] for name in RECENT))
+        audits = returns.asked if spec.audit and not spec.default_label else 0
+        return cls(
+            sum(map(letters.count, OK.encode())) / len(letters) if letters else coverage,
+            *window.estimate,
+            target_precision=spec.precision,
+            cutoff=probability(window.cutoff) if window.cutoff < math.inf else None,
+            probe_share=returns.probe_share(spec) if spec.precision else None,
+            audit_return_share=ratio(min(returns.returned, audits), audits),
+            too_few_audits=bool(audits) and returns.are_too_few(spec),
+        )
 
 
 @dataclass(frozen=True)

@@ -55,6 +55,8 @@ def _status_lines(state: ModelStatus) -> Iterator[tuple[str, str]]:
     s = state.to_dict()
     classes = sorted(s["classes"].items(), key=lambda item: -item[1])
     yield "model", f"{state.model}, with {state.events:,} events"
+    if state.spec.checks_answers:
+        yield from _routing_lines(s)
     yield "classes", _some([f"{name} {n:,}" for name, n in classes]) or "none yet"
     yield "scored", f"{s['correct']:,} right of {s['scored']:,}"
     if state.rolling.rows:
@@ -63,8 +65,6 @@ def _status_lines(state: ModelStatus) -> Iterator[tuple[str, str]]:
         yield "accuracy", f"{accuracy} (majority {majority}, repeating the last label {repeat})"
     if pairs := [f"{c['label']} as {c['answer']} {c['rows']:,}" for c in s["confused"][:3]]:
         yield "confused", ", ".join(pairs)
-    if state.spec.checks_answers:
-        yield from _routing_lines(s)
     if state.drift is not None:
         yield "drift", f"short memories carry {percent(state.drift)} of the blend"
     if state.spec.id_field:
@@ -124,7 +124,7 @@ def _id_lines(state: ModelStatus, s: dict[str, Any]) -> Iterator[tuple[str, str]
         yield "", f"{percent(s['served_accuracy'])} of the last {state.served.rows:,}; {delay}"
     if s["served_accuracy_inconclusive"] is not None:
         ok, unsure = (percent(s[f"served_accuracy_{of}"]) for of in ("ok", "inconclusive"))
-        yield "", f"{ok} of the labelled ok answers, {unsure} of the inconclusive ones"
+        yield "", f"{ok} of the ok answers matched their first label, {unsure} of the others"
     if state.spec.default_label:
         early = f"; max_ids evicted {s['evicted_early']:,} before their time" * bool(
             s["evicted_early"]
@@ -138,17 +138,19 @@ def _id_lines(state: ModelStatus, s: dict[str, Any]) -> Iterator[tuple[str, str]
 
 
 def _routing_lines(s: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    if s["target_precision"]:
-        found = (
-            "none yet: too few labelled answers reach it"
-            if s["cutoff"] is None
-            else f"{s['cutoff']:.6g}"
-        )
-        yield "cutoff", f"{found} (the target precision is {percent(s['target_precision'])})"
+    precision, low, high = (percent(s[f"precision{end}"]) for end in ("", "_low", "_high"))
+    known = f"{precision} of the ok answers are right (95% interval {low} to {high})"
     yield (
-        "routing",
-        f"{percent(s['coverage'])} of answers are ok; precision {percent(s['precision'])}",
+        "precision",
+        "unknown: no recent ok answer is checked" if s["precision"] is None else known,
     )
+    yield "coverage", f"{percent(s['coverage'])} of the answers are ok"
+    if s["target_precision"]:
+        found = f"{s['cutoff']:.6g}" if s["cutoff"] else "none: too few labelled answers reach it"
+        yield "cutoff", f"{found} (the target precision is {percent(s['target_precision'])})"
+    if s["probe_share"]:
+        share = percent(s["probe_share"])
+        yield "probes", f"few ok answers get a label, so {share} are handed out as inconclusive"
     if s["audits_asked"]:
         warning = "; too few lately, so the precision cannot be trusted" * s["too_few_audits"]
         yield "audits", f"{s['audits_returned']:,} of {s['audits_asked']:,} came back{warning}"

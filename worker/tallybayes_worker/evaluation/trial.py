@@ -53,7 +53,7 @@ class LateLabels:
 
         def watch_claims(classes: list[str], truths: Ints, log_scores: Floats) -> None:
             watch(classes, truths, log_scores)
-            claimed = self._classifier.acceptance.claims(log_scores.argmax(axis=0), classes)
+            claimed = self._classifier.decision.claims(log_scores.argmax(axis=0), classes)
             claims.append(np.array([log_odds(np.exp(log_scores), claimed), claimed == truths]))
 
         update = self._classifier.test_then_tally(both, learned, scores, watch_claims, checks)

@@ -158,7 +158,7 @@ class PredictionBatch:
         )
         odds = [0.0] * len(batch)
         if self.schema.spec.checks_answers:
-            claims = self.classifier.acceptance.claims(answers.label.codes, self.classifier.classes)
+            claims = self.classifier.decision.claims(answers.label.codes, self.classifier.classes)
             odds = log_odds(answers.probabilities.T, claims).tolist()
         for row in rows:
             if (request := owners[row]).keep:
@@ -180,7 +180,7 @@ class PredictionBatch:
             return 0.0
         shown = list(answer.probabilities)
         at = np.array([MISSING if answer.label is None else shown.index(answer.label)])
-        claims = self.classifier.acceptance.claims(at, self.classifier.classes)
+        claims = self.classifier.decision.claims(at, self.classifier.classes)
         return float(log_odds(np.array([*answer.probabilities.values()])[:, None], claims)[0])
 
     def _record(self, request: Message, served: Served, odds: float) -> bytes:

@@ -147,6 +147,9 @@ _REPORTED_IN_OVERVIEW = {
     "evicted_early_ids_total": ("evicted_early", "Ids dropped under max_ids before their label."),
 }
 _REPORTED_IN_DETAILS = {
+    "ok_precision_low": ("precision_low", "The low end of the precision's 95% interval."),
+    "ok_precision_high": ("precision_high", "The high end of the precision's 95% interval."),
+    "probe_ratio": ("probe_share", "Share of the sure answers handed out as inconclusive."),
     "cutoff": ("cutoff", "The least probability of an ok answer, under a target precision."),
     "served_accuracy_ok": ("served_accuracy_ok", "Served accuracy of the ok answers."),
     "served_accuracy_inconclusive": ("served_accuracy_inconclusive", "And of the inconclusive."),
