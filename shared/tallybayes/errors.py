@@ -41,6 +41,10 @@ class Timeout(TallybayesError, TimeoutError):
     """No worker did the job in time."""
 
 
+class BacklogFull(Timeout):
+    """A request was not sent, because earlier ones timed out and too many of them still wait."""
+
+
 class PublishError(TallybayesError):
     """A bulk send stopped: the first `sent` rows arrived, and the next `in_doubt` may have."""
 

@@ -8,8 +8,7 @@ import pytest
 from support.data import COLOR, T
 from support.rig import Rig
 from tallybayes import AsyncClient, Client, InputError, SetupError, Timeout, Unavailable
-from tallybayes.client.core import AsyncChannel
-from tallybayes.store.async_transport import AsyncTransport
+from tallybayes.client.asynchronous import AsyncChannel, AsyncTransport
 from tallybayes.store.database import Store
 from tallybayes.store.streams import read_info
 from tallybayes_worker.runtime.local_redis import free_port
@@ -128,15 +127,16 @@ def test_cancelled_callers_leave_the_others_their_own_replies(real_rig):
 
 
 def test_a_timeout_reaches_each_caller_in_a_batch(real_rig):
-    rig = real_rig(COLOR)
+    rig = real_rig(WITH_IDS)
 
     async def use(client):
-        calls = [client.predict(["red"], timeout=0.02) for _ in range(3)]
+        calls = [client.predict({"id": n}, timeout=0.02) for n in range(3)]
         return await asyncio.gather(*calls, return_exceptions=True)
 
     errors = using(rig.url, rig.model, use)
     assert [type(error) for error in errors] == [Timeout] * 3
-    assert ("no predictor is running" in str(errors[0]), rig.call("XLEN", "requests")) == (True, 1)
+    assert "no predictor is running" in str(errors[0])
+    assert rig.call("XLEN", "requests") == 1
 
 
 def test_a_write_whose_reply_is_lost_is_not_sent_again(real_rig):

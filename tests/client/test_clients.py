@@ -68,12 +68,12 @@ def test_tables_go_both_ways(real_rig, table):
 
 def test_a_large_table_is_cut_into_entries_and_keeps_its_order(real_rig):
     rig = real_rig({"features": {"note": "text"}})
-    table = {"note": [f"w{n} " * 3 + "AB"[n % 2] for n in range(12_000)], "y": ["A", "B"] * 6000}
+    table = {"note": [f"w{n:09} " * 20 + "AB"[n % 2] for n in range(5000)], "y": ["A", "B"] * 2500}
     with rig.running() as client:
         client.learn_many(table)
         client.wait()
         assert client.predict_many(table).labels == table["y"]
-    assert rig.call("XLEN", "events") > 3
+    assert rig.call("XLEN", "events") == 5  # 1.1 MB of text
 
 
 def test_timeouts_say_what_to_check(rig):

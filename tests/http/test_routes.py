@@ -86,7 +86,7 @@ def test_concurrent_requests_get_their_own_answers(call, real_rig):
 
 def test_waiting_lists_the_rejected_rows_of_that_request_alone(call, real_rig):
     rig = real_rig({"features": {"note": "text"}, "id_field": "id"})
-    rows = [{"note": f"a text of some length, {n}", "y": "AB"[n % 2]} for n in range(3000)]
+    rows = [{"note": f"a text of some length, {n:0400}", "y": "AB"[n % 2]} for n in range(3000)]
     bad = [0, *range(1500, 1750), 2999]
     for row in bad:
         rows[row]["y"] = None

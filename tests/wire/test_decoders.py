@@ -127,7 +127,8 @@ from tallybayes import InputError, Spec, limits
 from tallybayes.data.schema import Schema
 from tallybayes.wire.entries import Decoder, parse_messages
 
-spec, entries = Spec.of({{"label": "y", "features": {{"t": "text"}}}}), [{}]
+spec = Spec.of({{"label": "y", "features": {{"t": {{"kind": "text", "model": "multinomial"}}}}}})
+entries = [{}]
 resource.setrlimit(resource.RLIMIT_DATA, (600 * 2**20,) * 2)
 for fields in entries:
     message = Decoder(spec).decode((b"1-0", fields))

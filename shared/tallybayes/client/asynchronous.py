@@ -1,104 +1,53 @@
-"""Joining the single predictions of concurrent callers into one request."""
+"""`Client` for asyncio, on a fixed number of connections. Nothing is ever retried.
+
+Commands that return at once share one connection to each server, and those of concurrent callers
+travel in one pipeline. Waits for a reply take one of a few more connections, or else poll.
+"""
 
 import asyncio
 import copy
-from collections.abc import Mapping
-from functools import partial
-from typing import Any, Self
+from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import cached_property, partial
+from itertools import islice
+from typing import Any, Self, TypeVar
+
+import redis
+from redis.asyncio.client import Pipeline
 
 from tallybayes.client.core import (
-    MAX_BACKLOG,
-    AsyncChannel,
+    LEAST_BLOCK_S,
+    BaseClient,
     Caller,
-    Publisher,
+    Channel,
+    RejectedRows,
     RequestOptions,
     as_spec,
-    check_number,
 )
 from tallybayes.data.schema import Features, Table, as_row
+from tallybayes.errors import Unavailable
 from tallybayes.learning.prediction import Prediction, Predictions
 from tallybayes.spec import Spec
 from tallybayes.store import catalog
-from tallybayes.store.async_transport import AsyncTransport
-from tallybayes.store.database import PREFIX, Store
+from tallybayes.store.address import Address, Node
+from tallybayes.store.database import Store
+from tallybayes.store.script import Command
 from tallybayes.store.status import ModelStatus
 from tallybayes.wire import codec
 
+T = TypeVar("T")
 
-class _Batch:
-    def __init__(self) -> None:
-        self.rows: list[Features] = []
-        self.answers: list[asyncio.Future[Prediction]] = []
-
-
-class Batcher:
-    """Rows that are asked about in the same turn of the event loop travel together."""
-
-    def __init__(self, caller: Caller) -> None:
-        self._caller = caller
-        self._open: dict[RequestOptions, _Batch] = {}
-        self._tasks: set[asyncio.Task[Predictions]] = set()  # the loop holds them only weakly
-
-    def predict(self, x: Features, options: RequestOptions) -> asyncio.Future[Prediction]:
-        """Cancelling the result leaves the other callers' rows alone."""
-        row, loop = as_row(x), asyncio.get_running_loop()
-        codec.pack([row])  # a row that cannot be sent must fail alone
-        if (batch := self._open.get(options)) is None:
-            batch = self._open[options] = _Batch()
-            task = loop.create_task(self._send(batch, options))
-            task.add_done_callback(partial(self._deliver, batch, options))
-            self._tasks.add(task)
-        batch.rows.append(row)
-        batch.answers.append(loop.create_future())
-        return batch.answers[-1]
-
-    async def _send(self, batch: _Batch, options: RequestOptions) -> Predictions:
-        await asyncio.sleep(0)  # for callers that have just been woken
-        del self._open[options]
-        return await self._caller.predict_few(batch.rows, options)
-
-    def _deliver(
-        self, batch: _Batch, options: RequestOptions, task: asyncio.Task[Predictions]
-    ) -> None:
-        self._tasks.discard(task)
-        if task.cancelled():
-            if self._open.get(options) is batch:
-                del self._open[options]
-            for answer in batch.answers:
-                answer.cancel()
-        elif error := task.exception():
-            for answer in batch.answers:
-                if not answer.done():
-                    answer.set_exception(error)
-            batch.answers.clear()  # the traceback holds the batch, so they would make a cycle
-        else:
-            for answer, prediction in zip(batch.answers, task.result(), strict=True):
-                if not answer.done():
-                    answer.set_result(prediction)
+_BLOCKING_CONNECTIONS = 8  # to each server
+_THREADS = 2  # for synchronous code; each may hold a connection
+_CALLS_PER_TRIP = 1000
 
 
-# `Client` for asyncio.
-
-
-class AsyncClient:
+class AsyncClient(BaseClient):
     """The methods of `Client`, awaitable, for use on one event loop at a time.
 
     However many calls wait, it needs only a few connections, and no wait holds up another call.
     """
-
-    def __init__(
-        self,
-        url: str,
-        model: str,
-        *,
-        timeout: float = 5.0,
-        prefix: str = PREFIX,
-        max_backlog: int = MAX_BACKLOG,
-    ) -> None:
-        self.timeout = check_number("timeout", timeout, least=0)
-        self._owns_connections = True
-        store = Store.open(url, model, prefix)
-        self._bind(AsyncChannel(store, AsyncTransport(store.database.address)), max_backlog)
 
     async def __aenter__(self) -> Self:
         return self
@@ -108,14 +57,8 @@ class AsyncClient:
 
     async def close(self) -> None:
         if self._owns_connections:
-            await self._channel.transport.close()
-            self._channel.store.link.close()
-
-    def for_model(self, name: str) -> Self:
-        other, store = copy.copy(self), Store(self._channel.store.database, name)
-        other._owns_connections = False
-        other._bind(AsyncChannel(store, self._channel.transport), self._publisher.max_backlog)
-        return other
+            await self._transport.close()
+            self._store.link.close()
 
     async def create(self, spec: Spec | Mapping[str, Any]) -> bool:
         self._publisher.spec = None
@@ -143,8 +86,8 @@ class AsyncClient:
     async def forget(self, id: str | int) -> None:
         await self._publisher.forget(id)
 
-    async def wait(self, timeout: float | None = None) -> None:
-        await self._publisher.wait(timeout)
+    async def wait(self, timeout: float | None = None) -> RejectedRows:
+        return await self._publisher.wait(timeout)
 
     async def predict(
         self,
@@ -154,9 +97,10 @@ class AsyncClient:
         timeout: float | None = None,
         top: int | None = None,
         keep: bool = True,
+        context: str | None = None,
     ) -> Prediction:
         return await self._batcher.predict(
-            x, RequestOptions.of(explain, timeout, self.timeout, top, keep)
+            x, RequestOptions.of(explain, timeout, self.timeout, top, keep, context)
         )
 
     async def predict_many(
@@ -167,11 +111,246 @@ class AsyncClient:
         timeout: float | None = None,
         top: int | None = None,
         keep: bool = True,
+        context: str | None = None,
     ) -> Predictions:
-        options = RequestOptions.of(explain, timeout, self.timeout, top, keep)
+        options = RequestOptions.of(explain, timeout, self.timeout, top, keep, context)
         return await self._caller.predict_many(rows, options)
 
-    def _bind(self, channel: AsyncChannel, max_backlog: float) -> None:
-        self._channel, self._publisher = channel, Publisher(channel, max_backlog)
-        self._caller = Caller(channel)
+    def _bind(self, store: Store) -> None:
+        super()._bind(store)
         self._batcher = Batcher(self._caller)
+
+    def _open_channel(self) -> "AsyncChannel":
+        self._channel = AsyncChannel(self._store, self._transport)
+        return self._channel
+
+    @cached_property
+    def _transport(self) -> "AsyncTransport":
+        return AsyncTransport(self._store.database.address)
+
+
+class Batcher:
+    """Rows that are asked about in the same turn of the event loop travel together."""
+
+    def __init__(self, caller: Caller) -> None:
+        self._caller = caller
+        self._open: dict[RequestOptions, _Batch] = {}
+
+    async def predict(self, x: Features, options: RequestOptions) -> Prediction:
+        """A caller that is cancelled leaves the others' rows alone."""
+        row, shared = as_row(x), options._replace(context=None)
+        codec.pack([row])  # a row that cannot be sent must fail alone
+        if (batch := self._open.get(shared)) is None or batch.task.done():
+            batch = self._open[shared] = _Batch(partial(self._send, shared))
+        at = len(batch.rows)
+        batch.rows.append(row)
+        batch.callers += 1
+        try:
+            answer = (await asyncio.shield(batch.task))[at]
+        finally:
+            batch.callers -= 1
+            if not batch.callers and self._open.get(shared) is not batch:
+                batch.task.cancel()
+            del batch  # or an error's traceback would make a cycle, which keeps the rows
+        return answer if options.context is None else replace(answer, context=options.context)
+
+    async def _send(self, options: RequestOptions, rows: list[Features]) -> list[Prediction]:
+        await asyncio.sleep(0)  # for callers that have just been woken
+        if not self._open.pop(options).callers:
+            return []
+        return list(await self._caller.predict_few(rows, options))
+
+
+class _Batch:
+    def __init__(self, send: Callable[[list[Features]], Coroutine[Any, Any, list[Prediction]]]):
+        self.rows: list[Features] = []
+        self.callers = 0  # that have not been cancelled
+        self.task = asyncio.create_task(send(self.rows))
+
+
+class AsyncChannel(Channel):
+    def __init__(self, store: Store, transport: "AsyncTransport") -> None:
+        super().__init__(store)
+        self.transport = transport
+        self._key = store.key("meta")
+
+    async def pipeline(self, commands: Sequence[Command]) -> list[Any]:
+        server = await self.transport.locate(self._key)
+        return await self._resolve(commands, await server.share(commands))
+
+    async def pop(
+        self, before: list[Command], key: str, block_s: float, waited_s: float
+    ) -> list[Any]:
+        if (server := await self.transport.locate(self._key)).spare_connections > 0:
+            commands = [*before, ("BLPOP", key, block_s)]
+            return await self._resolve(commands, await server.block(commands, block_s), True)
+        # No connection is free to wait on, so look now, and again in a while.
+        *replies, is_ready = await self.pipeline([*before, ("EXISTS", key)])
+        if is_ready:
+            return [*replies, await self.run(("BLPOP", key, LEAST_BLOCK_S))]
+        await asyncio.sleep(min(max(waited_s / 4, 0.001), 0.25, block_s))
+        return [*replies, None]
+
+    async def sleep(self, seconds: float) -> None:
+        await asyncio.sleep(seconds)
+
+    async def next(self, items: Iterator[T]) -> T | None:
+        return await asyncio.to_thread(next, items, None)
+
+    async def shield(self, work: Coroutine[Any, Any, T]) -> T:
+        return await asyncio.shield(self.transport.start(work))
+
+    def detach(self, work: Coroutine[Any, Any, Any]) -> None:
+        self.transport.start(work)
+
+    async def in_thread(self, work: Callable[[Store], T]) -> T:
+        """Run a rare job that is written for the synchronous link."""
+        return await self.transport.in_thread(lambda: work(self.store))
+
+    async def _resolve(
+        self, commands: Sequence[Command], replies: list[Any], blocks: bool = False
+    ) -> list[Any]:
+        for resend in self.store.link.resends(commands, replies, self.transport.reconnect):
+            await asyncio.sleep(resend.after_s)
+            # BLPOP must not wait on the shared connection. Its caller will pop again.
+            again = resend.commands[:-1] if blocks else resend.commands
+            with resend.noting_doubt():
+                server = await self.transport.locate(self._key)
+                replies[resend.places] = await server.share(again) + [None] * blocks
+        return replies
+
+
+class AsyncTransport:
+    """The connections of a client and those made from it. For one event loop at a time."""
+
+    def __init__(self, address: Address) -> None:
+        self._address = address
+        self._threads = ThreadPoolExecutor(_THREADS, "tallybayes")
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._servers: dict[Node, _Server] = {}
+        self._lookup: asyncio.Future[Node] | None = None
+        self._tasks: set[asyncio.Task[Any]] = set()  # the loop holds them only weakly
+
+    async def locate(self, key: str) -> "_Server":
+        """The server of that key. Callers share one lookup, and go on in the order they came."""
+        if (loop := asyncio.get_running_loop()) is not self._loop:
+            self._loop, self._servers, self._lookup = loop, {}, None
+        while self._lookup or not (node := self._address.recall(key)):
+            if not self._lookup:
+                self._lookup = loop.run_in_executor(None, self._address.locate, key)
+                self._lookup.add_done_callback(self._end_lookup)
+            await asyncio.shield(self._lookup)
+        if node not in self._servers:
+            self._servers[node] = _Server(self._address, node)
+        return self._servers[node]
+
+    def start(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        """A task that `close` waits for."""
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._end_task)
+        return task
+
+    async def in_thread(self, work: Callable[[], T]) -> T:
+        """Run code that uses the synchronous transport."""
+        return await asyncio.get_running_loop().run_in_executor(self._threads, work)
+
+    def reconnect(self) -> None:
+        for server in self._servers.values():
+            server.mark_stale()
+
+    async def close(self) -> None:
+        """Calls that are under way finish first."""
+        if asyncio.get_running_loop() is self._loop:
+            while self._tasks:
+                await asyncio.wait(self._tasks)
+            for server in list(self._servers.values()):
+                await server.close()
+
+    def _end_lookup(self, lookup: asyncio.Future[Node]) -> None:
+        self._lookup = None
+        lookup.exception()  # it is no news if all its callers have gone
+
+    def _end_task(self, task: asyncio.Task[Any]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled():
+            task.exception()  # likewise
+
+
+class _Server:
+    """redis-py's pool for one server, and the queue of the calls that share a pipeline."""
+
+    def __init__(self, address: Address, node: Node) -> None:
+        self._address, self._pool = address, address.async_pool(node)
+        self.spare_connections = _BLOCKING_CONNECTIONS
+        if most := address.max_connections:
+            self.spare_connections = min(self.spare_connections, most - _THREADS - 1)
+        self._queue: list[tuple[Sequence[Command], asyncio.Future[list[Any]]]] = []
+        self._sender: asyncio.Task[None] | None = None
+        self._is_stale = False
+
+    def share(self, commands: Sequence[Command]) -> asyncio.Future[list[Any]]:
+        """Run commands after those of earlier calls. A cancelled caller disturbs no other."""
+        self._queue.append((commands, replies := asyncio.get_running_loop().create_future()))
+        if not self._sender or self._sender.done():
+            self._sender = asyncio.create_task(self._send_queue())
+        return replies
+
+    async def block(self, commands: Sequence[Command], block_s: float) -> list[Any]:
+        """Run commands that may wait so long, on one of the spare connections."""
+        self.spare_connections -= 1
+        try:
+            return await self._exchange(commands, block_s)
+        finally:
+            self.spare_connections += 1
+
+    def mark_stale(self) -> None:
+        """Have the idle connections opened afresh."""
+        self._is_stale = True
+
+    async def close(self) -> None:
+        if self._sender:
+            await asyncio.wait([self._sender])
+        await self._pool.disconnect()
+
+    async def _send_queue(self) -> None:
+        while self._queue:
+            calls = [call for call in self._queue[:_CALLS_PER_TRIP] if not call[1].cancelled()]
+            del self._queue[:_CALLS_PER_TRIP]
+            try:
+                replies = iter(await self._exchange([c for some, _ in calls for c in some]))
+            except Exception as error:
+                # Those behind it would each wait as long again. They have not been sent.
+                unsent = Unavailable(str(error)) if isinstance(error, Unavailable) else error
+                for failed, cause in (calls, error), (self._queue, unsent):
+                    for _, result in failed:
+                        if not result.done():
+                            result.set_exception(copy.copy(cause))  # with no traceback to here
+                self._queue = []
+                return
+            for commands, result in calls:
+                answer = list(islice(replies, len(commands)))
+                if not result.done():
+                    result.set_result(answer)
+
+    async def _exchange(self, commands: Sequence[Command], block_s: float = 0) -> list[Any]:
+        """One round trip. An error reply takes its command's place."""
+        if self._is_stale:
+            self._is_stale = False
+            await self._pool.disconnect(inuse_connections=False)
+        pipeline = Pipeline(self._pool, {}, False, None)  # no callbacks, so replies stay unparsed
+        connection = pipeline.connection = self._pool.get_available_connection()
+        in_doubt = False
+        try:
+            async with asyncio.timeout(self._address.socket_timeout + block_s):
+                await self._pool.ensure_connection(connection)
+                for command in commands:
+                    pipeline.execute_command(*command)
+                in_doubt = True
+                return await pipeline.execute(raise_on_error=False)
+        except (redis.RedisError, OSError) as error:
+            if not in_doubt:  # it may have stopped before its login
+                await connection.disconnect(nowait=True)
+            refused = isinstance(error, redis.BusyLoadingError) and len(commands) == 1
+            raise self._address.outage(error, in_doubt and not refused) from None
+        finally:
+            await pipeline.reset()

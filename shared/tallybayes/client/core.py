@@ -1,6 +1,11 @@
-"""Checking what a caller passes, so that a slip is an error and never a silent no-op."""
+"""What both clients and the HTTP front do: send events, wait for their commit, and ask.
+
+The logic is written once, as coroutines that wait only through a `Channel`. Those of a
+`BlockingChannel` never suspend, so `run_blocking` can run them with no event loop.
+"""
 
 import asyncio
+import copy
 import itertools
 import json
 import math
@@ -9,17 +14,20 @@ import secrets
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections import deque
-from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
+from array import array
+from bisect import bisect_right
+from collections import Counter, deque
+from collections.abc import Coroutine, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from numbers import Real
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, Self, TypeVar, cast
 
 from tallybayes import limits
-from tallybayes.data.schema import Features, Table, as_row, with_label
+from tallybayes.data.schema import Features, Frame, Table, as_row, with_label
 from tallybayes.errors import (
+    BacklogFull,
     InputError,
     PublishError,
     SetupError,
@@ -30,11 +38,10 @@ from tallybayes.errors import (
 )
 from tallybayes.learning.prediction import Answers, Prediction, Predictions, check_top
 from tallybayes.spec import LABEL_ALIAS, Spec
-from tallybayes.store.async_transport import AsyncTransport
 from tallybayes.store.connection import LONGEST_BLOCK_S
-from tallybayes.store.database import Store
+from tallybayes.store.database import PREFIX, REJECTIONS, Store
 from tallybayes.store.rows import any_deferred, deferred_span
-from tallybayes.store.script import Command
+from tallybayes.store.script import Command, Script
 from tallybayes.store.streams import (
     Backlog,
     Stream,
@@ -45,47 +52,30 @@ from tallybayes.store.streams import (
 )
 from tallybayes.values import quote
 from tallybayes.wire import codec
-from tallybayes.wire.entries import Decoder, Payload, Position, payloads, position
+from tallybayes.wire.dead_letters import TRACE_RECORDS, read_trace
+from tallybayes.wire.entries import (
+    Decoder,
+    Message,
+    Payload,
+    Position,
+    check_context,
+    payloads,
+    position,
+)
 from tallybayes.wire.replies import decode_reply
 
-
-def check_number(name: str, value: Any, least: float = -math.inf) -> float:
-    if not (isinstance(value, Real) and float(value) >= least):  # which NaN is not
-        wanted = "a number" if least == -math.inf else f"a number, {least:g} or more"
-        raise InputError(f"{name} must be {wanted}, and is {quote(value)}")
-    return float(value)
-
-
-def check_table(rows: Table) -> Table:
-    if isinstance(rows, str | bytes) or not hasattr(rows, "__iter__"):
-        raise InputError(
-            f"{quote(rows)} is no table: pass rows, a dict of columns or a DataFrame", "malformed"
-        )
-    return rows
-
-
-def as_spec(spec: Spec | Mapping[str, Any]) -> Spec:
-    if not isinstance(spec, Spec | Mapping):
-        raise SpecError(f"{quote(spec)} is no spec: pass a mapping, or Spec.load(path)")
-    return Spec.of(spec)
-
-
-def one_row(x: Features) -> bytes:
-    row = as_row(x)
-    # A tuple goes inside an array, so that its ready tokens are not taken for rows.
-    return codec.pack(row if isinstance(row, dict) else [row])
-
-
-# The two ways in which a client waits: by blocking its thread, or on an event loop.
-#
-# The clients' logic is written once, as coroutines that wait only through a `Channel`. Those of a
-# `BlockingChannel` never suspend, so `run_blocking` can run them with no event loop.
-#
-
-
 T = TypeVar("T")
+Fields = tuple[str | bytes, ...]
 
-_AT_ONCE_S = 0.01  # the least that BLPOP can be told to wait: 0 is for ever
+MAX_BACKLOG = 1_000_000  # rows
+LEAST_BLOCK_S = 0.01  # that BLPOP can be told to wait: 0 is for ever
+
+_ANY_SPEC = {"label": "y", "features": {"x": "categorical"}}  # enough to count rows
+_REMEMBERED_ENTRIES = 100_000  # by a client that has not waited for them
+_ROWS_FOR_ANY_SPEC = 500  # so many fit an entry and a reply, at the most features and classes
+_REQUEST_TEXT_BYTES = 2**15  # so little that each reply comes well within the timeout
+_IN_FLIGHT = 4  # requests of one table
+_WITHDRAW = Script("withdraw", "groups")
 
 
 class Channel(ABC):
@@ -117,6 +107,14 @@ class Channel(ABC):
     async def next(self, items: Iterator[T]) -> T | None:
         """The next item of an iterator that may take long to give it."""
 
+    @abstractmethod
+    async def shield(self, work: Coroutine[Any, Any, T]) -> T:
+        """The result of work that goes on to its end, even if its caller is cancelled."""
+
+    @abstractmethod
+    def detach(self, work: Coroutine[Any, Any, Any]) -> object:
+        """Have work done whose result no one needs."""
+
 
 class BlockingChannel(Channel):
     async def pipeline(self, commands: Sequence[Command]) -> list[Any]:
@@ -125,7 +123,7 @@ class BlockingChannel(Channel):
     async def pop(
         self, before: list[Command], key: str, block_s: float, waited_s: float
     ) -> list[Any]:
-        return self.store.link.pipeline([*before, ("BLPOP", key, max(block_s, _AT_ONCE_S))])
+        return self.store.link.pipeline([*before, ("BLPOP", key, block_s)])
 
     async def sleep(self, seconds: float) -> None:
         time.sleep(seconds)
@@ -133,51 +131,11 @@ class BlockingChannel(Channel):
     async def next(self, items: Iterator[T]) -> T | None:
         return next(items, None)
 
+    async def shield(self, work: Coroutine[Any, Any, T]) -> T:
+        return await work
 
-class AsyncChannel(Channel):
-    def __init__(self, store: Store, transport: AsyncTransport) -> None:
-        super().__init__(store)
-        self.transport = transport
-        self._key = store.key("meta")
-
-    async def pipeline(self, commands: Sequence[Command]) -> list[Any]:
-        node = await self.transport.locate(self._key)
-        return await self._resolve(commands, await self.transport.shared(node).exchange(commands))
-
-    async def pop(
-        self, before: list[Command], key: str, block_s: float, waited_s: float
-    ) -> list[Any]:
-        if connection := self.transport.spare(await self.transport.locate(self._key)):
-            commands = [*before, ("BLPOP", key, max(block_s, _AT_ONCE_S))]
-            return await self._resolve(commands, await connection.exchange(commands), blocks=True)
-        # No connection is free to wait on, so look now, and again in a while.
-        *replies, is_ready = await self.pipeline([*before, ("EXISTS", key)])
-        if is_ready:
-            return [*replies, await self.run(("BLPOP", key, _AT_ONCE_S))]
-        await asyncio.sleep(min(max(waited_s / 4, 0.001), 0.25, block_s))
-        return [*replies, None]
-
-    async def sleep(self, seconds: float) -> None:
-        await asyncio.sleep(seconds)
-
-    async def next(self, items: Iterator[T]) -> T | None:
-        return await asyncio.to_thread(next, items, None)
-
-    async def in_thread(self, work: Callable[[Store], T]) -> T:
-        """Run a rare job that is written for the synchronous link."""
-        return await self.transport.in_thread(lambda: work(self.store))
-
-    async def _resolve(
-        self, commands: Sequence[Command], replies: list[Any], blocks: bool = False
-    ) -> list[Any]:
-        for resend in self.store.link.resends(commands, replies, self.transport.reconnect):
-            await asyncio.sleep(resend.after_s)
-            # BLPOP must not wait on the shared connection. Its caller will pop again.
-            again = resend.commands[:-1] if blocks else resend.commands
-            with resend.noting_doubt():
-                connection = self.transport.shared(await self.transport.locate(self._key))
-                replies[resend.places] = await connection.exchange(again) + [None] * blocks
-        return replies
+    def detach(self, work: Coroutine[Any, Any, Any]) -> None:
+        run_blocking(work)
 
 
 def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
@@ -189,116 +147,136 @@ def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
     raise RuntimeError("a blocking call tried to wait on an event loop")
 
 
-# What a client can tell of the work that waits: how many rows, and why they are not done.
+class BaseClient(ABC):
+    def __init__(
+        self,
+        url: str,
+        model: str,
+        *,
+        timeout: float = 5.0,
+        prefix: str = PREFIX,
+        max_backlog: int = MAX_BACKLOG,
+    ) -> None:
+        self.timeout = check_number("timeout", timeout, least=0)
+        self._max_backlog = check_number("max_backlog", max_backlog, least=1)
+        self._owns_connections = True
+        self._bind(Store.open(url, model, prefix))
+
+    def for_model(self, name: str) -> Self:
+        """A client for another model, on this one's connections. It needs no closing."""
+        other = copy.copy(self)
+        other._owns_connections = False
+        other._bind(Store(self._store.database, name))
+        return other
+
+    def _bind(self, store: Store) -> None:
+        self._store = store
+        channel = self._open_channel()
+        self._publisher = Publisher(channel, self._max_backlog)
+        self._caller = Caller(channel, self._max_backlog)
+
+    @abstractmethod
+    def _open_channel(self) -> Channel: ...
 
 
-_ANY_SPEC = {"label": "y", "features": {"x": "categorical"}}  # enough to count rows
+# Sending events.
 
 
-async def read_backlog(channel: Channel, stream: Stream = "events") -> Backlog:
-    return Backlog(*await channel.run(Backlog.command(channel.store, stream)))
+class RejectedRow(NamedTuple):
+    row: int  # its position among the rows that were waited for, from 0
+    kind: str  # as in a dead letter
+    reason: str
 
 
-class BacklogPoll:
-    """Paces repeated looks at the events' backlog: more slowly the longer it takes."""
+class RejectedRows(list[RejectedRow]):
+    """What `wait` returns. It is `incomplete` if others may have been rejected too."""
 
-    def __init__(self, channel: Channel, timeout: float, while_moving: bool) -> None:
-        """`while_moving` restarts the clock whenever the trainers make progress."""
-        self._channel, self._timeout, self._while_moving = channel, timeout, while_moving
-        self._started = self._since = time.monotonic()
-        self._oldest = b""
+    incomplete = False
 
-    async def pause(self, backlog: Backlog) -> None:
-        """Wait until the next look is due, or raise if the time is up."""
-        now = time.monotonic()
-        if self._while_moving and backlog.oldest != self._oldest:
-            self._since, self._oldest = now, backlog.oldest
-        if now - self._since >= self._timeout:
-            raise await too_slow(self._channel, "events", self._timeout)
-        await self._channel.sleep(min(max((now - self._started) / 20, 0.001), 0.05))
+    @property
+    def reasons(self) -> dict[str, int]:
+        """How many rows were rejected for each reason, the commonest first."""
+        return dict(Counter(row.reason for row in self).most_common())
 
 
-@dataclass(slots=True)
-class _Run:
-    """Entries that one producer sent in a row."""
+class SentEntries:
+    """The events that one producer has sent, and not yet waited for."""
 
-    first: Position
-    last: Position
-    entries: int
-    rows: int
-
-
-class RowCounter:
-    """Redis counts a backlog in entries. This estimates its rows, from what one producer sent."""
-
-    def __init__(self, channel: Channel, limit: float) -> None:
-        self._channel = channel
-        self._run_rows = limit / 1000  # small entries are noted together, to bound memory
-        self._own: deque[_Run] = deque()  # not known to be committed
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        # For each entry: the two parts of its id, and the numbers of its first row and the next's.
+        # An array, since a producer that never waits keeps it full.
+        self._log = array("Q")
+        self._rows = self._waited_rows = 0
+        self._earliest: Position | None = None  # of those that the log had no room for
 
     def add(self, entry: Position, rows: int) -> None:
-        if self._own and (run := self._own[-1]).rows < self._run_rows:
-            run.last, run.entries, run.rows = entry, run.entries + 1, run.rows + rows
-        else:
-            self._own.append(_Run(entry, entry, 1, rows))
+        with self._lock:
+            self._log.extend((*entry, self._rows, self._rows + rows))
+            self._rows += rows
+            if len(self._log) > 4 * _REMEMBERED_ENTRIES:
+                self._earliest = self._earliest or (self._log[0], self._log[1])
+                del self._log[: 4 * (_REMEMBERED_ENTRIES // 10)]
 
-    async def rows_in(self, backlog: Backlog, spec: Spec | None) -> int:
-        """Other producers' entries are supposed to be like the oldest one."""
-        own = self._own
-        while own and backlog.has_passed(own[0].last):
-            own.popleft()
-        rows = sum(run.rows for run in own)
-        others = backlog.unread + backlog.pending - sum(run.entries for run in own)
-        if others <= 0 or (own and own[0].first <= position(backlog.oldest)):
-            return rows + max(others, 0)
-        key, decoder = self._channel.store.key("events"), Decoder(spec or Spec.of(_ANY_SPEC))
-        oldest = await self._channel.run(("XRANGE", key, backlog.oldest, backlog.oldest))
-        return rows + others * max([1, *(len(decoder.decode(entry).rows) for entry in oldest)])
-
-
-async def too_slow(channel: Channel, stream: Stream, waited_s: float) -> Timeout:
-    """A timeout that says what to check."""
-    store, worker = channel.store, "trainer" if stream == "events" else "predictor"
-    nobody = f"waited {waited_s:.3g} s, and no {worker} is running for model {store.model}"
-    exists, beats = await channel.pipeline([("EXISTS", store.key("meta")), heartbeats(store)])
-    if not exists:
-        return Timeout(f"{nobody}: {store.absent()}")
-    with suppress(SetupError):  # a producer's ACL need not let it see why
-        if pause := describe_pauses(await channel.pipeline(pause_commands(store))).get(worker):
-            return Timeout(f"waited {waited_s:.3g} s for model {store.model}, and {pause}")
-    backlog = await read_backlog(channel, stream)
-    if stream == "events" and not backlog.oldest:  # so what is left is deferred
-        why = await too_slow(channel, "requests", waited_s)
-        return Timeout(f"a label or forget is kept until its request is answered: {why}")
-    if not live_workers(beats, stream, backlog.now_ms):
-        return Timeout(f"{nobody}; start one with `tallybayes serve {store.model}`")
-    return Timeout(
-        f"waited {waited_s:.3g} s for the {worker}s of model {store.model}, which have "
-        f"{backlog.unread + backlog.pending:,} entries to go; wait longer, or add a {worker}"
-    )
+    async def wait(self, channel: Channel, timeout: float, while_moving: bool) -> RejectedRows:
+        """Until all have taken effect. `while_moving` restarts the clock on any progress."""
+        with self._lock:
+            log, earliest = self._log[:], self._earliest
+            start, stop = self._waited_rows, self._rows
+        entries = {
+            (log[at], log[at + 1]): range(log[at + 2] - start, log[at + 3] - start)
+            for at in range(0, len(log), 4)
+        }
+        if not entries:
+            return RejectedRows()
+        first = earliest or min(entries)
+        await _await_commit(BacklogPoll(channel, timeout, while_moving), first, max(entries))
+        rejected = await _read_rejected(channel, entries, first)
+        with self._lock:  # other threads may have sent more, or waited too
+            del self._log[: 4 * bisect_right(self._log[3::4], stop)]
+            self._waited_rows, self._earliest = max(self._waited_rows, stop), None
+        return rejected
 
 
-# Sending events: remembering what was sent, holding back under a backlog, and waiting.
+async def _await_commit(poll: "BacklogPoll", first: Position, last: Position) -> None:
+    channel = poll.channel
+    while True:
+        backlog = await read_backlog(channel)
+        if backlog.has_passed(last):
+            deferred = await channel.run(deferred_span(channel.store))
+            if not any_deferred(deferred, first, last):
+                return
+        await poll.pause(backlog)
 
 
-MAX_BACKLOG = 1_000_000  # rows
-
-Fields = tuple[str | bytes, ...]
+async def _read_rejected(
+    channel: Channel, entries: Mapping[Position, range], first: Position
+) -> RejectedRows:
+    """`first` is before all of `entries` if the earliest that were sent are no longer known."""
+    records = await channel.run(("XRANGE", channel.store.key(REJECTIONS), first[0], "+"))
+    # If that is the whole trace and it is full, earlier records may have been pushed out.
+    found, incomplete, known_from = {}, len(records) >= TRACE_RECORDS, min(entries)
+    for entry, (_, at, kind, reason) in read_trace(records):
+        incomplete |= first <= entry < known_from
+        rows = entries.get(entry, range(0))
+        for row in rows if at is None else rows[at : at + 1]:
+            found[row] = RejectedRow(row, kind, reason)
+    rejected = RejectedRows(sorted(found.values()))
+    rejected.incomplete = incomplete
+    return rejected
 
 
 class Publisher:
     """One client's events for one model."""
 
     def __init__(self, channel: Channel, max_backlog: float = MAX_BACKLOG) -> None:
-        self.channel = channel
-        self.max_backlog = check_number("max_backlog", max_backlog, least=1)
+        self.channel, self.max_backlog = channel, max_backlog
         self.spec: Spec | None = None  # as last read
         self._events = channel.store.key("events")
-        self._lock = threading.Lock()
-        self._unconfirmed: tuple[Position, Position] | None = None  # the first and the last
+        self._sent = SentEntries()
 
     async def learn(self, x: Features, y: object) -> None:
-        await self.send("_msgpack", one_row(x if y is None else with_label(x, y)))
+        await self.send(("_msgpack", one_row(x if y is None else with_label(x, y))))
 
     async def learn_many(self, rows: Table) -> int:
         bulk = Bulk(self)
@@ -306,25 +284,19 @@ class Publisher:
         return bulk.sent
 
     async def label(self, id: str | int, label: object) -> None:
-        await self.send(*label_fields(await self._id_field(), id, label))
+        await self.send(label_fields(await self._id_field(), id, label))
 
     async def forget(self, id: str | int) -> None:
-        await self.send(*forget_fields(await self._id_field(), id))
+        await self.send(forget_fields(await self._id_field(), id))
 
-    async def send(self, *fields: str | bytes) -> Position:
+    async def send(self, fields: Fields, rows: int = 1) -> Position:
         entry = position(await self.channel.run(("XADD", self._events, "*", *fields)))
-        with self._lock:
-            first, last = self._unconfirmed or (entry, entry)
-            self._unconfirmed = min(first, entry), max(last, entry)
+        self._sent.add(entry, rows)
         return entry
 
-    async def wait(self, timeout: float | None, while_moving: bool = False) -> None:
-        """Until all that was sent is committed. `while_moving` restarts the clock on progress."""
+    async def wait(self, timeout: float | None) -> RejectedRows:
         seconds = 30.0 if timeout is None else check_number("timeout", timeout)
-        if span := self._unconfirmed:
-            await await_commit(self.channel, *span, seconds, while_moving or timeout is None)
-            with self._lock:
-                self._unconfirmed = None if self._unconfirmed == span else self._unconfirmed
+        return await self._sent.wait(self.channel, seconds, while_moving=timeout is None)
 
     async def _id_field(self) -> str:
         if not (self.spec and self.spec.id_field):
@@ -363,7 +335,7 @@ class Bulk:
     async def _send(self, payload: Payload) -> None:
         self.in_flight = payload.rows
         try:
-            self._last = await self._publisher.send("_msgpack", payload.data)
+            self._last = await self._publisher.send(("_msgpack", payload.data), payload.rows)
         except Unavailable as error:
             if error.in_doubt and not await self._arrived(payload):
                 raise PublishError(str(error), self.sent, payload.rows) from error
@@ -395,32 +367,12 @@ class Bulk:
             await poll.pause(backlog)
 
 
-async def await_commit(
-    channel: Channel, first: Position, last: Position, timeout: float, while_moving: bool = False
-) -> None:
-    """Until those entries, and all between them, have taken effect."""
-    poll = BacklogPoll(channel, timeout, while_moving)
-    while True:
-        backlog = await read_backlog(channel)
-        if backlog.has_passed(last):
-            deferred = await channel.run(deferred_span(channel.store))
-            if not any_deferred(deferred, first, last):
-                return
-        await poll.pause(backlog)
-
-
-async def read_spec(channel: Channel) -> Spec | None:
-    """As much of the model's spec as sending needs, whichever release stored it."""
-    (stored,) = await channel.run(("HMGET", channel.store.key("meta"), "spec"))
-    return _known_spec(stored) if stored else None
-
-
 def entry_rows(spec: Spec | None, max_backlog: float) -> int:
     """How many rows to put in one entry."""
     if spec is None:
-        return int(min(5000, max_backlog))
-    # In an adaptive model, each row also changes its pairs' counters.
-    rows = 500 if spec.adaptive else 4000 if spec.id_field else 7000
+        return int(min(limits.ENTRY_VALUES // limits.FEATURES, max_backlog))
+    is_slow = spec.adaptive or any(feature.has_vector for feature in spec.features.values())
+    rows = 500 if is_slow else 4000 if spec.id_field else 7000
     return int(min(rows, limits.ENTRY_VALUES // len(spec.features), max_backlog))
 
 
@@ -438,21 +390,7 @@ def forget_fields(id_field: str, id: str | int) -> Fields:
     return "_op", "forget", "_msgpack", one_row({id_field: id})
 
 
-@lru_cache(256)
-def _known_spec(data: bytes) -> Spec:
-    stored = json.loads(data)
-    try:
-        return Spec.of_known(stored)
-    except SpecError:  # a later release's kind of feature, or value of a setting
-        names = {key: stored.get(key) for key in ("label", "id_field", "payload_field")}
-        return Spec.of(names | {"features": dict.fromkeys(stored["features"], "categorical")})
-
-
-# Sending requests, and waiting for their replies.
-
-
-_REQUEST_ROWS = 5000
-_IN_FLIGHT = 4  # requests of one table
+# Asking.
 
 
 class RequestOptions(NamedTuple):
@@ -462,6 +400,7 @@ class RequestOptions(NamedTuple):
     timeout: float
     top: int | None = None
     keep: bool = True
+    context: str | None = None
 
     @classmethod
     def of(
@@ -471,88 +410,295 @@ class RequestOptions(NamedTuple):
         default_timeout: float,
         top: int | None = None,
         keep: bool = True,
+        context: str | None = None,
     ) -> "RequestOptions":
         timeout = default_timeout if timeout is None else check_number("timeout", timeout)
-        return cls(bool(explain), timeout, check_top(top), bool(keep))
+        context = None if context is None else check_context(context)
+        return cls(bool(explain), timeout, check_top(top), bool(keep), context)
 
     @property
     def fields(self) -> Command:
         fields: Command = ("_explain", 1) if self.explain else ()
         fields += ("_top", self.top) if self.top else ()
+        fields += () if self.context is None else ("_context", self.context)
         return fields if self.keep else (*fields, "_keep", 0)
 
-    @property
-    def max_rows(self) -> int:
-        return limits.EXPLAINED_ROWS if self.explain else _REQUEST_ROWS
+
+def request_rows(spec: Spec | None, options: RequestOptions) -> int:
+    """How many rows to put in one request, so that both it and its reply are within the limits."""
+    if spec is None:
+        return _ROWS_FOR_ANY_SPEC
+    return min(
+        limits.EXPLAINED_ROWS // 4 if options.explain else 5000,
+        limits.ENTRY_VALUES // len(spec.features),
+        limits.REPLY_PROBABILITIES // spec.max_classes,
+    )
 
 
-class _Request(NamedTuple):
+@dataclass(slots=True)
+class _Request:
     token: bytes
-    rows: int
-    unsent: list[Command]
+    payload: Payload
+    options: RequestOptions
+    form: bytes = b"_msgpack"
+    entry: bytes | None = None  # its id, once Redis has it
+    is_abandoned: bool = False
 
 
 class Caller:
-    """One client's requests to one model."""
+    """One client's requests to one model.
 
-    def __init__(self, channel: Channel) -> None:
-        self._channel = channel
+    A request that it gives up on is removed, unless its ids must keep their features. Those stay,
+    so until answers come again it sends no more while over `max_backlog` rows wait.
+    """
+
+    def __init__(self, channel: Channel, max_backlog: float = MAX_BACKLOG) -> None:
+        self._channel, self._max_backlog = channel, max_backlog
         self._requests = channel.store.key("requests")
         self._nonce = secrets.token_hex(8).encode()
         self._serial = itertools.count()
+        self._unanswered: RowCounter | None = None  # those left in Redis since the last answer
 
     async def predict(self, x: Features, options: RequestOptions) -> Prediction:
-        return (await self._collect(self._request(Payload(one_row(x), 1), options), options))[0]
+        return (await self._answers(await self._request(Payload(one_row(x), 1), options)))[0]
 
     async def forward(self, json: bytes, options: RequestOptions) -> bytes:
         """Send a JSON payload as it is, and return the JSON reply as it is."""
-        return await self._reply(self._request(Payload(json, 0), options, "_json"), options)
+        return await self._reply(await self._request(Payload(json, 1), options, b"_json"))
 
     async def predict_many(self, rows: Table, options: RequestOptions) -> Predictions:
-        return await self._ask(payloads(check_table(rows), options.max_rows), options)
-
-    async def predict_few(self, rows: list[Features], options: RequestOptions) -> Predictions:
-        """For rows that are quick to encode. If one request holds them, it is one round trip."""
-        parts = list(payloads(rows, options.max_rows))
-        if len(parts) != 1:
-            return await self._ask(iter(parts), options)
-        return Predictions([await self._collect(self._request(parts[0], options), options)])
-
-    async def _ask(self, parts: Iterator[Payload], options: RequestOptions) -> Predictions:
+        table, spec = check_table(rows), None
+        with suppress(SetupError):  # asking needs no right to read the spec
+            spec = await read_spec(self._channel)
+        parts = payloads(table, request_rows(spec, options), _REQUEST_TEXT_BYTES)
         answers, waiting = [], deque[_Request]()
-        while payload := await self._channel.next(parts):
-            request = self._request(payload, options)
-            if any(await self._channel.pipeline(request.unsent)):
-                request.unsent.clear()
-            waiting.append(request)
-            if len(waiting) == _IN_FLIGHT:
-                answers.append(await self._collect(waiting.popleft(), options))
-        return Predictions(answers + [await self._collect(each, options) for each in waiting])
+        try:
+            while payload := await self._channel.next(parts):
+                waiting.append(await self._request(payload, options))
+                await self._channel.shield(self._send(waiting[-1]))
+                if len(waiting) == _IN_FLIGHT:
+                    answers.append(await self._answers(waiting.popleft()))
+            while waiting:
+                answers.append(await self._answers(waiting.popleft()))
+        except (Timeout, InputError, asyncio.CancelledError):
+            self._channel.detach(self._give_up(*waiting))
+            raise
+        return Predictions(answers)
 
-    def _request(
-        self, payload: Payload, options: RequestOptions, form: str = "_msgpack"
+    async def predict_few(
+        self, rows: list[Features], options: RequestOptions
+    ) -> Sequence[Prediction]:
+        """`predict_many`, in one round trip if one request is sure to hold the rows."""
+        if len(rows) <= _ROWS_FOR_ANY_SPEC:
+            payload = next(payloads(rows, _ROWS_FOR_ANY_SPEC, _REQUEST_TEXT_BYTES))
+            if payload.rows == len(rows):
+                return Predictions([await self._answers(await self._request(payload, options))])
+        return await self.predict_many(rows, options)
+
+    async def _request(
+        self, payload: Payload, options: RequestOptions, form: bytes = b"_msgpack"
     ) -> _Request:
+        if counter := self._unanswered:
+            backlog = await read_backlog(self._channel, "requests")
+            waiting = await counter.rows_in(backlog, None)
+            if waiting and waiting + payload.rows > self._max_backlog:
+                raise BacklogFull(
+                    f"about {waiting:,} rows wait for a predictor of {self._channel.store.model}, "
+                    f"and the limit is {self._max_backlog:,.0f}; the request was not sent"
+                )
         token = b"%b.%x.%x" % (self._nonce, os.getpid(), next(self._serial))
-        fields = ("_reply", token, form, payload.data, *options.fields)
+        return _Request(token, payload, options, form)
+
+    def _add_command(self, request: _Request) -> Command:
+        fields = ("_reply", request.token, request.form, request.payload.data)
         # NOMKSTREAM: a misspelt model name should leave nothing behind.
-        return _Request(token, payload.rows, [("XADD", self._requests, "NOMKSTREAM", "*", *fields)])
+        return ("XADD", self._requests, "NOMKSTREAM", "*", *fields, *request.options.fields)
 
-    async def _collect(
-        self, request: _Request, options: RequestOptions
-    ) -> list[Prediction] | Answers:
-        answer = decode_reply(await self._reply(request, options))
-        return [answer] * request.rows if isinstance(answer, Prediction) else answer
+    async def _send(self, request: _Request) -> None:
+        request.entry = await self._channel.run(self._add_command(request))
 
-    async def _reply(self, request: _Request, options: RequestOptions) -> bytes:
-        """Wait for a reply. A request not yet sent goes in the same round trip."""
-        channel, unsent, started, waited_s = self._channel, request.unsent, time.monotonic(), 0.0
-        key = channel.store.reply_key(request.token)
+    async def _answers(self, request: _Request) -> list[Prediction] | Answers:
+        answer = decode_reply(await self._reply(request))
+        return [answer] * request.payload.rows if isinstance(answer, Prediction) else answer
+
+    async def _reply(self, request: _Request) -> bytes:
+        try:
+            return await self._channel.shield(self._await_reply(request))
+        finally:
+            request.is_abandoned = True
+
+    async def _await_reply(self, request: _Request) -> bytes:
+        """A request that is not yet sent goes in the same round trip."""
+        channel, timeout = self._channel, request.options.timeout
+        key, started, waited_s = channel.store.reply_key(request.token), time.monotonic(), 0.0
         while True:
-            block_s = min(options.timeout - waited_s, LONGEST_BLOCK_S)
-            *sent, reply = await channel.pop(unsent, key, block_s, waited_s)
+            unsent = [] if request.entry else [self._add_command(request)]
+            block_s = max(min(timeout - waited_s, LONGEST_BLOCK_S), LEAST_BLOCK_S)
+            *added, reply = await channel.pop(unsent, key, block_s, waited_s)
             if reply:
+                self._unanswered = None
                 return bytes(reply[1])
-            if any(sent):
-                unsent = []
-            if (waited_s := time.monotonic() - started) >= options.timeout:
-                raise await too_slow(channel, "requests", options.timeout)
+            request.entry = request.entry or added[0]
+            if (waited_s := time.monotonic() - started) >= timeout or request.is_abandoned:
+                await self._give_up(request)
+                raise await too_slow(channel, "requests", timeout)
+
+    async def _give_up(self, *requests: _Request) -> None:
+        with suppress(TallybayesError):
+            spec = await read_spec(self._channel) or Spec.of(_ANY_SPEC)
+            for request in requests:
+                if not request.entry:
+                    continue
+                fields = [request.form, request.payload.data]
+                message = Decoder(spec, requests=True).decode((request.entry, fields))
+                must_stay = request.options.keep and _may_have_ids(message, spec)
+                if must_stay or not await self._withdraw(request.entry):
+                    counter = self._unanswered or RowCounter(
+                        self._channel, self._max_backlog, "requests"
+                    )
+                    counter.add(position(request.entry), len(message.rows))
+                    self._unanswered = counter
+
+    async def _withdraw(self, entry: bytes) -> bool:
+        """False if the request stays because this user may not delete entries."""
+        return bool(await self._channel.run(_WITHDRAW([self._requests], [entry])))
+
+
+def _may_have_ids(message: Message, spec: Spec) -> bool:
+    rows = [message.rows.columns] if isinstance(message.rows, Frame) else message.rows
+    names = {name for row in rows for name in (row if type(row) is dict else spec.features)}
+    spelt = (name.decode(errors="replace") if type(name) is bytes else str(name) for name in names)
+    return bool(spec.id_field and spec.fold(spec.id_field) in map(spec.fold, spelt))
+
+
+# What a client can read of its model: the spec, how many rows wait, and why they do.
+
+
+async def read_spec(channel: Channel) -> Spec | None:
+    """As much of the model's spec as sending needs, whichever release stored it."""
+    (stored,) = await channel.run(("HMGET", channel.store.key("meta"), "spec"))
+    return _known_spec(stored) if stored else None
+
+
+@lru_cache(256)
+def _known_spec(data: bytes) -> Spec:
+    stored = json.loads(data)
+    try:
+        return Spec.of_known(stored)
+    except SpecError:  # a later release's kind of feature, or value of a setting
+        names = {key: stored.get(key) for key in ("label", "id_field", "payload_field")}
+        names["max_classes"] = limits.REPLY_PROBABILITIES // _ROWS_FOR_ANY_SPEC
+        return Spec.of(names | {"features": dict.fromkeys(stored["features"], "categorical")})
+
+
+async def read_backlog(channel: Channel, stream: Stream = "events") -> Backlog:
+    return Backlog(*await channel.run(Backlog.command(channel.store, stream)))
+
+
+class BacklogPoll:
+    """Paces repeated looks at the events' backlog: more slowly the longer it takes."""
+
+    def __init__(self, channel: Channel, timeout: float, while_moving: bool) -> None:
+        """`while_moving` restarts the clock whenever the trainers make progress."""
+        self.channel, self._timeout, self._while_moving = channel, timeout, while_moving
+        self._started = self._since = time.monotonic()
+        self._oldest = b""
+
+    async def pause(self, backlog: Backlog) -> None:
+        """Wait until the next look is due, or raise if the time is up."""
+        now = time.monotonic()
+        if self._while_moving and backlog.oldest != self._oldest:
+            self._since, self._oldest = now, backlog.oldest
+        if now - self._since >= self._timeout:
+            raise await too_slow(self.channel, "events", self._timeout)
+        await self.channel.sleep(min(max((now - self._started) / 20, 0.001), 0.05))
+
+
+@dataclass(slots=True)
+class _Run:
+    """Entries that one producer sent in a row."""
+
+    first: Position
+    last: Position
+    entries: int
+    rows: int
+
+
+class RowCounter:
+    """Redis counts a backlog in entries. This estimates its rows, from what one producer sent."""
+
+    def __init__(self, channel: Channel, limit: float, stream: Stream = "events") -> None:
+        self._channel, self._key = channel, channel.store.key(stream)
+        self._run_rows = limit / 1000  # small entries are noted together, to bound memory
+        self._runs: deque[_Run] = deque()  # not known to be acknowledged
+
+    def add(self, entry: Position, rows: int) -> None:
+        if self._runs and (run := self._runs[-1]).rows < self._run_rows:
+            run.last, run.entries, run.rows = entry, run.entries + 1, run.rows + rows
+        else:
+            self._runs.append(_Run(entry, entry, 1, rows))
+
+    async def rows_in(self, backlog: Backlog, spec: Spec | None) -> int:
+        """Other producers' entries are supposed to be like the oldest one."""
+        runs = self._runs
+        while runs and backlog.has_passed(runs[0].last):
+            runs.popleft()
+        rows = sum(run.rows for run in runs)
+        others = backlog.unread + backlog.pending - sum(run.entries for run in runs)
+        if others <= 0 or (runs and runs[0].first <= position(backlog.oldest)):
+            return rows + max(others, 0)
+        decoder = Decoder(spec or Spec.of(_ANY_SPEC))
+        oldest = await self._channel.run(("XRANGE", self._key, backlog.oldest, backlog.oldest))
+        return rows + others * max([1, *(len(decoder.decode(entry).rows) for entry in oldest)])
+
+
+async def too_slow(channel: Channel, stream: Stream, waited_s: float) -> Timeout:
+    """A timeout that says what to check."""
+    store, worker = channel.store, "trainer" if stream == "events" else "predictor"
+    nobody = f"waited {waited_s:.3g} s, and no {worker} is running for model {store.model}"
+    exists, beats = await channel.pipeline([("EXISTS", store.key("meta")), heartbeats(store)])
+    if not exists:
+        return Timeout(f"{nobody}: {store.absent()}")
+    with suppress(SetupError):  # a producer's ACL need not let it see why
+        if pause := describe_pauses(await channel.pipeline(pause_commands(store))).get(worker):
+            return Timeout(f"waited {waited_s:.3g} s for model {store.model}, and {pause}")
+    backlog = await read_backlog(channel, stream)
+    if stream == "events" and not backlog.oldest:  # so what is left is deferred
+        why = await too_slow(channel, "requests", waited_s)
+        return Timeout(f"a label or forget is kept until its request is answered: {why}")
+    if not live_workers(beats, stream, backlog.now_ms):
+        return Timeout(f"{nobody}; start one with `tallybayes serve {store.model}`")
+    return Timeout(
+        f"waited {waited_s:.3g} s for the {worker}s of model {store.model}, which have "
+        f"{backlog.unread + backlog.pending:,} entries to go; wait longer, or add a {worker}"
+    )
+
+
+# Checking what a caller passes, so that a slip is an error and never a silent no-op.
+
+
+def check_number(name: str, value: Any, least: float = -math.inf) -> float:
+    if not (isinstance(value, Real) and float(value) >= least):  # which NaN is not
+        wanted = "a number" if least == -math.inf else f"a number, {least:g} or more"
+        raise InputError(f"{name} must be {wanted}, and is {quote(value)}")
+    return float(value)
+
+
+def check_table(rows: Table) -> Table:
+    if isinstance(rows, str | bytes) or not hasattr(rows, "__iter__"):
+        raise InputError(
+            f"{quote(rows)} is no table: pass rows, a dict of columns or a DataFrame", "malformed"
+        )
+    return rows
+
+
+def as_spec(spec: Spec | Mapping[str, Any]) -> Spec:
+    if not isinstance(spec, Spec | Mapping):
+        raise SpecError(f"{quote(spec)} is no spec: pass a mapping, or Spec.load(path)")
+    return Spec.of(spec)
+
+
+def one_row(x: Features) -> bytes:
+    row = as_row(x)
+    # A tuple goes inside an array, so that its ready tokens are not taken for rows.
+    return codec.pack(row if isinstance(row, dict) else [row])

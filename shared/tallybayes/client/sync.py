@@ -1,46 +1,29 @@
 """The client for producers and callers."""
 
-import copy
 from collections.abc import Mapping
 from typing import Any, Self
 
 from tallybayes.client.core import (
-    MAX_BACKLOG,
+    BaseClient,
     BlockingChannel,
-    Caller,
-    Publisher,
+    RejectedRows,
     RequestOptions,
     as_spec,
-    check_number,
     run_blocking,
 )
 from tallybayes.data.schema import Features, Table
 from tallybayes.learning.prediction import Prediction, Predictions
 from tallybayes.spec import Spec
 from tallybayes.store import catalog
-from tallybayes.store.database import PREFIX, Store
 from tallybayes.store.status import ModelStatus
 
 
-class Client:
+class Client(BaseClient):
     """Sends events to one model and asks it questions. Safe to share between threads.
 
     `timeout` is how long to wait for an answer. A bulk send holds back while over `max_backlog`
     rows wait for a trainer. No write is ever retried unseen: see `Unavailable.in_doubt`.
     """
-
-    def __init__(
-        self,
-        url: str,
-        model: str,
-        *,
-        timeout: float = 5.0,
-        prefix: str = PREFIX,
-        max_backlog: int = MAX_BACKLOG,
-    ) -> None:
-        self.timeout = check_number("timeout", timeout, least=0)
-        self._owns_connections = True
-        self._bind(Store.open(url, model, prefix), max_backlog)
 
     def __enter__(self) -> Self:
         return self
@@ -51,13 +34,6 @@ class Client:
     def close(self) -> None:
         if self._owns_connections:
             self._store.link.close()
-
-    def for_model(self, name: str) -> Self:
-        """A client for another model, on this one's connections. It needs no closing."""
-        other = copy.copy(self)
-        other._owns_connections = False
-        other._bind(Store(self._store.database, name), self._publisher.max_backlog)
-        return other
 
     def create(self, spec: Spec | Mapping[str, Any]) -> bool:
         """Create the model. Returns False if it exists with this spec; another spec is an error."""
@@ -96,12 +72,12 @@ class Client:
         """Take out the row learned under that id, and erase it."""
         run_blocking(self._publisher.forget(id))
 
-    def wait(self, timeout: float | None = None) -> None:
-        """Return once all that this client has sent is committed.
+    def wait(self, timeout: float | None = None) -> RejectedRows:
+        """Wait until all that this client has sent is committed. Returns the rows rejected.
 
         With no `timeout`, it waits for as long as the trainers make progress, and 30 s more.
         """
-        run_blocking(self._publisher.wait(timeout))
+        return run_blocking(self._publisher.wait(timeout))
 
     def predict(
         self,
@@ -111,12 +87,14 @@ class Client:
         timeout: float | None = None,
         top: int | None = None,
         keep: bool = True,
+        context: str | None = None,
     ) -> Prediction:
         """Classify one row. If the row is bad, the status is `error`.
 
         `top` gives only so many classes, likeliest first. `keep=False` records no id as served.
+        `context` comes back in the answer.
         """
-        options = RequestOptions.of(explain, timeout, self.timeout, top, keep)
+        options = RequestOptions.of(explain, timeout, self.timeout, top, keep, context)
         return run_blocking(self._caller.predict(x, options))
 
     def predict_many(
@@ -127,11 +105,11 @@ class Client:
         timeout: float | None = None,
         top: int | None = None,
         keep: bool = True,
+        context: str | None = None,
     ) -> Predictions:
         """Classify rows, tuples, a dict of columns or a DataFrame, in order."""
-        options = RequestOptions.of(explain, timeout, self.timeout, top, keep)
+        options = RequestOptions.of(explain, timeout, self.timeout, top, keep, context)
         return run_blocking(self._caller.predict_many(rows, options))
 
-    def _bind(self, store: Store, max_backlog: float) -> None:
-        self._store, channel = store, BlockingChannel(store)
-        self._publisher, self._caller = Publisher(channel, max_backlog), Caller(channel)
+    def _open_channel(self) -> BlockingChannel:
+        return BlockingChannel(self._store)

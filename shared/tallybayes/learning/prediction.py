@@ -32,6 +32,7 @@ class Prediction:
     explanation: dict[str, Any] | None = None
     audit: bool = False
     novelty: float | None = None
+    context: str | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """The reply's form, which leaves out whatever does not exist."""
@@ -41,7 +42,7 @@ class Prediction:
             reply["probabilities"] = self.probabilities
         reply["events"] = self.events
         reply["ignored"] = self.ignored
-        for name in ("id", "error", "explanation", "novelty"):
+        for name in ("id", "error", "explanation", "novelty", "context"):
             if (value := getattr(self, name)) is not None:
                 reply[name] = value
         if self.audit:
@@ -64,6 +65,7 @@ class Answers:
     explanation: DictionaryColumn[dict[str, Any]]
     audit: DictionaryColumn[bool]
     novelty: Numbers | DictionaryColumn[float]
+    context: str | None = None  # of the request, in a reply that a client has read
 
     COLUMNS = ("status", "label", "ignored", "id", "error", "explanation", "audit", "novelty")
 
@@ -84,6 +86,7 @@ class Answers:
             self.explanation[row],
             bool(self.audit[row]),
             None if label is None else self.novelty[row],
+            self.context,
         )
 
     def between(self, start: int, stop: int) -> Self:

@@ -1,11 +1,13 @@
-"""Redis's error replies, sorted by who must act."""
+"""Reading a Redis URL, and finding the server behind it: alone, under Sentinel or in a cluster."""
 
 import inspect
+import os
 import re
+import ssl
 import time
 from bisect import bisect_right
-from contextlib import suppress
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 from urllib.parse import unquote, urlsplit
 
 import redis
@@ -19,60 +21,7 @@ from redis.retry import Retry
 
 from tallybayes.errors import NoSuchModel, SetupError, TallybayesError, Unavailable
 
-MOVING = frozenset({"MOVED", "ASK", "TRYAGAIN"})
-_PASSING = MOVING | {
-    *("BUSY", "CLUSTERDOWN", "LOADING", "MASTERDOWN", "MISCONF"),
-    *("NOREPLICAS", "OOM", "READONLY", "UNBLOCKED"),
-}
-
-# redis-py cuts these codes off the message, and gives each a class. Subclasses come first.
-_CLASSES: dict[type[Exception], str] = {
-    exceptions.MovedError: "MOVED",
-    exceptions.AskError: "ASK",
-    exceptions.TryAgainError: "TRYAGAIN",
-    exceptions.MasterDownError: "MASTERDOWN",
-    exceptions.ClusterDownError: "CLUSTERDOWN",
-    exceptions.BusyLoadingError: "LOADING",
-    exceptions.NoPermissionError: "NOPERM",
-    exceptions.NoScriptError: "NOSCRIPT",
-    exceptions.OutOfMemoryError: "OOM",
-    exceptions.ReadOnlyError: "READONLY",
-}
-
-
-def code_of(error: Exception) -> str:
-    """The first word of the error as Redis sent it."""
-    for kind, code in _CLASSES.items():
-        if isinstance(error, kind):
-            return code
-    word = re.match(r"[A-Z]+\b", str(error))
-    return word[0] if word else "ERR"
-
-
-def is_passing(error: Exception) -> bool:
-    return code_of(error) in _PASSING
-
-
-def moved_to(error: Exception) -> tuple[str, int] | None:
-    """The node that a MOVED error names, if it names its host."""
-    host, _, port = str(error).split()[-1].rpartition(":")
-    return (host, int(port)) if code_of(error) == "MOVED" and host else None
-
-
-def translate(error: Exception, command: object, server: object, in_doubt: bool) -> TallybayesError:
-    code = code_of(error)
-    text = str(error) if str(error).startswith(code) else f"{code} {error}"
-    # The second is what Redis 7.0 tells a blocked read whose stream is deleted.
-    if code == "NOGROUP" or (code == "UNBLOCKED" and "no longer exists" in text):
-        return NoSuchModel("the model's streams, or their consumer groups, do not exist")
-    if code in _PASSING:
-        return Unavailable(f"Redis at {server} says: {text}", in_doubt=in_doubt)
-    return SetupError(f"Redis at {server} refused {command}: {text}")
-
-
-# Reading a Redis URL, and finding the server behind it: alone, under Sentinel or in a cluster.
-
-
+T = TypeVar("T")
 Node = tuple[str, int]
 
 _SCHEME = re.compile(r"(rediss?)(?:\+(sentinel|cluster))?|unix")
@@ -113,6 +62,8 @@ class Address:
                 name: self._options.pop(f"sentinel_{name}", None)
                 for name in ("username", "password")
             }
+            if self._class is redis.SSLConnection:
+                _secure(self._options)
             self.connection(self._seeds[0])
         except (TypeError, redis.RedisError):
             raise SetupError(_MALFORMED.format("an option after the ? is unknown")) from None
@@ -128,16 +79,17 @@ class Address:
         connection: AbstractConnection = self._class(**options | changes)
         return connection
 
-    def async_connection(self, node: Node) -> redis.asyncio.Connection:
+    def async_pool(self, node: Node) -> redis.asyncio.ConnectionPool:
         """The same for asyncio. Its user times each round trip, which is cheaper than each read."""
         options = self._options_for(node) | {"retry": AsyncRetry(NoBackoff(), 0)}
         try:
-            connection: redis.asyncio.Connection = _ASYNC_CLASSES[self._class](
-                **options | {"socket_timeout": None}
+            pool = redis.asyncio.ConnectionPool(
+                _ASYNC_CLASSES[self._class], **options | {"socket_timeout": None}
             )
+            pool.make_connection()
         except TypeError as error:
             raise SetupError(f"an option of the Redis URL is not for asyncio: {error}") from None
-        return connection
+        return pool
 
     def locate(self, key: str) -> Node:
         """The primary that holds that key. It is remembered until `forget` is called."""
@@ -183,7 +135,7 @@ class Address:
             return SetupError(f"Redis at {self} refused the user name or password")
         if "CERTIFICATE_VERIFY_FAILED" in str(error):
             return SetupError(f"the TLS certificate of {self} is not trusted: {error}")
-        if isinstance(error, redis.ResponseError) and not is_passing(error):
+        if isinstance(error, redis.ResponseError) and code_of(error) not in _PASSING:
             return SetupError(f"Redis at {self} refused the connection: {error}")
         return None
 
@@ -226,45 +178,135 @@ class Address:
     def _sentinel_primary(self) -> Node:
         if node := self.recall(""):
             return node
-        if (known := self._primary) is None:
-            node = self._ask_sentinel()
-        else:
-            node = known[0]
-            with suppress(Unavailable):
-                node = self._ask_sentinel()
+        known = self._primary[0] if self._primary else None
+
+        def ask(sentinel: Node) -> Node:
+            command = ("SENTINEL", "GET-MASTER-ADDR-BY-NAME", self._service)
+            if not (answer := self._call(sentinel, command, db=0, **self._sentinel_login)):
+                raise Unavailable(f"it knows no {self._service}")
+            named = answer[0].decode(), int(answer[1])
+            # A Sentinel may have missed a failover. HELLO gives the role, and every ACL allows it.
+            if named != known and b"master" not in self._call(named, ("HELLO", "2")):
+                raise Unavailable("it names {}:{}, which is a replica".format(*named))
+            return named
+
+        try:
+            node = self._ask_seeds(ask)
+        except Unavailable:
+            if not (node := known):
+                raise
         self._primary = node, time.monotonic()
         return node
 
-    def _ask_sentinel(self) -> Node:
-        command = ("SENTINEL", "GET-MASTER-ADDR-BY-NAME", self._service)
-        host, port = self._ask(command, db=0, **self._sentinel_login)
-        return host.decode(), int(port)
-
     def _read_slots(self) -> list[tuple[int, int, Node]]:
+        def ask(node: Node) -> Any:
+            if not (answer := self._call(node, ("CLUSTER", "SLOTS"))):
+                raise Unavailable("it knows no slots")
+            return answer
+
         slots = []
-        for first, last, *holders in self._ask(("CLUSTER", "SLOTS")):
+        for first, last, *holders in self._ask_seeds(ask):
             nodes = [(host.decode() if host else self._seeds[0][0], p) for host, p, *_ in holders]
             slots.append((first, last, nodes[0]))
             self._seeds = list(dict.fromkeys(self._seeds + nodes))
         self._slots = slots = sorted(slots)
         return slots
 
-    def _ask(self, command: tuple[str, ...], **options: Any) -> Any:
+    def _ask_seeds(self, ask: Callable[[Node], T]) -> T:
         """The first answer that any known node gives. That node is asked first next time."""
-        cause: object = f"it knows no {self._service or 'slots'}"
         for node in self._seeds:
-            connection = self.connection(
-                node, socket_timeout=1, socket_connect_timeout=1, **options
-            )
             try:
-                connection.send_command(*command)
-                if answer := connection.read_response():
-                    self._seeds = list(dict.fromkeys([node, *self._seeds]))
-                    return answer
-            except redis.RedisError as error:
-                if lasting := self._lasting(error):
-                    raise lasting from None
-                cause = error
-            finally:
-                connection.disconnect()
+                answer = ask(node)
+            except Unavailable as error:
+                cause = str(error)
+            else:
+                self._seeds = list(dict.fromkeys([node, *self._seeds]))
+                return answer
         raise Unavailable(f"cannot find the primary through the {self.topology} at {self}: {cause}")
+
+    def _call(self, node: Node, command: tuple[str, ...], **options: Any) -> Any:
+        connection = self.connection(node, socket_timeout=1, socket_connect_timeout=1, **options)
+        try:
+            connection.send_command(*command)
+            return connection.read_response()
+        except redis.RedisError as error:
+            raise self._lasting(error) or Unavailable(str(error)) from None
+        finally:
+            connection.disconnect()
+
+
+def _secure(options: dict[str, Any]) -> None:
+    """Have the host's name checked. Read the TLS files now, or a bad one passes for an outage."""
+    # Before 6.0, redis-py trusts any certificate of a trusted authority.
+    options.setdefault("ssl_check_hostname", options.get("ssl_cert_reqs") != "none")
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    key, password = options.get("ssl_keyfile"), options.get("ssl_password", "")
+    readers: dict[str, Callable[[str], object]] = {
+        "ssl_ca_certs": context.load_verify_locations,
+        "ssl_ca_path": os.listdir,
+        "ssl_keyfile": os.stat,
+        "ssl_certfile": lambda path: context.load_cert_chain(path, key, password),
+    }
+    for name, read in readers.items():
+        try:
+            if name in options:
+                read(options[name])
+        except OSError as error:
+            cause = f"{options[name]} cannot be used: {error.strerror}"
+            raise SetupError(f"the Redis URL's {name}: {cause}") from None
+
+
+# Redis's error replies, sorted by who must act.
+
+MOVING = frozenset({"MOVED", "ASK", "TRYAGAIN"})
+_PASSING = MOVING | {
+    *("BUSY", "CLUSTERDOWN", "LOADING", "MASTERDOWN", "MISCONF"),
+    *("NOREPLICAS", "OOM", "READONLY", "UNBLOCKED"),
+}
+
+# redis-py cuts these codes off the message, and gives each a class. Subclasses come first.
+_CLASSES: dict[type[Exception], str] = {
+    exceptions.MovedError: "MOVED",
+    exceptions.AskError: "ASK",
+    exceptions.TryAgainError: "TRYAGAIN",
+    exceptions.MasterDownError: "MASTERDOWN",
+    exceptions.ClusterDownError: "CLUSTERDOWN",
+    exceptions.BusyLoadingError: "LOADING",
+    exceptions.NoPermissionError: "NOPERM",
+    exceptions.NoScriptError: "NOSCRIPT",
+    exceptions.OutOfMemoryError: "OOM",
+    exceptions.ReadOnlyError: "READONLY",
+}
+
+
+def code_of(error: Exception) -> str:
+    """The first word of the error as Redis sent it."""
+    for kind, code in _CLASSES.items():
+        if isinstance(error, kind):
+            return code
+    word = re.match(r"[A-Z]+\b", str(error))
+    return word[0] if word else "ERR"
+
+
+def moved_to(error: Exception) -> tuple[str, int] | None:
+    """The node that a MOVED error names, if it names its host."""
+    host, _, port = str(error).split()[-1].rpartition(":")
+    return (host, int(port)) if code_of(error) == "MOVED" and host else None
+
+
+def translate(
+    error: Exception, command: object, server: Address, in_doubt: bool
+) -> TallybayesError:
+    code = code_of(error)
+    text = str(error) if str(error).startswith(code) else f"{code} {error}"
+    # The second is what Redis 7.0 tells a blocked read whose stream is deleted.
+    if code == "NOGROUP" or (code == "UNBLOCKED" and "no longer exists" in text):
+        return NoSuchModel("the model's streams, or their consumer groups, do not exist")
+    if code in ("MOVED", "CROSSSLOT") and server.topology != "cluster":
+        return SetupError(
+            f"Redis at {server} is a node of a cluster: start the URL with redis+cluster://, "
+            "or for TLS with rediss+cluster://"
+        )
+    if code in _PASSING:
+        return Unavailable(f"Redis at {server} says: {text}", in_doubt=in_doubt)
+    return SetupError(f"Redis at {server} refused {command}: {text}")

@@ -1,4 +1,8 @@
-"""Sending commands to one server and reading the replies, unparsed. Nothing is ever retried."""
+"""Sending commands to whichever server holds a key, and reading the replies, unparsed.
+
+A command is sent again only when Redis has said that it did not run it. Every other failure
+reaches the caller as `Unavailable`, which tells whether it may have.
+"""
 
 import os
 import threading
@@ -14,54 +18,28 @@ from hiredis import pack_command
 from redis.connection import AbstractConnection
 
 from tallybayes.errors import Unavailable
-from tallybayes.store import address as error_codes
-from tallybayes.store.address import Address, Node
+from tallybayes.store.address import MOVING, Address, Node, code_of, moved_to, translate
 from tallybayes.store.script import BulkyCommand, Command, name_of, with_source
 
 Work = Callable[[], object]
 
 LONGEST_BLOCK_S = 1.0  # that any blocking command asks for
-BLOCKING = ("BLPOP", "XREADGROUP")
-
-
-class Packer:
-    """Encodes one connection's commands. The first call of each script carries its source."""
-
-    def __init__(self) -> None:
-        self._scripts: set[object] = set()
-
-    def pack(self, commands: Sequence[Command]) -> bytes:
-        return b"".join([pack_command(self._loading(command)) for command in commands])  # type: ignore[arg-type]
-
-    def pieces(self, command: Command) -> Iterator[bytes | memoryview]:
-        """Encode it without copying its arguments."""
-        arguments: Sequence[Any] = self._loading(command)
-        yield b"*%d\r\n" % len(arguments)
-        for is_bulky, run in groupby(arguments, lambda argument: type(argument) is memoryview):
-            if is_bulky:
-                yield from chain.from_iterable((b"$%d\r\n" % len(v), v, b"\r\n") for v in run)
-            else:
-                yield pack_command(tuple(run)).partition(b"\n")[2]
-
-    def _loading(self, command: Command) -> Command:
-        if command[0] != "EVALSHA" or command[1] in self._scripts:
-            return command
-        self._scripts.add(command[1])
-        return with_source(command)
+MIGRATION_PATIENCE_S = 5.0
+_BLOCKING = ("BLPOP", "XREADGROUP")
 
 
 @dataclass
 class _Connection:
     node: Node
     socket: AbstractConnection
-    packer: Packer = field(default_factory=Packer)
+    scripts: set[object] = field(default_factory=set)  # whose source it has sent
 
     def send(self, commands: Sequence[Command]) -> None:
-        packed: Iterable[bytes | memoryview]
+        ready: Iterable[Any] = map(self._loading, commands)
         if BulkyCommand in map(type, commands):
-            packed = chain.from_iterable(map(self.packer.pieces, commands))
+            packed: Iterable[object] = chain.from_iterable(map(_pieces, ready))
         else:
-            packed = [self.packer.pack(commands)]
+            packed = [b"".join(map(pack_command, ready))]
         self.socket.send_packed_command(packed, check_health=False)
 
     def read(self) -> Any:
@@ -69,6 +47,22 @@ class _Connection:
             return self.socket.read_response()
         except redis.ResponseError as error:
             return error
+
+    def _loading(self, command: Command) -> Command:
+        if command[0] != "EVALSHA" or command[1] in self.scripts:
+            return command
+        self.scripts.add(command[1])
+        return with_source(command)
+
+
+def _pieces(command: Sequence[Any]) -> Iterator[bytes | memoryview]:
+    """Encode a command without copying its large arguments."""
+    yield b"*%d\r\n" % len(command)
+    for is_bulky, run in groupby(command, lambda argument: type(argument) is memoryview):
+        if is_bulky:
+            yield from chain.from_iterable((b"$%d\r\n" % len(v), v, b"\r\n") for v in run)
+        else:
+            yield pack_command(tuple(run)).partition(b"\n")[2]
 
 
 class Transport:
@@ -105,7 +99,7 @@ class Transport:
                     meanwhile()
                 woken = 0
                 for command in commands:
-                    if command[0] in BLOCKING:
+                    if command[0] in _BLOCKING:
                         if overdue_s and not connection.socket.can_read(timeout=overdue_s):
                             connection.send([("TIME",)])
                             woken += 1
@@ -174,16 +168,6 @@ class Transport:
             raise self._address.outage(error, in_doubt) from None
 
 
-# Commands to whichever server holds a key.
-#
-# A command is sent again only when Redis has said that it did not run it. Every other failure
-# reaches the caller as `Unavailable`, which tells whether it may have.
-#
-
-
-MIGRATION_PATIENCE_S = 5.0
-
-
 class Resend(NamedTuple):
     commands: Sequence[Command]
     places: slice  # of their replies
@@ -239,15 +223,16 @@ class Link:
         deadline, redirected = time.monotonic() + self.patience_s, False
         while failed := [at for at, reply in enumerate(replies) if isinstance(reply, Exception)]:
             first, error = failed[0], replies[failed[0]]
-            code, tail = error_codes.code_of(error), slice(first, None)
+            code, tail = code_of(error), slice(first, None)
             if code == "MOVED":
-                self.address.forget(ask_first=error_codes.moved_to(error))
+                self.address.forget(ask_first=moved_to(error))
             elif code in ("READONLY", "MASTERDOWN", "CLUSTERDOWN"):
                 # It is no longer the primary, and its host name may now lead to the new one.
                 disconnect()
                 self.address.forget()
             # Only the tail of a pipeline can be sent again without changing the order.
-            may_resend = code in error_codes.MOVING and len(failed) == len(commands) - first
+            is_moving = code in MOVING and self.address.topology == "cluster"
+            may_resend = is_moving and len(failed) == len(commands) - first
             if code == "NOSCRIPT":
                 loading = [with_source(commands[first])]
                 yield Resend(loading, slice(first, first + 1), len(commands) > 1)
@@ -258,7 +243,7 @@ class Link:
                 yield Resend(commands[tail], tail, first > 0, after_s=0.02)
             else:
                 name, in_doubt = name_of(commands[first]), len(failed) < len(commands)
-                raise error_codes.translate(error, name, self.address, in_doubt)
+                raise translate(error, name, self.address, in_doubt)
 
     def close(self) -> None:
         self.transport.close()

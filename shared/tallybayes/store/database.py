@@ -14,9 +14,12 @@ from tallybayes.values import quote
 PREFIX = "tallybayes"
 GROUPS = {"events": "trainers", "requests": "predictors"}
 
+# The trace of rejections. A producer's ACL covers this name, and no reply's token has a slash.
+REJECTIONS = "reply:/rejections"
+
 # Every key of a model but its replies. docs/storage.md says what each holds.
 STREAMS = ("events", "requests", "predictions", "dead")
-ALL_KEYS = (*STREAMS, *PARTS, "meta", "changes", "workers", "tries", "paused", "hold")
+ALL_KEYS = (*STREAMS, REJECTIONS, *PARTS, "meta", "changes", "workers", "tries", "paused", "hold")
 
 
 class Database:
@@ -58,10 +61,10 @@ class Database:
                     results[at] = error
                 continue
             for at in places:
-                link, own = pipelines[at]
-                start, stop = stop, stop + len(own)
+                link, sent = pipelines[at]
+                start, stop = stop, stop + len(sent)
                 try:
-                    results[at] = link.resolve(own, replies[start:stop])
+                    results[at] = link.resolve(sent, replies[start:stop])
                 except TallybayesError as error:
                     results[at] = error
         return results

@@ -2,6 +2,8 @@
 
 import json
 from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import partial
 from itertools import count
 from typing import Any, cast
 
@@ -14,6 +16,7 @@ from tallybayes.errors import InputError
 from tallybayes.values import plain
 
 _SMALL = 4096  # bytes; a false length in a payload this short cannot claim much memory
+_unpack = partial(msgpack.unpackb, unicode_errors="surrogateescape", strict_map_key=False)
 
 
 def pack(value: object) -> bytes:
@@ -36,17 +39,18 @@ def pack_each(values: Iterable[object]) -> list[bytes]:
 
 
 def unpack(data: bytes) -> Any:
-    """Decode what a stranger sent."""
+    """Decode what a stranger sent. A timestamp becomes a datetime in UTC."""
     try:
-        if len(data) <= _SMALL:
-            return msgpack.unpackb(data, unicode_errors="surrogateescape", strict_map_key=False)
-        walker = msgpack.Unpacker(max_buffer_size=len(data))
-        walker.feed(data)
-        walker.skip()  # proves every length true before anything is allocated
-        hooks = _counting_hooks() if len(data) > limits.ENTRY_CONTAINERS else {}
-        return msgpack.unpackb(
-            data, unicode_errors="surrogateescape", strict_map_key=False, **hooks
-        )
+        hooks = {}
+        if len(data) > _SMALL:
+            walker = msgpack.Unpacker(max_buffer_size=len(data))
+            walker.feed(data)
+            walker.skip()  # proves every length true before anything is allocated
+            hooks = _careful_hooks() if len(data) > limits.ENTRY_CONTAINERS else {}
+        try:
+            return _unpack(data, timestamp=3, **hooks)
+        except OverflowError:  # a timestamp that no datetime can hold must fail only its row
+            return _unpack(data, **_careful_hooks())
     except InputError:
         raise
     except msgpack.StackError:
@@ -74,16 +78,23 @@ def parse_json(data: bytes) -> Any:
         raise InputError(f"the payload is not valid JSON: {error}", "malformed") from None
 
 
-def _counting_hooks() -> dict[str, Any]:
-    """One byte of msgpack can ask for seventy of memory, by standing for an empty map."""
+def _careful_hooks() -> dict[str, Any]:
+    """These convert what timestamps they can, and count the containers.
+
+    One byte of msgpack can ask for seventy of memory, by standing for an empty map.
+    """
     made = count(1)
 
-    def note(container: object) -> object:
+    def note(container: Any) -> object:
         if next(made) > limits.ENTRY_CONTAINERS:
             raise InputError(
                 f"the payload is over the limit of {limits.ENTRY_CONTAINERS:,} arrays and objects",
                 "limit",
             )
+        for place, value in container.items() if type(container) is dict else enumerate(container):
+            if type(value) is msgpack.Timestamp:
+                with suppress(OverflowError):
+                    container[place] = value.to_datetime()
         return container
 
     return {"object_hook": note, "list_hook": note}

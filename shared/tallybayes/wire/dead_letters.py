@@ -1,15 +1,57 @@
-"""Dead letters: a rejected row or entry, kept so that it can be read and sent again."""
+"""What is kept of a rejected row or entry.
+
+A dead letter holds it, so that an operator can read it and send it again. The trace of rejections
+holds only its place and the reason, so that its producer can learn of it.
+"""
 
 import json
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
-from typing import Any
+from datetime import datetime
+from typing import Any, NamedTuple
+
+import msgspec
 
 from tallybayes.errors import InputError
 from tallybayes.wire import codec
-from tallybayes.wire.entries import Entry, Message
+from tallybayes.wire.entries import Entry, Message, Position, position
 
 MAX_ORIGINAL = 65_536  # characters
+TRACE_RECORDS = 10_000
 _DEPTH = 40
+_PER_RECORD = 10  # rejections
+_TRACED_REASON = 300  # characters
+
+
+class Rejection(NamedTuple):
+    entry: str
+    row: int | None  # None if the whole entry failed
+    kind: str
+    reason: str
+
+    @classmethod
+    def of(cls, message: Message, error: InputError, row: int | None = None) -> "Rejection":
+        reason = str(error)[:_TRACED_REASON].encode(errors="replace").decode()
+        place = None if row is None else message.first_row + row
+        return cls(message.id.decode(), place, error.kind, reason)
+
+
+def trace_records(rejections: Sequence[Rejection]) -> list[str | bytes]:
+    """For each record of the trace: the milliseconds of its newest entry, then its JSON."""
+    records: list[str | bytes] = []
+    for start in range(0, len(rejections), _PER_RECORD):
+        some = rejections[start : start + _PER_RECORD]
+        newest_ms = max(position(rejection.entry.encode())[0] for rejection in some)
+        records += str(newest_ms), msgspec.json.encode(some)
+    return records
+
+
+def read_trace(records: Iterable[Entry]) -> Iterator[tuple[Position, Rejection]]:
+    for _, fields in records:
+        with suppress(ValueError, msgspec.DecodeError):  # any producer may add to that stream
+            for rejection in msgspec.json.decode(fields[1], type=list[Rejection]):
+                yield position(rejection.entry.encode()), rejection
 
 
 @dataclass(frozen=True)
@@ -105,6 +147,8 @@ class _Budget:
             return value[: self._room].decode(errors="surrogateescape")
         if isinstance(value, str):
             return value[: self._room]
+        if isinstance(value, datetime):
+            return value.isoformat()
         if isinstance(value, dict):
             return {
                 str(self.copy(key, depth)): self.copy(item, depth + 1)

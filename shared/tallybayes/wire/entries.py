@@ -1,4 +1,7 @@
-"""Stream entry ids. They give the order; they tell the time only if Redis chose them."""
+"""Stream entries: their ids, reading one as rows and options, and cutting a table into payloads.
+
+docs/wire.md is the contract. It only grows, since producers are written in any language.
+"""
 
 import math
 import re
@@ -27,7 +30,6 @@ from tallybayes.data.schema import (
     dict_of_columns,
 )
 from tallybayes.errors import InputError
-from tallybayes.learning.prediction import Answers
 from tallybayes.spec import LABEL_ALIAS, Spec
 from tallybayes.values import quote
 from tallybayes.wire import codec
@@ -49,12 +51,12 @@ def entry_id(place: Position) -> bytes:
 
 
 def sent_ms(entry_id: bytes, now_ms: float) -> int | None:
-    """When the entry was added, or None if its id cannot be a time in milliseconds."""
+    """When the entry was added, or None if its producer chose an id that is no time."""
     ms = int(entry_id.partition(b"-")[0])
     return ms if _EARLIEST_MS <= ms <= now_ms + _CLOCK_SLACK_MS else None
 
 
-# Packed columns: a dictionary with codes, or raw floats. The bulk path, both ways.
+# Packed columns: a dictionary with codes, or raw floats.
 
 
 _CODES: dict[str, np.dtype[Any]] = {
@@ -98,30 +100,7 @@ def unpack_column(name: object, column: Any) -> RawColumn:
     raise InputError(f"the column {quote(name)} is neither an array nor packed", "malformed")
 
 
-def pack_answers(answers: Answers) -> dict[str, Any]:
-    columns = {name: getattr(answers, name) for name in Answers.COLUMNS}
-    return {
-        "_columns": {name: pack_column(c) for name, c in columns.items() if c.present.any()},
-        "classes": answers.classes,
-        "probabilities": answers.probabilities.astype(_FLOATS, copy=False).tobytes(),
-        "events": answers.events,
-    }
-
-
-def unpack_answers(reply: dict[str, Any]) -> Answers:
-    columns: dict[str, Any] = {n: unpack_column(n, c) for n, c in reply["_columns"].items()}
-    rows, classes = len(columns.get("status", ())), reply["classes"]
-    return Answers(
-        classes,
-        np.frombuffer(reply["probabilities"], _FLOATS).reshape(rows, len(classes)),
-        reply["events"],
-        **{
-            name: columns.get(name, DictionaryColumn.repeat(None, rows)) for name in Answers.COLUMNS
-        },
-    )
-
-
-# A stream entry's fields, read as rows and the protocol's own flags.
+# Reading an entry.
 
 
 Entry = Sequence[Any]  # as Redis sends it: the id, then the fields and values in one flat list
@@ -133,7 +112,7 @@ _LISTED_FIELDS = 20  # beside a payload; every row's answer repeats them
 _SHORTEST_RUN = 16  # entries that are worth building a decoder for
 _LARGEST_IN_RUN = 2**14  # bytes; larger entries gain nothing
 _PAYLOADS = (b"_msgpack", b"_json")
-_PROTOCOL = frozenset({b"_reply", b"_explain", b"_op", *_PAYLOADS})
+_PROTOCOL = frozenset({b"_reply", b"_op", *_PAYLOADS})
 
 
 @dataclass(slots=True)
@@ -151,6 +130,7 @@ class Message:
     forget: bool = False
     top: int = 0  # how many classes the reply gives; zero for all
     keep: bool = True  # whether the rows' ids are recorded as served
+    context: str | None = None  # which the reply repeats
     ignored_fields: tuple[str, ...] = ()  # those beside a payload
     first_row: int = 0  # its position in the entry, if this is only a part of one
     error: InputError | None = None
@@ -173,16 +153,10 @@ class Decoder:
 
     def __init__(self, spec: Spec, requests: bool = False) -> None:
         self._spec, self._requests = spec, requests
-        # These two came later, so a spec may have a field of that name, and it wins.
-        own = {
-            *map(
-                spec.fold,
-                [*spec.features, spec.label, spec.id_field or "", spec.payload_field or ""],
-            )
-        }
-        self._options = {
-            name.encode() for name in ("_top", "_keep") if requests and name not in own
-        }
+        # A spec may have a field with the name of one of these options, and then the field wins.
+        fields = [*spec.features, spec.label, spec.id_field or "", spec.payload_field or ""]
+        options = {"_top", "_keep", "_context"}.difference(map(spec.fold, fields))
+        self._options = {b"_explain", *(name.encode() for name in options if requests)}
         self._protocol = _PROTOCOL | self._options
         self._payload_field = spec.fold(spec.payload_field or "")
         self._arrays = {at for at, f in enumerate(spec.features.values()) if f.takes_arrays}
@@ -282,14 +256,8 @@ class Decoder:
                     "malformed",
                 )
             message.token = token
-        if (explain := row.pop(b"_explain", None)) is not None:
-            message.explain = _flag("_explain", explain)
-        if b"_keep" in self._options and (keep := row.pop(b"_keep", None)) is not None:
-            message.keep = _flag("_keep", keep)
-        if b"_top" in self._options and (top := row.pop(b"_top", None)) is not None:
-            if not re.fullmatch(rb"0*[1-9][0-9]{0,8}", top):
-                raise InputError(f"_top: {quote(top)} is no whole number above zero", "malformed")
-            message.top = int(top[-9:])
+        if options := self._options.intersection(row):
+            _read_options(message, {name: row.pop(name) for name in options})
         if (op := row.pop(b"_op", None)) is not None:
             if op.lower() not in (b"learn", b"forget"):
                 raise InputError(f"_op: {quote(op)} is neither learn nor forget", "malformed")
@@ -299,8 +267,7 @@ class Decoder:
         return [row.pop(name) for name in _PAYLOADS if name in row]
 
     def _read_payload(self, message: Message, data: bytes) -> None:
-        if message.size > limits.ENTRY_BYTES:
-            _check_size(message)
+        _check_size(message)
         payload = _payload(message, data)
         if type(payload) is dict and "_columns" not in payload:
             message.rows = [payload]
@@ -348,6 +315,28 @@ def parse_messages(
     return Parsed.concat(parts or [schema.parse([])])
 
 
+def _read_options(message: Message, options: dict[bytes, bytes]) -> None:
+    if b"_context" in options:  # first, so that the reply has it whatever else is wrong
+        message.context = check_context(options[b"_context"])
+    if b"_explain" in options:
+        message.explain = _flag("_explain", options[b"_explain"])
+    if b"_keep" in options:
+        message.keep = _flag("_keep", options[b"_keep"])
+    if (top := options.get(b"_top")) is not None:
+        if not re.fullmatch(rb"0*[1-9][0-9]{0,8}", top):
+            raise InputError(f"_top: {quote(top)} is no whole number above zero", "malformed")
+        message.top = int(top[-9:])
+
+
+def check_context(context: object) -> str:
+    data = context.encode(errors="surrogatepass") if isinstance(context, str) else context
+    if isinstance(data, bytes) and len(data) <= limits.CONTEXT_BYTES:
+        with suppress(UnicodeError):
+            return data.decode()
+    reason = f"is not a string of at most {limits.CONTEXT_BYTES:,} bytes of UTF-8"
+    raise InputError(f"_context: {quote(context)} {reason}", "malformed")
+
+
 def _payload(message: Message, data: bytes) -> Any:
     return codec.unpack(data) if message.msgpack else codec.parse_json(data)
 
@@ -373,13 +362,11 @@ def _refuse_conflicts(fields: list[bytes]) -> None:
             raise InputError(f"{quote(name)} is given twice, with different values", "malformed")
 
 
-# Cutting a table into payloads small enough that no single commit holds Redis for long.
+# Cutting a table into payloads that are within the limits on an entry.
 
-
-_VALUES = 600_000  # rows times columns
-_DISTINCT_BYTES = 10_000  # of text that is not repeated: about 1,000 counters
-_COLUMN_BYTES = 500  # of the same, so that a wide table is not cut to shreds
-_TEXT_BYTES = 1_500_000  # of one column, with repeats
+_VALUES = 600_000  # rows times columns; as floats, these are well under the limit on bytes
+_TEXT_BYTES = 2**18  # not counting repeats
+_COLUMN_BYTES = 500_000  # of one column's text with its repeats, so that its tokens are few enough
 _WORTH_PACKING = 32  # rows
 
 
@@ -388,50 +375,51 @@ class Payload(NamedTuple):
     rows: int
 
 
-def payloads(table: Table, max_rows: int) -> Iterator[Payload]:
+def payloads(table: Table, max_rows: int, max_text: int = _TEXT_BYTES) -> Iterator[Payload]:
     """The table as msgpack, in order: packed frames wherever its rows have the same fields."""
     if (by_position := getattr(table, "iloc", None)) is not None:
         # A DataFrame is encoded a part at a time, so that the workers can start at once.
         for start in range(0, len(by_position[:]), max_rows):
-            yield from payloads(dict_of_columns(by_position[start : start + max_rows]), max_rows)
+            part = dict_of_columns(by_position[start : start + max_rows])
+            yield from payloads(part, max_rows, max_text)
         return
     if (frame := as_frame(table)) is not None:
-        yield from _from_frame(frame, max_rows)
+        yield from _from_frame(frame, max_rows, max_text)
         return
     rows: Iterator[Any] = iter(table)
     while chunk := list(islice(rows, max_rows)):
         if len(chunk) >= _WORTH_PACKING and {*map(type, chunk)} == {dict} and _alike(chunk):
             columns = {name: as_column(name, [row[name] for row in chunk]) for name in chunk[0]}
-            yield from _from_frame(Frame(columns), max_rows)
+            yield from _from_frame(Frame(columns), max_rows, max_text)
         else:
-            yield from _from_rows(chunk)
+            yield from _from_rows(chunk, max_text)
 
 
 def _alike(rows: list[dict[Any, Any]]) -> bool:
     return 0 < min(map(len, rows)) == len(set().union(*rows))
 
 
-def _from_rows(rows: Sequence[Any]) -> Iterator[Payload]:
+def _from_rows(rows: Sequence[Any], max_text: int) -> Iterator[Payload]:
     # A lone scalar would make the array read as one tuple, and not as a bad row.
     data = codec.pack([[row] if np.isscalar(row) or row is None else row for row in rows])
-    if len(data) <= _DISTINCT_BYTES or len(rows) == 1:
+    if len(data) <= max_text or len(rows) == 1:
         yield Payload(data, len(rows))
         return
-    for start, stop in _spans(len(rows), len(data) / _DISTINCT_BYTES):
-        yield from _from_rows(rows[start:stop])
+    for start, stop in _spans(len(rows), len(data) / max_text):
+        yield from _from_rows(rows[start:stop], max_text)
 
 
-def _from_frame(frame: Frame, max_rows: int) -> Iterator[Payload]:
+def _from_frame(frame: Frame, max_rows: int, max_text: int) -> Iterator[Payload]:
     size = min(max_rows, max(_VALUES // max(len(frame.columns), 1), 1))
     excess = len(frame) / size
     if excess <= 1 and len(frame) > 1:
         distinct, totals = zip(*map(_text_bytes, frame.columns.values()), strict=True)
-        room = max(_DISTINCT_BYTES, _COLUMN_BYTES * len(frame.columns))
-        excess = max(sum(distinct) / room, max(totals) / _TEXT_BYTES)
+        room = max(max_text, 500 * len(frame.columns))  # or a wide table would be cut to shreds
+        excess = max(sum(distinct) / room, max(totals) / _COLUMN_BYTES)
     if excess > 1:
         for start, stop in _spans(len(frame), excess):
             part = {name: _between(column, start, stop) for name, column in frame.columns.items()}
-            yield from _from_frame(Frame(part), max_rows)
+            yield from _from_frame(Frame(part), max_rows, max_text)
     elif len(frame):
         columns = {name: pack_column(column) for name, column in frame.columns.items()}
         yield Payload(codec.pack({"_columns": columns}), len(frame))
@@ -447,10 +435,11 @@ def _between(column: RawColumn, start: int, stop: int) -> RawColumn:
 
 
 def _text_bytes(column: RawColumn) -> tuple[int, int]:
+    """Roughly: without repeats, and with them."""
     if isinstance(column, Numbers):
         return 0, 0
     if isinstance(column, DictionaryColumn):
-        lengths = [len(value) if isinstance(value, str) else 8 for value in column.values]
+        lengths = [len(value) if isinstance(value, str | bytes) else 8 for value in column.values]
         return sum(lengths), int(column.spread(lengths, 0).sum())
     size = len(codec.pack(column))
     return size, size

@@ -11,11 +11,12 @@ from pydantic_core import to_json
 from tallybayes.data.columns import DictionaryColumn
 from tallybayes.learning.prediction import Answers, Prediction, likeliest
 from tallybayes.wire import codec
-from tallybayes.wire.entries import Message, pack_answers, pack_column, unpack_answers
+from tallybayes.wire.entries import Message, pack_column, unpack_column
 
 Explanations = Iterator[dict[str, Any]]  # one for each row that has a label
 
 _BULKY = 2**20  # bytes
+_FLOATS = np.dtype("<f8")
 
 
 def encode_each(request: Message, answers: Iterable[Prediction]) -> bytes | memoryview:
@@ -36,9 +37,11 @@ def encode_many(
         each = (answers[row] for row in range(len(answers)))
         return encode_each(request, _explained(each, explanations) if explanations else each)
     if request.ignored_fields:
-        listed = [(*(own or ()), *request.ignored_fields) for own in answers.ignored.to_list()]
+        listed = [(*(names or ()), *request.ignored_fields) for names in answers.ignored.to_list()]
         answers = replace(answers, ignored=DictionaryColumn.of(listed))
-    reply = pack_answers(answers)
+    reply = _pack_answers(answers)
+    if request.context is not None:
+        reply["context"] = request.context
     if explanations is None or not answers.label.present.any():
         return codec.pack(reply)
     return _joined(_packed_with(reply, answers.label.present, explanations))
@@ -48,10 +51,36 @@ def decode_reply(data: bytes) -> Prediction | list[Prediction] | Answers:
     reply = codec.unpack(data)
     if isinstance(reply, list):
         return list(map(_prediction, reply))
-    return unpack_answers(reply) if "_columns" in reply else _prediction(reply)
+    return _unpack_answers(reply) if "_columns" in reply else _prediction(reply)
+
+
+def _pack_answers(answers: Answers) -> dict[str, Any]:
+    columns = {name: getattr(answers, name) for name in Answers.COLUMNS}
+    return {
+        "_columns": {name: pack_column(c) for name, c in columns.items() if c.present.any()},
+        "classes": answers.classes,
+        "probabilities": answers.probabilities.astype(_FLOATS, copy=False).tobytes(),
+        "events": answers.events,
+    }
+
+
+def _unpack_answers(reply: dict[str, Any]) -> Answers:
+    columns: dict[str, Any] = {n: unpack_column(n, c) for n, c in reply["_columns"].items()}
+    rows, classes = len(columns.get("status", ())), reply["classes"]
+    return Answers(
+        classes,
+        np.frombuffer(reply["probabilities"], _FLOATS).reshape(rows, len(classes)),
+        reply["events"],
+        context=reply.get("context"),
+        **{
+            name: columns.get(name, DictionaryColumn.repeat(None, rows)) for name in Answers.COLUMNS
+        },
+    )
 
 
 def _as_asked(request: Message, answer: Prediction) -> Prediction:
+    if request.context is not None:
+        answer = replace(answer, context=request.context)
     if request.ignored_fields:
         answer = replace(answer, ignored=[*answer.ignored, *request.ignored_fields])
     if request.top:

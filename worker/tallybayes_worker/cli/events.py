@@ -27,8 +27,6 @@ from tallybayes_worker.tables.records import Record, Wanted
 
 Id = Annotated[str, Argument(metavar="ID", help="The value of the spec's id_field.")]
 
-_STALL_S = 30.0  # with no progress, after which --wait gives up
-
 
 def publish(
     model: o.ModelName,
@@ -65,7 +63,7 @@ def publish(
     with _saying_all_was_sent(bulk.sent), _interrupted_by_signals():
         note(*rejects.summary())
         if wait:
-            run_blocking(publisher.wait(_STALL_S, while_moving=True))
+            run_blocking(publisher.wait(None))
     if rejects.count and not rejects.passed:
         raise InputError(f"{file}: every row was rejected")
     if as_json:

@@ -4,13 +4,12 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from tallybayes.client.asynchronous import Batcher
+from tallybayes.client.asynchronous import AsyncChannel, Batcher
 from tallybayes.client.core import (
-    AsyncChannel,
     Caller,
     Fields,
     RowCounter,
-    await_commit,
+    SentEntries,
     read_backlog,
     read_spec,
 )
@@ -31,7 +30,7 @@ _LETTERS_PER_PAGE = 200
 class Gateway:
     def __init__(self, channel: AsyncChannel, spec: Spec, settings: HttpSettings) -> None:
         self.channel = channel
-        self.caller = Caller(channel)
+        self.caller = Caller(channel, settings.http_max_backlog)
         self.batcher = Batcher(self.caller)
         self._settings = settings
         self._counter = RowCounter(channel, settings.http_max_backlog)
@@ -60,19 +59,20 @@ class Gateway:
     async def send(self, entries: Sequence[Entry], wait: bool) -> dict[str, Any]:
         """Add entries in order. A failure says how many rows went before it."""
         sent: dict[Position, range] = {}  # each entry's rows
-        rows = in_flight = 0
+        log, rows, in_flight = SentEntries(), 0, 0
         try:
             await self._admit(sum(size for _, size in entries))
             newest_letter = await self._newest_letter() if wait else b""
             for fields, size in entries:
                 in_flight = size
                 entry = await self._add(fields, size)
+                log.add(entry, size)
                 sent[entry], rows, in_flight = range(rows, rows + size), rows + size, 0
             if not wait:
                 return {"sent": rows}
             if sent:
                 timeout = self._settings.http_timeout
-                await await_commit(self.channel, min(sent), max(sent), timeout, while_moving=True)
+                await log.wait(self.channel, timeout, while_moving=True)
             return {"sent": rows, **await self._rejections(sent, newest_letter)}
         except TallybayesError as error:
             in_doubt = in_flight if isinstance(error, Unavailable) and error.in_doubt else 0

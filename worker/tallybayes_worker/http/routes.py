@@ -10,13 +10,13 @@ from typing import NamedTuple, TypeVar
 from starlette.responses import Response
 
 from tallybayes.client import core as publishing
-from tallybayes.client.core import AsyncChannel, RequestOptions
+from tallybayes.client.asynchronous import AsyncChannel, AsyncTransport
+from tallybayes.client.core import RequestOptions
 from tallybayes.data.schema import Frame
 from tallybayes.errors import NoSuchModel, SetupError, SpecError, Timeout
 from tallybayes.factory import fit_spec
 from tallybayes.spec import Spec, changes
 from tallybayes.store import catalog
-from tallybayes.store.async_transport import AsyncTransport
 from tallybayes.store.database import Database, Store
 from tallybayes.store.status import Listing, ModelStatus
 from tallybayes.values import to_name
