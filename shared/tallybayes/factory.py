@@ -16,13 +16,13 @@ def fit_spec(spec: Spec, sample: Batch | None) -> Spec:
     """Settle what is chosen once, when a model is created."""
     columns = {} if sample is None else sample.features
     features = {
-        name: own if own.is_fitted else own.fitted(name, columns.get(name))
-        for name, own in spec.features.items()
+        name: feature if feature.is_fitted else feature.fitted(name, columns.get(name))
+        for name, feature in spec.features.items()
     }
     spec = spec.but(features=features)
     if sample is not None:
         sample = sample.take(np.arange(min(len(sample), SAMPLE_ROWS)))
-    fitted = all(own.is_fitted for own in spec.features.values())
+    fitted = all(feature.is_fitted for feature in spec.features.values())
     if spec.adaptive and spec.pairs is None and fitted:
         spec = spec.but(pairs=choose_pairs(spec, sample))
     return spec

@@ -121,3 +121,23 @@ def test_classes_marks_a_typo_and_shows_text_as_text(model):
     assert "\x1b" not in shown
     assert shown.count(r"[red]\x1b[2J") == 5
     assert "rename OLD NEW" in run("classes", "rename", "biling").error
+
+
+@pytest.mark.parametrize(("flags", "typed"), [([], "y\n"), (["--yes"], "")])
+def test_update_asks_before_it_deletes_the_history(model, spec_file, flags, typed):
+    rig, run = model(KEPT, T)
+    refused = run("update", "--spec", spec_file(COLOR))
+    assert "the history is deleted" in refused.err
+    assert "pass --yes" in refused.error
+    assert "nothing was changed" in run("update", "--spec", spec_file(COLOR), typed="n\n").error
+    assert rig.status["history_rows"] == 4
+    assert run("update", "--spec", spec_file(COLOR), *flags, typed=typed).code == 0
+    assert not rig.call("EXISTS", "history")
+
+
+def test_rebuild_says_what_it_would_delete_before_it_asks(model, spec_file):
+    rig, run = model(KEPT, T)
+    refused = run("rebuild", "--spec", spec_file(KEPT | {"max_history": 2}))
+    assert "newest 2 rows are deleted" in refused.out
+    assert "pass --yes" in refused.error
+    assert rig.status["history_rows"] == 4

@@ -135,7 +135,7 @@ def test_it_can_be_turned_on_and_off_live(rig):
     assert kept_rows(rig) == [{"id": "1", "color": "red", "y": "wrong"}, {"id": "2", **T[3]}]
     undo(rig, since)
     rig.assert_holds([T[0]])
-    assert "the history is deleted" in catalog.update(rig.store, rig.spec)
+    assert "the history is deleted" in catalog.update(rig.store, rig.spec, yes=True)
     assert not rig.call("EXISTS", "history")
 
 

@@ -36,3 +36,34 @@ def test_an_update_that_needs_a_recount_is_refused(real_rig, change, cause):
     rig.learn(T)
     with pytest.raises(SpecError, match=cause):
         catalog.update(rig.store, as_spec(COLOR | change))
+
+
+KEEPING = COLOR | {"id_field": "id", "history": "7d", "remember": "90d"}
+DELETING = [
+    ({"history": None}, "the history is deleted"),
+    ({"history": "36h"}, "older than 36h are deleted"),
+    ({"max_history": 2}, "the history's newest 2 rows"),
+    ({"remember": 0.001}, "ids that are older than 0.001"),
+    ({"max_ids": 2}, "the newest 2 ids"),
+    ({"features": {"color": {"kind": "categorical", "max_values": 1}}}, "the rarest are deleted"),
+]
+
+
+@pytest.mark.parametrize(("change", "loss"), DELETING)
+def test_an_update_deletes_nothing_unless_told(real_rig, change, loss):
+    rig = real_rig(KEEPING)
+    rig.learn([row | {"id": n} for n, row in enumerate(T)])
+    with pytest.raises(SpecError, match=f"{loss}.*yes=True"):
+        rig.client.update(as_spec(KEEPING | change))
+    rig.drain()
+    assert catalog.read_meta(rig.store).spec == rig.spec
+    assert (rig.status["history_rows"], rig.status["ids"], rig.status["pruned"]) == (4, 4, 0)
+    assert loss in rig.client.update(as_spec(KEEPING | change), yes=True)[-1]
+    assert catalog.read_meta(rig.store).spec == as_spec(KEEPING | change)
+
+
+def test_keeping_more_or_lowering_a_limit_that_is_not_in_use_needs_no_consent(real_rig):
+    more = {"history": "2w", "remember": 100 * 86400, "max_ids": 10**7}
+    assert len(real_rig(KEEPING).client.update(as_spec(KEEPING | more))) == 3
+    unused = {"remember": "1h", "max_ids": 1, "max_history": 1}
+    assert len(real_rig(COLOR).client.update(as_spec(COLOR | unused))) == 3

@@ -64,8 +64,8 @@ class AsyncClient(BaseClient):
         self._publisher.spec = None
         return (await self._channel.in_thread(partial(catalog.create, spec=as_spec(spec))))[1]
 
-    async def update(self, spec: Spec | Mapping[str, Any]) -> list[str]:
-        return await self._channel.in_thread(partial(catalog.update, spec=as_spec(spec)))
+    async def update(self, spec: Spec | Mapping[str, Any], *, yes: bool = False) -> list[str]:
+        return await self._channel.in_thread(partial(catalog.update, spec=as_spec(spec), yes=yes))
 
     async def status(self) -> dict[str, Any]:
         return (await self._channel.in_thread(ModelStatus.read)).to_dict()

@@ -40,9 +40,12 @@ class Client(BaseClient):
         self._publisher.spec = None
         return catalog.create(self._store, as_spec(spec))[1]
 
-    def update(self, spec: Spec | Mapping[str, Any]) -> list[str]:
-        """Change the spec of the live model, where that needs no recount. Returns the changes."""
-        return catalog.update(self._store, as_spec(spec))
+    def update(self, spec: Spec | Mapping[str, Any], *, yes: bool = False) -> list[str]:
+        """Change the spec of the live model, where that needs no recount. Returns the changes.
+
+        One that deletes something stored, such as a shorter `history`, needs `yes=True`.
+        """
+        return catalog.update(self._store, as_spec(spec), yes=yes)
 
     def status(self) -> dict[str, Any]:
         """Counts, accuracy and backlog, under the keys of `tallybayes status --json`."""

@@ -21,6 +21,11 @@ from tallybayes.values import plain
 
 Row = dict[Any, Any]
 Values = dict[str, Any]  # one clean row's features, without the missing ones
+# What a Python caller has: one row or tuple; and rows, a dict of columns or a DataFrame.
+Features = Mapping[str, Any] | Sequence[Any]
+Table = Iterable[Any] | Mapping[str, Iterable[Any]]
+
+_EXACT = 2**53  # the largest integer that a float holds exactly
 
 
 @dataclass(frozen=True)
@@ -103,7 +108,7 @@ class Schema:
         self.spec = spec
         self.labelled = labelled
         self.features: dict[str, Field[Any, Any]] = {
-            name: own.parser(name, spec) for name, own in spec.features.items()
+            name: feature.parser(name, spec) for name, feature in spec.features.items()
         }
         for field in self.features.values():
             field.limits = limits
@@ -306,15 +311,6 @@ def _pick(rows: Sequence[Row], keys: list[object]) -> list[list[Any]]:
 def _printable(key: object) -> str:
     raw = key if isinstance(key, bytes) else str(key).encode(errors="replace")
     return raw[: 4 * VALUE_CHARS].decode(errors="replace")
-
-
-# What a Python caller has (rows, tuples, a dict of columns, a DataFrame) as rows or a frame.
-
-
-Features = Mapping[str, Any] | Sequence[Any]
-Table = Iterable[Any] | Mapping[str, Iterable[Any]]
-
-_EXACT = 2**53  # the largest integer that a float holds exactly
 
 
 def as_row(x: Any) -> dict[str, Any] | list[Any]:

@@ -1,11 +1,12 @@
-"""Comparing a new spec with the stored one, and what may change without a recount."""
+"""A new spec beside the stored one: what it inherits, what differs, and what that would cost."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from tallybayes.errors import SpecError
 from tallybayes.spec.classes import check_class_changes, inherit_class_changes
-from tallybayes.spec.kinds import FeatureSpec
+from tallybayes.spec.kinds import FeatureSpec, seconds
 from tallybayes.spec.settings import Spec
 
 
@@ -72,6 +73,27 @@ def differences(old: Spec, new: Spec) -> list[str]:
     return found
 
 
+def losses(old: Spec, new: Spec) -> list[str]:
+    """One phrase for each change that deletes something stored, at once or as workers trim."""
+    found = []
+    if old.history and not new.history:
+        found.append("the history is deleted")
+    elif old.history and new.history:
+        if seconds(new.history) < seconds(old.history):
+            found.append(f"the history's rows that are older than {new.history} are deleted")
+        if new.max_history < old.max_history:
+            found.append(f"all but the history's newest {new.max_history:,} rows are deleted")
+    if old.id_field and seconds(new.remember) < seconds(old.remember):
+        found.append(f"ids that are older than {new.remember} are deleted")
+    if old.id_field and new.max_ids < old.max_ids:
+        found.append(f"all but the newest {new.max_ids:,} ids are deleted")
+    for name, feature in new.features.items():
+        room = getattr(feature, "max_values", math.inf)
+        if room < getattr(old.features.get(name), "max_values", 0):
+            found.append(f"if {name} has over {room:,} values, the rarest are deleted")
+    return found
+
+
 def check_update(old: Spec, new: Spec, classes: Iterable[str]) -> None:
     """Refuse a change that would make the stored counters wrong."""
     if list(new.features)[: len(old.features)] != list(old.features):
@@ -101,19 +123,16 @@ def _changed(old: object, new: object, keys: Iterable[str], prefix: str = "") ->
             yield f"{prefix}{key}: {before!r} -> {after!r}"
 
 
-# Reading the clean values that one spec made under another.
-
-
 class FeatureMatch:
     """Pairs features by name and kind. Tokens and categories must also be made in the same way."""
 
     def __init__(self, old: Spec, new: Spec) -> None:
-        by_name = {old.fold(name): (at, own) for at, (name, own) in enumerate(old.features.items())}
+        by_name = {old.fold(name): (at, f) for at, (name, f) in enumerate(old.features.items())}
         same_case = old.case_sensitive == new.case_sensitive
         self._sources: list[int | None] = []
-        for name, own in new.features.items():
+        for name, after in new.features.items():
             at, before = by_name.get(old.fold(name), (None, None))
-            alike = before is not None and _are_alike(before, own, same_case)
+            alike = before is not None and _are_alike(before, after, same_case)
             self._sources.append(at if alike else None)
         # Old features whose values are dropped, and new ones that get none.
         self.dropped = [name for at, name in enumerate(old.features) if at not in self._sources]

@@ -1,4 +1,8 @@
-"""Models as wholes: creating, reading the spec, updating and deleting."""
+"""Models as wholes: creating, reading the spec, updating, deleting and finding them.
+
+The registry, a set of their names, is only an index. A model exists if its `meta` key does. One
+that the set lacks, as when its maker may not write the set, is added when a scan meets it.
+"""
 
 import json
 import secrets
@@ -18,6 +22,7 @@ from tallybayes.store.script import Script
 
 _CREATE = Script("create", "groups")
 _UPDATE = Script("update", "clock", "log")
+_SCAN_PAGE = 1000
 
 Sampler = Callable[[Schema], Batch]
 
@@ -78,17 +83,27 @@ def create(store: Store, spec: Spec, sample: Sampler | None = None) -> tuple[Spe
     return spec, False
 
 
-def update(store: Store, spec: Spec, sample: Sampler | None = None) -> list[str]:
-    """Change the spec of a live model. Returns the differences."""
+class WouldDelete(SpecError):
+    """An update needs consent."""
+
+    def __init__(self, losses: list[str]) -> None:
+        super().__init__(f"under this spec {', and '.join(losses)}; to go ahead, pass yes=True")
+        self.losses = losses
+
+
+def update(
+    store: Store, spec: Spec, sample: Sampler | None = None, *, yes: bool = False
+) -> list[str]:
+    """Change the spec of a live model. Returns the differences. Only `yes` lets it delete data."""
     while True:
         meta = read_meta(store)
         wanted = changes.inherit(spec, meta.spec)
         classes = map(bytes.decode, store.link.call("HKEYS", store.key("classes")))
         changes.check_update(meta.spec, wanted, classes)
+        if (losses := changes.losses(meta.spec, wanted)) and not yes:
+            raise WouldDelete(losses)
         new = _fit(wanted, sample)
-        found = changes.differences(meta.spec, new)
-        if meta.spec.history and not new.history:
-            found.append("the history is deleted")
+        found = changes.differences(meta.spec, new) + losses
         if not found or store_spec(store, meta, new):
             return found
 
@@ -119,33 +134,23 @@ def _fit(spec: Spec, sample: Sampler | None) -> Spec:
     return fitted
 
 
-# Finding the models: a set of their names, and a scan for those that it lacks.
-#
-# The set is only an index. A model exists if its `meta` key does, and one that the set lacks, as
-# when its maker may not write the set, is added when a scan meets it.
-#
-
-
-_SCAN_PAGE = 1000
-
-
 class Found(NamedTuple):
     models: set[str]
     streams: set[str]  # the names that have an `events` stream, with a model or without
 
 
 def registered(database: Database) -> set[str]:
-    key = _key(database)
+    key = _registry(database)
     names = (name.decode(errors="replace") for name in database.link(key).call("SMEMBERS", key))
     return set(filter(is_model_name, names))
 
 
 def register(store: Store) -> None:
-    _write(store, "SADD")
+    _write_registry(store, "SADD")
 
 
 def unregister(store: Store) -> None:
-    _write(store, "SREM")
+    _write_registry(store, "SREM")
     if store.link.call("EXISTS", store.key("meta")):  # it was made again meanwhile
         register(store)
 
@@ -172,11 +177,11 @@ def scan_all(database: Database) -> Found:
     return Found(*(set().union(*column) for column in zip(*pages, strict=True)))
 
 
-def _key(database: Database) -> str:
+def _registry(database: Database) -> str:
     return f"{database.prefix}:models"
 
 
-def _write(store: Store, command: str) -> None:
-    key = _key(store.database)
+def _write_registry(store: Store, command: str) -> None:
+    key = _registry(store.database)
     with suppress(SetupError):  # an ACL for one model does not reach this key
         store.database.link(key).call(command, key, store.model)

@@ -311,11 +311,8 @@ def as_texts(flat: list[bytes]) -> dict[str, str]:
     return dict(zip(texts, texts, strict=True))
 
 
-# Every model of a database at a glance, and the streams that have events but no model.
-
-
 class Listing(NamedTuple):
-    """Each part is in the order of the names."""
+    """Every model of a database, and the streams that lack one, in the order of their names."""
 
     models: list[ModelStatus]
     unreadable: dict[str, str]  # the reason, by model

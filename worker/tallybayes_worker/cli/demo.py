@@ -47,7 +47,7 @@ def demo(
     spec: o.SpecFile = None,
     ignore: o.Ignore = None,
     adaptive: o.Adaptive = False,
-    seconds: Annotated[float, Option(min=0, metavar="N", help="How long, at most.")] = 14,
+    seconds: Annotated[float, Option(min=0, metavar="N", help="For about how long.")] = 14,
     encoding: o.Encoding = None,
     delimiter: o.Delimiter = None,
     columns: o.Columns = None,
@@ -61,10 +61,10 @@ def demo(
     tell, rejects = note if as_json else say, Rejects()
     with ExitStack() as stack:
         if file:
-            origin = SpecSource.of(spec, label, ignore, adaptive)
+            source = SpecSource.of(spec, label, ignore, adaptive)
             layout = o.layout(encoding, delimiter, columns, decimal, sheet)
-            rows = stack.enter_context(open_table(file, layout, origin.wanted, note, passes=True))
-            specs, sampler = {"demo": origin.spec(rows)}, partial(sample_of, rows)
+            rows = stack.enter_context(open_table(file, layout, source.wanted, note, passes=True))
+            specs, sampler = {"demo": source.spec(rows)}, partial(sample_of, rows)
             check_columns(rows, next(chunks(rows), []), specs["demo"], labelled=True)
         else:
             plain = SPEC.but(window=300, precision=_PRECISION)
@@ -80,7 +80,7 @@ def demo(
         watched = stack.enter_context(lanes(url, specs, sampler))
         acts = _from_file(rows, rejects) if file else generated(seconds)
         with suppress(KeyboardInterrupt):
-            _play(acts, watched, seconds, quiet=as_json)
+            _play(acts, watched, seconds if file else math.inf, quiet=as_json)
     note(*rejects.summary())
     if as_json:
         emit([_report(lane) for lane in watched])

@@ -7,7 +7,6 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated
 
-import typer
 from rich.filesize import decimal
 from typer import Argument, BadParameter, Option
 
@@ -21,7 +20,17 @@ from tallybayes.store.open_ids import Kept
 from tallybayes.store.status import Listing, ModelStatus
 from tallybayes_worker.cli import options as o
 from tallybayes_worker.cli.sources import SpecSource, check_columns
-from tallybayes_worker.cli.terminal import emit, note, number, percent, say, show, table
+from tallybayes_worker.cli.terminal import (
+    ask,
+    conclude,
+    emit,
+    note,
+    number,
+    percent,
+    say,
+    show,
+    table,
+)
 from tallybayes_worker.evaluation.trial import sample_of
 from tallybayes_worker.runtime.settings import Settings
 from tallybayes_worker.tables.reader import chunks, open_table
@@ -31,6 +40,8 @@ From = Annotated[
     str | None,
     Option("--from", metavar="FILE", help="A table to infer the spec from, or to fit its bins on."),
 ]
+ExportFile = Annotated[Path, Argument(metavar="FILE", help="JSON; gzipped if it ends in .gz.")]
+_HEADER = ["model", "events", "accuracy", "backlog", "size", "trainers", "predictors", "dead"]
 
 
 def create(
@@ -52,23 +63,25 @@ def create(
     """It prints the stored spec, as TOML to keep or edit. It learns nothing: `publish` does."""
     if not spec and not source:
         raise BadParameter("pass --spec FILE, or --from FILE with --label COLUMN")
-    origin, store = SpecSource.of(spec, label, ignore, adaptive, embed), o.open_store(redis, model)
+    spec_source, store = (
+        SpecSource.of(spec, label, ignore, adaptive, embed),
+        o.open_store(redis, model),
+    )
     layout, existing = o.layout(encoding, delimiter, columns, decimal, sheet), None
     with suppress(NoSuchModel):
         existing = catalog.read_meta(store).spec
-    with _sampled(origin, source, layout, existing) as wanted:
+    with _sampled(spec_source, source, layout, existing) as wanted:
         stored, is_new = catalog.create(store, *wanted)
     note(f"created the model {model}" if is_new else f"the model {model} exists, with this spec")
-    if as_json:
-        emit({"model": model, "created": is_new, "spec": stored.stored()})
-    else:
-        say(*stored.to_toml().splitlines())
+    report = {"model": model, "created": is_new, "spec": stored.stored()}
+    conclude(as_json, report, *stored.to_toml().splitlines())
 
 
 def update(
     model: o.ModelName,
     spec: o.NewSpec,
     source: From = None,
+    yes: o.Yes = False,
     encoding: o.Encoding = None,
     delimiter: o.Delimiter = None,
     columns: o.Columns = None,
@@ -77,14 +90,17 @@ def update(
     redis: o.Redis = None,
     as_json: o.Json = False,
 ) -> None:
-    """Running workers take it up between two batches."""
-    origin, store = SpecSource.of(spec, None, None, False), o.open_store(redis, model)
-    with _sampled(origin, source, o.layout(encoding, delimiter, columns, decimal, sheet)) as wanted:
-        changes = catalog.update(store, *wanted)
-    if as_json:
-        emit({"model": model, "changes": changes})
-    else:
-        say(*changes or ["nothing differs"])
+    """Running workers take it up between two batches. It asks before it deletes anything."""
+    spec_source, store = SpecSource.of(spec, None, None, False), o.open_store(redis, model)
+    with _sampled(
+        spec_source, source, o.layout(encoding, delimiter, columns, decimal, sheet)
+    ) as wanted:
+        try:
+            changes = catalog.update(store, *wanted, yes=yes)
+        except catalog.WouldDelete as refusal:
+            ask(f"Under this spec {', and '.join(refusal.losses)}. Update {model}?", yes)
+            changes = catalog.update(store, *wanted, yes=True)
+    conclude(as_json, {"model": model, "changes": changes}, *changes or ["nothing differs"])
 
 
 def delete(
@@ -94,33 +110,24 @@ def delete(
     as_json: o.Json = False,
 ) -> None:
     store = o.open_store(redis, model)
-    if not yes and sys.stdin.isatty() and sys.stdout.isatty():
-        typer.confirm(f"Delete {model} and all that it has learned?", abort=True, err=True)
+    if sys.stdin.isatty() and sys.stdout.isatty():
+        ask(f"Delete {model} and all that it has learned?", yes)
     catalog.delete(store)
-    if as_json:
-        emit({"model": model, "deleted": True})
-    else:
-        say(f"deleted the model {model}")
+    conclude(as_json, {"model": model, "deleted": True}, f"deleted the model {model}")
 
 
 @contextmanager
 def _sampled(
-    origin: SpecSource, file: str | None, layout: ReadOptions, stored: Spec | None = None
+    spec_source: SpecSource, file: str | None, layout: ReadOptions, stored: Spec | None = None
 ) -> Iterator[tuple[Spec, catalog.Sampler | None]]:
     if not file:
-        assert origin.given
-        yield origin.given, None
+        assert spec_source.given
+        yield spec_source.given, None
         return
-    with open_table(file, layout, origin.wanted, note, passes=True) as rows:
-        spec = origin.spec(rows, stored=stored)
+    with open_table(file, layout, spec_source.wanted, note, passes=True) as rows:
+        spec = spec_source.spec(rows, stored=stored)
         check_columns(rows, next(chunks(rows), []), spec, labelled=False)
         yield spec, partial(sample_of, rows)
-
-
-# The commands that copy a model to a file and back.
-
-
-ExportFile = Annotated[Path, Argument(metavar="FILE", help="JSON; gzipped if it ends in .gz.")]
 
 
 def export(
@@ -129,10 +136,8 @@ def export(
     """The copy is of one instant, even while training goes on."""
     copy = transfer.copy_out(o.open_store(redis, model))
     export_file.write(copy, file)
-    if as_json:
-        emit(_report(model, file, copy))
-    else:
-        say(f"exported {model}, with {copy.events:,} events: {file}")
+    done = f"exported {model}, with {copy.events:,} events: {file}"
+    conclude(as_json, _report(model, file, copy), done)
 
 
 def load(
@@ -170,12 +175,6 @@ def _losses(kept: Kept, copy: Snapshot) -> Iterator[str]:
         yield f"{len(kept.lost_ids):,} ids that awaited a label are dropped, as {why}"
     if kept.lost_deferred:
         yield f"{kept.lost_deferred:,} deferred events are dropped, as {why}"
-
-
-# The `models` command.
-
-
-_HEADER = ["model", "events", "accuracy", "backlog", "size", "trainers", "predictors", "dead"]
 
 
 def models(

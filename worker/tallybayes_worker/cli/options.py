@@ -25,6 +25,7 @@ NewSpec = Annotated[Path, Option("--spec", metavar="FILE", help="The whole new s
 SINCE = Option("--since", metavar="TIME", help="From then on: ISO 8601, or an age such as 90m.")
 Since = Annotated[str | None, SINCE]
 Until = Annotated[str | None, Option("--until", metavar="TIME", help="Up to then, and not to now.")]
+Yes = Annotated[bool, Option("--yes", "-y", help="Do not ask first.")]
 Wait = Annotated[bool, Option("--wait", help="Return only once a trainer has committed it.")]
 
 Label = Annotated[

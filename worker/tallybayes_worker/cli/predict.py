@@ -76,7 +76,7 @@ def predict(
         if file:
             as_json |= bool(output and output.suffix in (".jsonl", ".ndjson"))
             layout = o.layout(encoding, delimiter, columns, decimal, sheet)
-            has_vector = any(own.has_vector for own in spec.enabled.values())
+            has_vector = any(feature.has_vector for feature in spec.enabled.values())
             form = OutputForm(as_json, explain, bool(top), bool(spec.audit), has_vector)
             ask = partial(client.predict_many, explain=explain, top=top, keep=not dry_run)
             _answer_file(ask, spec, file, layout, output, form)

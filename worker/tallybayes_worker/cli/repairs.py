@@ -1,4 +1,4 @@
-"""The commands that change a model's counts from its history."""
+"""The commands that read a model's history, and that repair its counts or its classes."""
 
 import json
 import sys
@@ -26,8 +26,8 @@ from tallybayes.store.status import ModelStatus
 from tallybayes.values import quote
 from tallybayes_worker.cli import options as o
 from tallybayes_worker.cli.terminal import (
-    Yes,
     ask,
+    conclude,
     counting,
     emit,
     note,
@@ -41,6 +41,17 @@ from tallybayes_worker.cli.terminal import (
 )
 from tallybayes_worker.evaluation.trial import Comparison
 
+_FIGURES = {
+    "accuracy": "accuracy",
+    "top3_accuracy": "top 3",
+    "precision": "precision",
+    "coverage": "coverage",
+    "inconclusive": "inconclusive",
+}
+_SCORES = {"log_loss": "log loss", "average_precision": "average precision", "roc_auc": "ROC AUC"}
+_LISTED_CLASSES = 10
+_USAGE = "rename OLD NEW, retire NAME, or allow NAME"
+
 
 def undo(
     model: o.ModelName,
@@ -51,7 +62,7 @@ def undo(
         Option(metavar="FIELD=VALUE", help="Only rows with this value. All that are given hold."),
     ] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Only show what it would do.")] = False,
-    yes: Yes = False,
+    yes: o.Yes = False,
     redis: o.Redis = None,
     as_json: o.Json = False,
 ) -> None:
@@ -66,11 +77,9 @@ def undo(
         ask(f"Take back {undone.rows:,} rows from {model}?", yes)
         with counting("undoing", undone.rows) as advance:
             undone = repair.run(advance)
-    if as_json:
-        times = {"since": show_time(span.since_us), "until": show_time(span.until_us)}
-        emit({"model": model, **times, "dry_run": dry_run, "rows": undone.rows, **vars(undone)})
-    else:
-        say(*_outcome(undone, dry_run))
+    times = {"since": show_time(span.since_us), "until": show_time(span.until_us)}
+    report = {"model": model, **times, "dry_run": dry_run, "rows": undone.rows, **vars(undone)}
+    conclude(as_json, report, *_outcome(undone, dry_run))
 
 
 def rebuild(
@@ -79,7 +88,7 @@ def rebuild(
     partial: Annotated[
         bool, Option("--partial", help="Accept the loss of what the history cannot give.")
     ] = False,
-    yes: Yes = False,
+    yes: o.Yes = False,
     redis: o.Redis = None,
     as_json: o.Json = False,
 ) -> None:
@@ -87,6 +96,7 @@ def rebuild(
     store, given = o.open_store(redis, model), ENCODERS.trust(Spec.load(spec))
     repair, tell = Rebuild(store, given, partial), note if as_json else say
     differences, rows = changes.differences(repair.live.spec, repair.spec), repair.classes.total()
+    differences += changes.losses(repair.live.spec, repair.spec)
     tell(*differences or ["the spec stays as it is"])
     if not given.history:
         note(f"{spec} sets no history, so the model keeps its own; add it to the file")
@@ -98,11 +108,9 @@ def rebuild(
         events = repair.run(advance)
     if repair.left_out:
         note(f"{repair.left_out:,} rows were left out, as the new spec does not take them")
-    if as_json:
-        found = {"events": events, "left_out": repair.left_out, "changes": differences}
-        emit({"model": model, **found, "spec": repair.spec.stored()})
-    else:
-        say(f"rebuilt {model}, with {events:,} events")
+    found = {"events": events, "left_out": repair.left_out, "changes": differences}
+    report = {"model": model, **found, "spec": repair.spec.stored()}
+    conclude(as_json, report, f"rebuilt {model}, with {events:,} events")
 
 
 def _conditions(given: list[str]) -> dict[str, str]:
@@ -124,20 +132,6 @@ def _outcome(undone: Undone, dry_run: bool) -> Iterator[str]:
     yield f"{took} back {undone.rows:,} rows{back}"
     if undone.superseded:
         yield f"{struck} from the history {undone.superseded:,} versions that no longer counted"
-
-
-# The commands that only read a model's history.
-
-
-_FIGURES = {
-    "accuracy": "accuracy",
-    "top3_accuracy": "top 3",
-    "precision": "precision",
-    "coverage": "coverage",
-    "inconclusive": "inconclusive",
-}
-_SCORES = {"log_loss": "log loss", "average_precision": "average precision", "roc_auc": "ROC AUC"}
-_LISTED_CLASSES = 10
 
 
 def history(
@@ -227,12 +221,6 @@ def _verdict(report: dict[str, Any]) -> Iterator[str]:
     yield f"{found} (McNemar's test, {p_value})"
 
 
-# The command that lists a model's classes, and renames, merges, retires or allows one.
-
-
-_USAGE = "rename OLD NEW, retire NAME, or allow NAME"
-
-
 class _Proposal(NamedTuple):
     change: ClassChange
     labels: list[str]  # whose rows it touches
@@ -243,7 +231,7 @@ class _Proposal(NamedTuple):
 def classes(
     model: o.ModelName,
     action: Annotated[list[str] | None, Argument(metavar="[ACTION]", help=f"{_USAGE}.")] = None,
-    yes: Yes = False,
+    yes: o.Yes = False,
     redis: o.Redis = None,
     as_json: o.Json = False,
 ) -> None:
@@ -286,11 +274,9 @@ def _carry_out(model: str, proposal: _Proposal, yes: bool, as_json: bool) -> Non
         show_rows({"rows": rows}, as_json)
         ask(question, yes)
         change.run()
-    if as_json:
-        emit({"model": model, "changed": not change.is_done, "rows": rows, "changes": differences})
-        return
+    report = {"model": model, "changed": not change.is_done, "rows": rows, "changes": differences}
     rewritten = [line for line in differences if not line.startswith(("aliases", "retired"))]
-    say(result + (" already" if change.is_done else ""), *rewritten)
+    conclude(as_json, report, result + (" already" if change.is_done else ""), *rewritten)
 
 
 def _listing(state: ModelStatus) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Plain output. Users' text is shown, and never obeyed."""
+"""Lines, tables, charts and questions. Users' text is shown, and never obeyed."""
 
 import json
 import re
@@ -6,20 +6,19 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Annotated
 
 from rich import box
 from rich.console import Console, RenderableType
 from rich.progress import Progress
 from rich.table import Table
 from rich.text import Text
-from typer import Option
 
 from tallybayes.errors import InputError
 
 # Control characters, those that reorder a line, and what stands for undecodable bytes.
 _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _UNSAFE_IN_FILE = re.compile(f"(?![\t\n]){_UNSAFE.pattern}")
+_LEVELS = " ▁▂▃▄▅▆▇█"
 
 
 def printable(text: object, lines: bool = False) -> str:
@@ -42,6 +41,14 @@ def emit(report: object) -> None:
     print(json.dumps(report, allow_nan=False))
 
 
+def conclude(as_json: bool, report: object, *lines: str) -> None:
+    """A command's result, for programs or for people."""
+    if as_json:
+        emit(report)
+    else:
+        say(*lines)
+
+
 def percent(share: float | None) -> str:
     return "-" if share is None else f"{share:.1%}"
 
@@ -50,12 +57,6 @@ def number(value: float | None) -> str:
     if value is None:
         return "-"
     return f"{value:,}" if isinstance(value, int) else f"{value:.4g}"
-
-
-# Tables, bars and small charts, with Rich's markup switched off.
-
-
-_LEVELS = " ▁▂▃▄▅▆▇█"
 
 
 def console(stderr: bool = False) -> Console:
@@ -131,12 +132,6 @@ def chart(shares: Sequence[float], height: int = 5) -> Table:
     )
 
 
-# Showing what a command is about to touch, and asking before it does.
-
-
-Yes = Annotated[bool, Option("--yes", "-y", help="Do not ask first.")]
-
-
 def show_rows(columns: Mapping[str, Mapping[str, int]], stderr: bool) -> None:
     """A table of rows by class, with the largest first. Empty columns are left out."""
     columns = {name: rows for name, rows in columns.items() if rows}
@@ -144,7 +139,7 @@ def show_rows(columns: Mapping[str, Mapping[str, int]], stderr: bool) -> None:
     counts = {label: [rows.get(label, 0) for rows in columns.values()] for label in labels}
     ranked = sorted(counts.items(), key=lambda item: item[1], reverse=True)
     if ranked:
-        lines = [(label, *map(number, own)) for label, own in ranked]
+        lines = [(label, *map(number, rows)) for label, rows in ranked]
         show(table(["class", *columns], lines), stderr=stderr)
 
 

@@ -87,17 +87,18 @@ def lanes(url: str, specs: dict[str, Spec], sample: catalog.Sampler | None) -> I
 
 def generated(seconds: float) -> Iterator[Act]:
     """Flat out at first; then a drift, slowed down so that the recovery can be seen."""
-    tickets, started = Tickets(), time.monotonic()
-    while True:
+    tickets, started, sent = Tickets(), time.monotonic(), 0
+    while not sent or time.monotonic() < started + _DRIFT_AT * seconds:
         yield Act("learning at full speed", list(islice(tickets, 2000)))
-        if time.monotonic() > started + _DRIFT_AT * seconds:
-            break
+        sent += 2000
+    # Even on a slow machine, the rows before the drift outnumber those after it.
+    slow_rows = min(_SLOW_ROWS, 2 * sent // 3)
     tickets.reorganise()
     drifted, steps = time.monotonic(), 25
     for step in range(steps):
         pace = (started + 0.9 * seconds - drifted) / steps
         time.sleep(max(drifted + step * pace - time.monotonic(), 0))
-        rows = list(islice(tickets, _SLOW_ROWS // steps))
+        rows = list(islice(tickets, slow_rows // steps))
         yield Act("drift: the teams have swapped work (slowed down)", rows)
 
 
