@@ -6,6 +6,7 @@ import re
 import reprlib
 import unicodedata
 from collections.abc import Mapping
+from contextlib import suppress
 from decimal import Decimal
 from itertools import groupby
 from typing import Literal
@@ -22,6 +23,7 @@ _CONTAINERS: dict[type, str] = {dict: "an object", list: "an array"}
 _LONG_RUN = 32  # marks, which no language needs
 # U+FF9E and U+FF9F are letters whose compatibility forms are marks.
 _MARKS = regex.compile(rf"[\p{{M}}\uff9e\uff9f]{{{_LONG_RUN},}}")
+_NEGATIVE = re.compile(r"\( *([\d.]+) *\)|([\d.]+) *[-\u2212]|\u2212([\d.]+)")
 _NOT_A_NUMBER = frozenset({"", "na", "n/a", "?"})
 
 
@@ -99,7 +101,7 @@ def to_name(raw: object) -> str:
 
 
 def to_number(raw: object) -> float:
-    """A scalar as a float. Missing is NaN."""
+    """A scalar as a float. Missing is NaN. Accountants write -5 as `(5)` or `5-`."""
     if type(raw) is float or type(raw) is int:
         return float(_bounded(raw))
     text = to_text(raw).strip()
@@ -109,6 +111,9 @@ def to_number(raw: object) -> float:
         except ValueError:
             if text.lower() in _NOT_A_NUMBER:
                 return math.nan
+            if match := _NEGATIVE.fullmatch(text):
+                with suppress(ValueError):
+                    return -_bounded(float("".join(match.groups(""))))
         else:
             return _bounded(number)
     raise InputError(f"{quote(text)} is not a number")

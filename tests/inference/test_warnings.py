@@ -65,9 +65,17 @@ def test_columns_that_leak(notes, command):
 
 def test_no_leak_where_the_other_columns_do_as_well(notes):
     y = ["ab"[n % 2] for n in range(100)]
-    assert "leak" not in notes(
-        "evaluate", {"y": y, "x": y, "text": [f"it is {c} or {c}{c}" for c in y]}
-    )
+    columns = {"y": y, "x": [2 * c for c in y], "text": [f"it is {c} or {c}{c}" for c in y]}
+    assert "may leak" not in notes("evaluate", columns)
+
+
+def test_a_column_that_is_merely_good_is_no_leak(notes):
+    y = ["abc"[n % 3] for n in range(600)]
+    queues = [f"queue {'a' if n % 19 == 0 else label}" for n, label in enumerate(y)]
+    columns = {"y": y, "queue": queues, "shift": [n % 2 for n in range(600)]}
+    assert "may leak" not in notes("evaluate", columns)
+    codes = {"code": ["abc".index(label) for label in y]}
+    assert "'code' may leak" in notes("evaluate", columns | codes)
 
 
 def test_a_category_in_two_spellings(notes):

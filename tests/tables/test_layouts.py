@@ -11,6 +11,8 @@ from openpyxl import Workbook
 from pyarrow import parquet
 
 from support.rig import as_spec
+from tallybayes import InputError
+from tallybayes.features.datetime import to_moment
 from tallybayes_worker.tables.reader import open_table
 from tallybayes_worker.tables.records import ReadOptions, Wanted
 
@@ -139,6 +141,10 @@ def test_columns_replace_a_header_and_keep_a_first_row(read, first, below, is_he
     ("cells", "numbers"),
     [
         (["-$5.50", "$-6.50", "($1,200.25)", "0", "$7"], ["-5.50", "-6.50", "-1200.25", "0", "7"]),
+        (["(1,200.25)", "3,000.50-", "7.25"], ["-1200.25", "-3000.50", "7.25"]),
+        (["1.200,25- €", "(3,50 €)", "7,25 €"], ["-1200.25", "-3.50", "7.25"]),
+        (["$5.50-", "$7"], ["-5.50", "7"]),
+        (["3-star", "5-star"], None),
         (["R$ 1.200,50", "R$ 3,25"], ["1200.50", "3.25"]),
         (["21.5 °C", "-3 °C", "n/a"], ["21.5", "-3", "n/a"]),
         (["2 kg", "300 g", "5 kg"], None),
@@ -194,19 +200,24 @@ def test_midnight_is_a_date_as_a_category_and_keeps_its_offset_as_a_moment(tmp_p
         ("3 May 2024 20:43 (GMT\u221205:00)", "2024-05-03T20:43:00-05:00"),
         ("Fri May 03 20:43:00 CEST+0200 2024", "2024-05-03T20:43:00+02:00"),
         ("2024-05-03 20:43:00 GMT-0500", "2024-05-03T20:43:00-05:00"),
-        ("3 May 2024 20:43 +2500", "3 May 2024 20:43 +2500"),
+        ("3 May 2024 20:43 +2500", None),
         ("2024/05/03", "2024-05-03T00:00:00"),
-        ("03/05/2024", "03/05/2024"),
-        ("May 2024", "May 2024"),
+        ("03/05/2024", None),
+        ("May 2024", None),
+        ("20240503204300", "2024-05-03T20:43:00"),
         ("45415.86", None),
     ],
 )
-def test_a_date_becomes_iso_8601_unless_that_takes_a_guess(tmp_path, cell, read_as):
+def test_a_date_is_read_unless_that_takes_a_guess(tmp_path, cell, read_as):
     (path := tmp_path / "t.tsv").write_text(f"at\tday\ty\n{cell}\t{cell}\tA\n")
     wanted = Wanted.of(as_spec({"features": {"at": "datetime", "day": "categorical"}}))
     with open_table(str(path), ReadOptions(), wanted, print) as table:
         (record,) = table
-    assert record.row == ({"at": read_as, "day": cell, "y": "A"} if read_as else {})
+    if read_as:
+        assert (to_moment(record.row["at"]), record.row["day"]) == (to_moment(read_as), cell)
+    elif not record.error:
+        with pytest.raises(InputError):
+            to_moment(record.row["at"])
 
 
 def test_json_lines_below_a_comment(read):
@@ -237,4 +248,4 @@ def test_rows_inside_one_object_are_refused_with_the_cause(cli, tmp_path, docume
 def test_times_from_logs_and_exports(read, form):
     times = [datetime(2024, 3, day, 9, 18) for day in range(1, 9)]
     rows = read("\n".join(["at,y", *(f"{time.strftime(form)},a" for time in times)]))
-    assert [datetime.fromisoformat(row["at"]).replace(tzinfo=None) for row in rows] == times
+    assert [to_moment(row["at"], order="ymd").replace(tzinfo=None) for row in rows] == times

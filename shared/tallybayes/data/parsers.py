@@ -141,8 +141,9 @@ class NumberField(Field[float, Numbers]):
         super().__init__(name, spec)
         self._sentinels: list[float] = []  # such as -999, however it is spelt
         for text in spec.missing:
-            with suppress(InputError):
-                self._sentinels.append(to_number(text))
+            with suppress(InputError, ValueError):
+                if to_number(text) == float(text):  # a mark such as (1) does not make -1 missing
+                    self._sentinels.append(float(text))
 
     def value(self, raw: object) -> float | None:
         if (type(raw) is float or type(raw) is int) and abs(raw) <= limits.MAGNITUDE:
@@ -150,14 +151,10 @@ class NumberField(Field[float, Numbers]):
         return super().value(raw)
 
     def _convert(self, raw: object) -> float | None:
-        try:
-            number = to_number(raw)
-        except InputError:
-            if isinstance(raw, str | bytes) and (
-                fold(to_name(raw), self._case_sensitive) in self._missing
-            ):
-                return None
-            raise
+        marked = len(self._missing) > 1 and isinstance(raw, str | bytes)
+        if marked and fold(to_name(raw), self._case_sensitive) in self._missing:
+            return None
+        number = to_number(raw)
         return None if math.isnan(number) or number in self._sentinels else number
 
     def column(self, raw: RawColumn, rejected: Rejections) -> Numbers:

@@ -1,30 +1,52 @@
-"""What is decided about one column."""
+"""The feature that one column becomes.
+
+The look of its values suggests a kind. The other plausible readings are then tried against the
+label, on held-out rows, and one that is convincingly better wins.
+"""
 
 import math
 import re
 from collections import Counter
 from contextlib import suppress
 from datetime import datetime
-from itertools import compress, filterfalse, islice
+from itertools import filterfalse, islice, pairwise
 from numbers import Real
 from statistics import NormalDist
 from typing import Any, NamedTuple
 
 import numpy as np
-from dateutil import parser
 from pydantic_core import from_json
 
+from tallybayes import limits
 from tallybayes.adaptive import BINS
 from tallybayes.data.columns import Floats
 from tallybayes.data.parsers import ARRAYS
 from tallybayes.errors import InputError
 from tallybayes.features.binned import fit_edges
-from tallybayes.features.datetime import PARTS, to_moment
+from tallybayes.features.datetime import (
+    COMPACT_TIME,
+    NUMERIC_DATE,
+    PARTS,
+    TIME_OF_DAY,
+    Order,
+    on_some_day,
+    parse_date,
+    to_moment,
+)
 from tallybayes.features.tokens import tokenise
 from tallybayes.features.vector.kind import MOST_DIMENSIONS
-from tallybayes.inference.sample import CONVINCING, Column, Evidence, spelling
+from tallybayes.inference.sample import CONVINCING, Column, Evidence, Sample, spelling
 from tallybayes.spec import RESERVED
 from tallybayes.values import fold, to_number
+
+_ENOUGH_ROWS = 20  # to tell that values do not repeat
+_NEARLY_ALL = 0.99
+
+_ID_NAME = re.compile(r"(?:^|[\W_])(?i:id|uuid|guid)$|[a-z](?:Id|ID)$|^(?i:index|unnamed: 0|row)$")
+_SERIAL_NAME = re.compile(r"(?i)(?:(?:\w[\W_]+|^)(?:no|nr|num|key|ref)|number|#)\.?$")
+_CODE_NAME = re.compile(r"(?i)(?:^|[\W_])(?:zip|zipcode|postcode|code)$")
+_TIME_NAME = re.compile(r"(?i)(^|[\W_])(date|time|day)$|^date[\W_]|ed([\W_](at|on))$")
+_PERSON_NAME = re.compile(r"(?i)(?:(?:full|first|last|sur|given|family|user|customer)[\W_]?)?name")
 
 
 class Verdict(NamedTuple):
@@ -32,79 +54,195 @@ class Verdict(NamedTuple):
     note: str = ""  # follows the column's name; empty where the choice is the obvious one
 
 
-def left_out(why: str) -> Verdict:
+def judge(column: Column, sample: Sample, adaptive: bool) -> Verdict:
+    if not column.name or fold(column.name) in RESERVED:
+        return _left_out("that name is reserved")
+    if arrays := _judge_vectors(column.cells) or _judge_arrays(column.cells):
+        return arrays
+    if not column.filled.cells:
+        return _left_out("it is empty")
+    if _copies_label(column, sample):
+        return _left_out("it is a copy of the label")
+    if column.is_constant:
+        verdict = _left_out("it is constant")
+    elif _are_times(column.filled):
+        verdict = _judge_times(column.filled)
+    elif holds_numbers(column):
+        verdict = _judge_numbers(column.filled, adaptive)
+    else:
+        verdict = _judge_words(column.filled)
+    return verdict
+
+
+def _left_out(why: str) -> Verdict:
     return Verdict(None, f"is left out: {why}")
 
 
-# Columns of categories: telling them from ids, and smoothing those with very many values.
+def _beats(gain: float, other: float) -> bool:
+    return gain > 1.05 * max(other, 0) + CONVINCING
 
 
-ENOUGH_ROWS = 20  # to tell that values do not repeat
-ID_NAME = re.compile(r"(?:^|[\W_])(?i:id|uuid|guid)$|[a-z](?:Id|ID)$|^(?i:index|unnamed: 0|row)$")
+def _copies_label(column: Column, sample: Sample) -> bool:
+    pairs = zip(column.values, column.labels, strict=True)
+    same = sum(value == label for value, label in pairs if label)
+    return same >= max(_NEARLY_ALL * sample.classes.total(), _ENOUGH_ROWS)
 
-_MANY_VALUES = 500
+
+# Words: a text, a category or an id.
+
+_TEXT = {"kind": "text", "model": "weighted"}
+_MANY_VALUES = 30
 _ALPHAS = (1.0, 0.3, 0.1, 0.03, 0.01)
+_CLASS_ROWS = 1500  # of each class, whose cells are cut into parts
+_PART_CHARS = 300
 
 
-def judge_codes(name: str, values: list[str], labels: list[str]) -> Verdict:
-    counts, rows = Counter(values), len(values)
-    varied = 2 * len(counts) > rows and not _has_favourites(counts)
-    if varied and (rows >= ENOUGH_ROWS or ID_NAME.search(name)):
-        return left_out(f"it looks like an id, with {len(counts):,} values in {rows:,} rows")
-    if len(counts) < _MANY_VALUES:
-        return Verdict({"kind": "categorical"})
-    evidence = Evidence(labels)
-    alpha = max(_ALPHAS, key=lambda alpha: evidence.of_categories(values, alpha))
-    if alpha == 1:
-        return Verdict({"kind": "categorical"}, f"is a category of {len(counts):,} values")
-    return Verdict(
-        {"kind": "categorical", "alpha": alpha},
-        f"is a category of {len(counts):,} values, and alpha = {alpha} suits so many",
-    )
+def _judge_words(column: Column) -> Verdict:
+    name, counts, rows = column.name, column.counts, len(column.cells)
+    if sum(len(value) > limits.VALUE_CHARS for value in column.values) > rows / 100:
+        return Verdict(_TEXT)  # too long for a category
+    varied = 2 * len(counts) > rows
+    if varied and rows >= _ENOUGH_ROWS and _PERSON_NAME.fullmatch(name):
+        verdict = _left_out("it holds names, which identify rows")
+    elif not _ID_NAME.search(name) and _are_phrases(list(counts), varied):
+        return Verdict(_TEXT)
+    else:
+        verdict = _judge_codes(column)
+    # A category knows all there is to know of a value that it has often met.
+    seldom = sum(n for n in counts.values() if n < 5)
+    return _try_parts(column, verdict) if 20 * seldom > rows else verdict
 
 
-def _has_favourites(counts: Counter[str]) -> bool:
-    """Most merchants are met once, but unlike ids a good many come again and again."""
-    frequent = [n for n in counts.values() if n >= 5]
-    return len(frequent) >= 20 and 10 * sum(frequent) >= counts.total()
+def _are_phrases(distinct: list[str], varied: bool) -> bool:
+    texts = [_words(value) for value in distinct[:2000]]
+    words = sum(map(len, texts))
+    length, shared = words / len(texts), 2 * len(set().union(*texts)) < words
+    return (varied and length >= 2) or (shared and length >= (2 if len(distinct) > 100 else 4))
 
 
-# Columns of numbers: an id, a code, or a measurement, which may or may not be bell-shaped.
+def _words(value: str) -> list[str]:
+    """As a person counts them: `a/5-21` is one, and two characters of Chinese are about one."""
+    parts = value.split()
+    return parts if value.isascii() else max(parts, tokenise(value)[::4], key=len)
 
+
+def _judge_codes(column: Column) -> Verdict:
+    distinct, rows = len(column.counts), len(column.cells)
+    # Most merchants are met once, but unlike ids a good many come again and again.
+    frequent = [n for n in column.counts.values() if n >= 5]
+    varied = 2 * distinct > rows and not (len(frequent) >= 20 and 10 * sum(frequent) >= rows)
+    if varied and (rows >= _ENOUGH_ROWS or _ID_NAME.search(column.name)):
+        return _left_out(f"it looks like an id, with {distinct:,} values in {rows:,} rows")
+    if distinct > _MANY_VALUES:  # what is added to each of so many can drown the counts
+        gains = {alpha: column.evidence.of_categories(column.values, alpha) for alpha in _ALPHAS}
+        alpha = max(gains, key=gains.__getitem__)
+        if gains[alpha] > gains[1] + CONVINCING + abs(gains[1]) / 20:
+            note = f"is a category of {distinct:,} values, and alpha = {alpha} suits so many"
+            return Verdict({"kind": "categorical", "alpha": alpha}, note)
+    return Verdict({"kind": "categorical"})
+
+
+def _try_parts(column: Column, verdict: Verdict) -> Verdict:
+    """Text, if the parts of the values, such as the host of a link, tell more than the wholes."""
+    if not verdict.feature and _in_order(column.values):
+        return verdict  # its parts would tell when a row came
+    some = _thinned(column)
+    parts = {value: _parts(value) for value in some.counts}
+    gain = some.evidence.of_tokens([parts[value] for value in some.values])
+    wholes = some.evidence.of_tokens([[value] for value in some.values]) if verdict.feature else 0
+    if not _beats(gain, wholes) or gain < some.evidence.possible / 20:
+        return verdict
+    is_id = _ID_NAME.search(column.name) or _SERIAL_NAME.search(column.name)
+    if _spells_label(some) or (is_id and gain > 0.9 * some.evidence.possible):
+        return verdict if verdict.feature else _left_out("it is an id that gives the label away")
+    return Verdict(_TEXT, "is read as text: its parts tell the classes apart")
+
+
+def _thinned(column: Column) -> Column:
+    """Rows from all over the column, and not too many of any class."""
+    steps = {label: math.ceil(n / _CLASS_ROWS) for label, n in Counter(column.labels).items()}
+    chances = np.random.default_rng(0).random(len(column.labels)).tolist()
+    pairs = zip(column.labels, chances, strict=True)
+    return column.where([bool(label) and chance * steps[label] < 1 for label, chance in pairs])
+
+
+def _parts(value: str) -> set[str]:
+    """Words, and runs of letters. The first digits of a serial number would tell only its age."""
+    words = tokenise(value[:_PART_CHARS])
+    letters = [f" {run} " for run in re.findall(r"[^\W\d_]{2,}", value[:_PART_CHARS])]
+    return {*words, *(f"|{run[at : at + 4]}" for run in letters for at in range(len(run) - 3))}
+
+
+def _spells_label(column: Column) -> bool:
+    """As the path `spam/0012.txt` does."""
+    words = {label: {*tokenise(label)} for label in {*column.labels}}
+    spelt = [
+        words[label] <= {*tokenise(re.sub(r"_|(\d+)", r" \1 ", value[:_PART_CHARS]))}
+        for value, label in zip(column.values, column.labels, strict=True)
+    ]
+    return sum(spelt) >= _NEARLY_ALL * len(spelt)
+
+
+def _in_order(values: list[str]) -> bool:
+    """Whether the values were handed out one after another."""
+    rising = [one < other for one, other in pairwise(values) if one != other]
+    return max(rising.count(True), rising.count(False)) > 0.9 * len(rising)
+
+
+# Numbers: an id, a code, or a measurement, which may or may not be bell-shaped.
 
 _FEW_NUMBERS = 10  # distinct whole numbers, up to which they are categories
 _BIN_COUNTS = (10, 20, 40)
 _ROWS_FOR_BINS = 200
 _FAR_FROM_NORMAL = 0.2  # the largest gap between the two cumulative distributions
-_CODE_NAME = re.compile(r"(?:^|[\W_])(?:zip|zipcode|postcode|code)$")
-_SERIAL_NAME = re.compile(r"(?i)(?:(?:\w[\W_]+|^)(?:no|nr|num|key|ref)|number|#)\.?$")
 
 
-def judge_numbers(
-    name: str, values: list[str], labels: list[str], numbers: Floats, adaptive: bool
-) -> Verdict:
+def holds_numbers(column: Column) -> bool:
+    counts = column.filled.counts
+    return sum(n for v, n in counts.items() if not math.isnan(_number(v))) >= 0.9 * counts.total()
+
+
+def _number(value: str) -> float:
+    try:
+        return to_number(value)
+    except InputError:
+        return math.nan
+
+
+def _numbers(column: Column) -> tuple[Column, Floats]:
+    """The cells that are numbers, and those numbers."""
+    parsed = {value: _number(value) for value in column.counts}
+    numbers = np.array([parsed[value] for value in column.values])
+    numeric = ~np.isnan(numbers)
+    return column.where(numeric.tolist()), numbers[numeric]
+
+
+def _judge_numbers(column: Column, adaptive: bool) -> Verdict:
+    name, (column, numbers) = column.name, _numbers(column)
+    if _are_spreadsheet_dates(name, numbers):
+        return _left_out("it looks like dates as a spreadsheet numbers them; write ISO 8601")
     if (numbers == np.round(numbers)).all():
         distinct, rows = len(np.unique(numbers)), len(numbers)
         if _is_serial(name, numbers):
-            return left_out("it numbers the rows, like an id")
-        padded = any(re.fullmatch(r"0\d+", value) for value in {*values})
-        if padded or ID_NAME.search(name) or _CODE_NAME.search(fold(name)):
-            return judge_codes(name, values, labels)
+            return _left_out("it numbers the rows, like an id")
+        if _ID_NAME.search(name):
+            return _judge_codes(column)
+        if _CODE_NAME.search(name) or any(re.fullmatch(r"0\d+", value) for value in column.counts):
+            return _try_ranges(column, numbers, _judge_codes(column))
         if distinct <= 2 or (distinct <= _FEW_NUMBERS and 3 * distinct <= rows and not adaptive):
             return Verdict({"kind": "categorical"})
-        if _are_codes(numbers, labels) and (found := judge_codes(name, values, labels)).feature:
+        if _are_codes(numbers, column.evidence) and (found := _judge_codes(column)).feature:
             note = found.note or "is a category"
             return found._replace(note=f"{note}: its numbers repeat as codes do")
     if adaptive:
         return Verdict({"kind": "binned", "bins": BINS})
-    return _judge_measurement(numbers, labels)
+    return _judge_measurement(column, numbers)
 
 
-def _judge_measurement(numbers: Floats, labels: list[str]) -> Verdict:
-    labelled = numbers[[*map(bool, labels)]]
+def _judge_measurement(column: Column, numbers: Floats) -> Verdict:
+    labelled, evidence = numbers[[*map(bool, column.labels)]], column.evidence
     if len(labelled) < _ROWS_FOR_BINS or not np.ptp(labelled):
         return Verdict({"kind": "gaussian"})
-    evidence = Evidence(labels)
     (binned, edges), gaussian = _best_bins(numbers, evidence), evidence.of_gaussian(numbers)
     far = _distance_from_normal(evidence.standardised(numbers)) > _FAR_FROM_NORMAL
     # A Gaussian follows values beyond the sample's range, so bins must earn their place.
@@ -113,10 +251,20 @@ def _judge_measurement(numbers: Floats, labels: list[str]) -> Verdict:
     return Verdict({"kind": "gaussian"})
 
 
+def _try_ranges(column: Column, numbers: Floats, verdict: Verdict) -> Verdict:
+    """Codes that never repeat may yet be like their neighbours, as postcodes are."""
+    if verdict.feature or _SERIAL_NAME.search(column.name) or _in_order(column.values):
+        return verdict
+    gain, edges = _best_bins(numbers, column.evidence)
+    if not _beats(gain, 0):
+        return verdict
+    return Verdict({"kind": "binned", "edges": edges}, "is binned: close codes go with one class")
+
+
 def _is_serial(name: str, numbers: Floats) -> bool:
     """Whether the numbers were handed out one to a row, perhaps with gaps."""
     rows, ordered, steps = len(numbers), np.unique(numbers), np.diff(numbers)
-    if rows < ENOUGH_ROWS or len(ordered) < 0.95 * rows:
+    if rows < _ENOUGH_ROWS or len(ordered) < 0.95 * rows:
         return False
     in_order = max((steps > 0).mean(), (steps < 0).mean()) > 0.9
     narrow = ordered[0] >= 10_000 and ordered[-1] < 2 * ordered[0]
@@ -136,7 +284,7 @@ def _evenly_spaced(ordered: Floats) -> bool:
     return bool(np.ptp(np.diff(ordered)) == 0)
 
 
-def _are_codes(numbers: Floats, labels: list[str]) -> bool:
+def _are_codes(numbers: Floats, evidence: Evidence) -> bool:
     """A measurement is like its neighbours, in how often it comes and in what it predicts."""
     ordered, counts = np.unique(numbers, return_counts=True)
     rows = len(numbers)
@@ -149,7 +297,6 @@ def _are_codes(numbers: Floats, labels: list[str]) -> bool:
     same_length = len({len(f"{number:.0f}") for number in ordered[[0, -1]]}) == 1
     if same_length and ordered[0] >= 100 and repeats > 3 * neighbours + rows:
         return True
-    evidence = Evidence(labels)
     as_size = max(_try_bins(numbers, _BIN_COUNTS[0], evidence)[0], 0)
     return evidence.of_categories(numbers.tolist(), 0.3) > 2 * as_size + CONVINCING
 
@@ -178,33 +325,30 @@ def _distance_from_normal(standardised: Floats) -> float:
     return float(abs(found - shares).max())
 
 
-# Columns of dates and times: knowing one, and whether its hour or weekday is worth counting.
-
+# Dates and times, and which parts of the calendar are worth counting.
 
 _EPOCH_SECONDS = (9.4e8, 2.2e9)  # from late 1999 to 2039
 _SERIAL_DAYS = (36_500, 51_000)  # the same years
-_TIME_NAME = re.compile(r"(?i)(^|[\W_])(date|time|day)$|^date[\W_]|ed([\W_](at|on))$")
-_YEARS = range(1900, 2100)
 _LOOKED_AT = 200  # distinct values; the date parser is slow
-_HAS_YEAR = re.compile(r"\d{4}|\d\d\D*$|\d\d[t ,]+\d\d?:\d\d")  # as 2.10.1, a version, has not
-_AFTER_YEAR = re.compile(r"(?<=/\d{4}):")  # as web servers log it: 06/Mar/2024:09:18:51
-_MARKS = str.maketrans("年月日\u2212", "// -")
-# dateutil would take GMT-0500 as POSIX does, for five hours ahead, so only the offset is kept.
-_ZONE_NAME = re.compile(r"(:\d\d[\d.]*+ ?+(?:[AP]M)?+) ?\(?[A-Z]+ ?([-+][\d:]+)\)?(?= |$)")
-_ZONE_COMMENT = re.compile(r"(?<=\d) \([^\d()]+\)$")  # JavaScript's: -0500 (Central Daylight Time)
-_COMPACT = re.compile(r"(19|20)\d{6}(\d{6})?")
-_DEFAULTS = datetime(2001, 1, 1), datetime(2003, 3, 3)
-_PERIOD_DAYS = {"hour": 1, "weekday": 7}
+_PERIOD_DAYS = {"hour": 1, "weekday": 7, "day": 31, "month": 360}
 
 
-def are_times(values: list[str]) -> bool:
-    distinct = list(dict.fromkeys(values))
-    some = distinct[:: max(len(distinct) // _LOOKED_AT, 1)]
+def _are_times(column: Column) -> bool:
+    some = list(column.counts)[:: max(len(column.counts) // _LOOKED_AT, 1)]
     others = islice(filterfalse(_is_time, some), len(some) // 10, None)
     return next(others, None) is None  # a tenth may be something else
 
 
-def are_spreadsheet_dates(name: str, numbers: Floats) -> bool:
+def _is_time(value: str) -> bool:
+    if re.fullmatch(r"\d{9,13}(\.\d+)?", value):
+        low, high = _EPOCH_SECONDS
+        return any(low <= float(value) / unit <= high for unit in (1, 1000))
+    if re.fullmatch(r"(19|20)\d{6}(t?\d{6}.*)?", value):
+        return bool(parse_date(f"{value[:4]}-{value[4:6]}-{value[6:8]}") and _moment(value, "ymd"))
+    return bool(parse_date(on_some_day(value), "dmy") or parse_date(value, "mdy"))
+
+
+def _are_spreadsheet_dates(name: str, numbers: Floats) -> bool:
     """Days since 1900, which is what a date becomes in a cell that lost its format."""
     if not _SERIAL_DAYS[0] <= numbers.min() <= numbers.max() <= _SERIAL_DAYS[1]:
         return False
@@ -213,27 +357,21 @@ def are_spreadsheet_dates(name: str, numbers: Floats) -> bool:
     return bool(_TIME_NAME.search(name) or (to_the_second and (numbers != numbers.round(2)).any()))
 
 
-def parse_date(text: str) -> datetime | None:
-    """A date in any spelling, if it has a year, a month and a day."""
-    text = _ZONE_COMMENT.sub("", text[:200])
-    if 6 <= len(text) <= 50 and _HAS_YEAR.search(text):
-        text = _ZONE_NAME.sub(r"\1 \2", _AFTER_YEAR.sub(" ", text).translate(_MARKS).upper())
-        with suppress(ValueError, ArithmeticError):
-            # What the text does not say is filled from the default, so the two would differ.
-            one, other = (
-                parser.parse(text, default=default, tzinfos=_offset_only) for default in _DEFAULTS
-            )
-            one.utcoffset()  # raises if it is a day or more, as +2500 is
-            return one if one == other and one.year in _YEARS else None
-    return None
-
-
-def judge_times(values: list[str], labels: list[str]) -> Verdict:
-    read = [(m, label) for m, label in zip(map(_moment, values), labels, strict=True) if m]
-    moments, labels = [moment for moment, _ in read], [label for _, label in read]
-    if len(read) < 0.99 * len(values):
-        return left_out("it holds dates; to have their hour and weekday tried, write ISO 8601")
+def _judge_times(column: Column) -> Verdict:
+    if 2 * sum(bool(TIME_OF_DAY.fullmatch(value)) for value in column.counts) > len(column.counts):
+        return _judge_times_of_day(column)
+    order, column = _order(column), _thinned(column) if any(column.labels) else column
+    if not order and any(map(NUMERIC_DATE.fullmatch, column.counts)):
+        return _left_out(
+            "it holds dates, and they do not settle whether the day or the month comes first; "
+            'to use them, make it a datetime with order = "dmy" or "mdy"'
+        )
+    parsed = {value: _moment(value, order) for value in column.counts}
+    moments = [moment for value in column.values if (moment := parsed[value])]
+    if len(moments) < _NEARLY_ALL * len(column.cells):
+        return _left_out("it holds dates, but too many of its values are something else")
     seconds = np.array([(moment - moments[0]).total_seconds() for moment in moments])
+    labels = column.where([bool(parsed[value]) for value in column.values]).labels
     # What the earlier rows teach must hold for the later ones, or it is drift and no cycle.
     evidence = Evidence(labels, first=seconds < np.median(seconds))
     parts = [
@@ -243,147 +381,82 @@ def judge_times(values: list[str], labels: list[str]) -> Verdict:
         and evidence.of_categories([*map(PARTS[part].token, moments)]) > CONVINCING
     ]
     if not parts:
-        return left_out("it holds dates, and neither hour nor weekday tells the classes apart")
+        return _left_out("it holds dates, and no part of the calendar tells the classes apart")
     return Verdict(
-        {"kind": "datetime", "parts": parts},
+        {"kind": "datetime", "parts": parts, "order": order},
         f"is a time, and the classes differ by its {' and '.join(parts)}",
     )
 
 
-def _moment(value: str) -> datetime | None:
-    if len(value) > len("20240517") and _COMPACT.fullmatch(value):  # it would pass for epoch time
-        return None
-    try:
-        return to_moment(value).replace(tzinfo=None)
-    except InputError:
-        return None
+def _judge_times_of_day(column: Column) -> Verdict:
+    """By the hour, unless the times repeat and each tells more than its hour does."""
+    parsed = {value: _moment(on_some_day(value), None) for value in column.counts}
+    hours = [moment.hour if (moment := parsed[value]) else -1 for value in column.values]
+    gain, codes = column.evidence.of_categories(hours), _judge_codes(column)
+    wholes = column.evidence.of_categories(column.values) if codes.feature else 0
+    if _beats(gain, 0) and not _beats(wholes, gain) and hours.count(-1) <= len(hours) / 100:
+        note = "is a time of day, and the classes differ by its hour"
+        return Verdict({"kind": "datetime", "parts": ["hour"]}, note)
+    return codes if codes.feature else _left_out("it holds times, whose hour tells nothing")
 
 
-def _is_time(value: str) -> bool:
-    if re.fullmatch(r"\d{9,13}(\.\d+)?", value):
-        low, high = _EPOCH_SECONDS
-        return any(low <= float(value) / unit <= high for unit in (1, 1000))
-    if re.fullmatch(r"[-+]?\d*[.,]?\d*(e[-+]?\d+)?", value):
-        return bool(_COMPACT.fullmatch(value) and parse_date(value))
-    return bool(parse_date(value))
+def _order(column: Column) -> Order | None:
+    """Where the day is, if the values show it: no month is over 12. A few typos are outvoted."""
+    if any(map(COMPACT_TIME.fullmatch, column.counts)):
+        return "ymd"
+    dates = list(filter(None, map(NUMERIC_DATE.fullmatch, column.values)))
+    first, second = (sum(int(date[group]) > 12 for date in dates) for group in (1, 3))
+    return "dmy" if first > 20 * second else "mdy" if second > 20 * first else None
 
 
-def _offset_only(_: str | None, offset: int | None) -> int | None:
-    """An abbreviation such as CST names several zones, so that time stays as it is written."""
-    return offset
+def _moment(value: str, order: Order | None) -> datetime | None:
+    with suppress(InputError):
+        return to_moment(value, order=order).replace(tzinfo=None)
+    return None
 
 
-# Whether a column holds embeddings.
+# Arrays: an embedding, or ready tokens.
+
+_FEWEST_DIMENSIONS = 16  # a shorter array is more likely a place or a list of ids
+_FEW_TAGS = 30
 
 
-FEWEST_DIMENSIONS = 16  # a shorter array is more likely a place or a list of ids
-_CELLS_JUDGED = 200
-
-
-def judge_vectors(cells: list[Any]) -> Verdict | None:
+def _judge_vectors(cells: list[Any]) -> Verdict | None:
     """None unless most cells are long arrays of numbers, as such or as JSON in a text."""
     filled = (cell for cell in cells if (len(cell) if isinstance(cell, ARRAYS) else spelling(cell)))
-    given = list(islice(filled, _CELLS_JUDGED))
-    lengths = Counter(n for n in map(_length, given) if n >= FEWEST_DIMENSIONS)
+    given = list(islice(filled, _LOOKED_AT))
+    lengths = Counter(n for n in map(_dimensions, given) if n >= _FEWEST_DIMENSIONS)
     if 2 * lengths.total() <= len(given):
         return None
     ((length, times),) = lengths.most_common(1)
     if times < 0.9 * len(given):
-        return left_out("its arrays of numbers differ in length")
+        return _left_out("its arrays of numbers differ in length")
     if length > MOST_DIMENSIONS:
-        return left_out(f"a vector may have at most {MOST_DIMENSIONS:,} numbers")
+        return _left_out(f"a vector may have at most {MOST_DIMENSIONS:,} numbers")
     return Verdict({"kind": "vector", "dimensions": length}, "is read as an embedding")
 
 
-def _length(cell: Any) -> int:
+def _dimensions(cell: Any) -> int:
     """Zero for anything but an array of numbers."""
     if isinstance(cell, str) and cell.lstrip().startswith("["):
-        try:
+        with suppress(ValueError):
             cell = from_json(cell)
-        except ValueError:
-            return 0
     is_numbers = isinstance(cell, ARRAYS) and all(
         isinstance(item, Real) and not isinstance(item, bool) for item in cell
     )
     return len(cell) if is_numbers else 0
 
 
-# The kind of feature that a person would make of one column, judging by a sample of it.
-
-
-MARKERS = frozenset({"na", "n/a", "?", "nan", "null", "none", "-", "#n/a", "\\n"})
-
-_TEXT = {"kind": "text", "model": "weighted"}
-# At an alpha of 1, a large vocabulary drowns what was counted.
-_TOKENS = {"kind": "text", "model": "multinomial", "alpha": 0.1}
-_TAGS = {"kind": "text", "model": "bernoulli"}
-_FEW_TAGS = 30
-_PERSON = re.compile(r"(?:(?:full|first|last|sur|given|family|user|customer)[\W_]?)?name")
-
-
-def judge(column: Column, adaptive: bool) -> Verdict:
-    name = column.name
-    if not name or fold(name) in RESERVED:
-        return left_out("that name is reserved")
-    if vectors := judge_vectors(column.cells):
-        return vectors
-    if arrays := [cell for cell in column.cells if isinstance(cell, ARRAYS) and len(cell)]:
-        return _judge_arrays(arrays)
-    present = [bool(value) and value not in MARKERS for value in column.values]
-    values, labels = list(compress(column.values, present)), list(compress(column.labels, present))
-    if not values:
-        return left_out("it is empty")
-    if column.is_constant:
-        return left_out("it is constant")
-    if are_times(values):
-        return judge_times(values, labels)
-    parsed = {value: _number(value) for value in {*values}}
-    numbers = np.array([parsed[value] for value in values])
-    if (numeric := ~np.isnan(numbers)).mean() < 0.9:
-        return _judge_words(name, values, labels)
-    if are_spreadsheet_dates(name, numbers[numeric]):
-        return left_out("it looks like dates as a spreadsheet numbers them; write ISO 8601")
-    values, labels = list(compress(values, numeric)), list(compress(labels, numeric))
-    return judge_numbers(name, values, labels, numbers[numeric], adaptive)
-
-
-def holds_numbers(column: Column) -> bool:
-    counts = Counter(value for value in column.values if value and value not in MARKERS)
-    return sum(n for v, n in counts.items() if not math.isnan(_number(v))) >= 0.9 * counts.total()
-
-
-def _judge_arrays(arrays: list[Any]) -> Verdict:
+def _judge_arrays(cells: list[Any]) -> Verdict | None:
+    if not (arrays := [cell for cell in cells if isinstance(cell, ARRAYS) and len(cell)]):
+        return None
     if not all(isinstance(item, str) for array in arrays for item in array):
-        return left_out(f"its arrays hold neither strings nor {FEWEST_DIMENSIONS} numbers or more")
+        return _left_out(
+            f"its arrays hold neither strings nor {_FEWEST_DIMENSIONS} numbers or more"
+        )
     distinct = len(set().union(*arrays))
     if distinct <= _FEW_TAGS and 10 * distinct <= len(arrays):
-        return Verdict(_TAGS, f"holds {distinct} tags, so the absence of one counts as well")
-    return Verdict(_TOKENS)
-
-
-def _judge_words(name: str, values: list[str], labels: list[str]) -> Verdict:
-    distinct = list(dict.fromkeys(values))
-    varied = 2 * len(distinct) > len(values)
-    if ID_NAME.search(name):
-        return judge_codes(name, values, labels)
-    if varied and len(values) >= ENOUGH_ROWS and _PERSON.fullmatch(fold(name)):
-        return left_out("it holds names, which identify rows")
-    texts = [_words(value) for value in distinct[:2000]]
-    words = sum(map(len, texts))
-    length, shared = words / len(texts), 2 * len(set().union(*texts)) < words
-    if (varied and length >= 2) or (shared and length >= (2 if len(distinct) > 100 else 4)):
-        return Verdict(_TEXT)
-    return judge_codes(name, values, labels)
-
-
-def _words(value: str) -> list[str]:
-    """As a person counts them: `a/5-21` is one, and two characters of Chinese are about one."""
-    parts = value.split()
-    return parts if value.isascii() else max(parts, tokenise(value)[::4], key=len)
-
-
-def _number(value: str) -> float:
-    try:
-        return to_number(value)
-    except InputError:
-        return math.nan
+        note = f"holds {distinct} tags, so the absence of one counts as well"
+        return Verdict({"kind": "text", "model": "bernoulli"}, note)
+    # At an alpha of 1, a large vocabulary drowns what was counted.
+    return Verdict({"kind": "text", "model": "multinomial", "alpha": 0.1})

@@ -1,8 +1,7 @@
-"""What the counts of the labels give away: a misspelt class, or a rare one."""
+"""Warnings about a sample: misspelt labels, a rare class, and columns that leak the answer."""
 
 import re
 import unicodedata
-from collections import Counter
 from collections.abc import Iterator, Mapping
 
 import numpy as np
@@ -21,6 +20,15 @@ _TYPO_LENGTHS = range(4, 100)  # shorter labels differ by one letter on purpose
 _LISTED = 10
 _CHECKED_VALUES = 1000
 _DOMINANT = 0.9
+
+
+def review(sample: Sample, spec: Spec) -> Iterator[str]:
+    """Warnings about the features, whether the spec was inferred or given."""
+    categories = {spec.fold(name) for name, f in spec.enabled.items() if f.kind == "categorical"}
+    for name, column in sample.columns.items():
+        if spec.fold(name) in categories:
+            yield from _stray_values(name, column.counts)
+    yield from _leaks(sample.rows, spec)
 
 
 def lookalikes(counts: Mapping[str, int]) -> dict[str, str]:
@@ -52,7 +60,7 @@ def misspelt(counts: Mapping[str, int]) -> Iterator[str]:
         yield f"{len(strays) - _LISTED:,} more labels look misspelt"
 
 
-def stray_values(name: str, counts: Mapping[str, int]) -> Iterator[str]:
+def _stray_values(name: str, counts: Mapping[str, int]) -> Iterator[str]:
     """Of a category, where only a difference in punctuation or letter width is worth a word."""
     found = lookalikes(counts) if len(counts) <= _CHECKED_VALUES else {}
     strays = [(stray, meant) for stray, meant in found.items() if _form(stray) == _form(meant)]
@@ -92,15 +100,16 @@ def _typos(form: str) -> list[tuple[str, str]]:
 
 _ROWS = 5000
 _CHARS = 500_000
+_HONEST_ERRORS = 0.01  # a column that is wrong more often than this is merely a good one
 _ENOUGH_ERRORS = 5  # of always answering the commonest class
 _FEWER = 10  # times fewer errors than that, and than all the other columns together
 
 
-def leaks(rows: list[Row], spec: Spec) -> Iterator[str]:
+def _leaks(rows: list[Row], spec: Spec) -> Iterator[str]:
     """A warning, if a column alone is nearly always right and the others together are not."""
     reading = {name: getattr(spec, name) for name in ("label", "missing", "case_sensitive")}
     spec = Spec.of(reading | {"features": spec.enabled})
-    simple = {name: own for name, own in spec.features.items() if own.numeric or own.discrete}
+    simple = {name: f for name, f in spec.features.items() if f.numeric or f.discrete}
     if not simple or len(spec.features) < 2:
         return
     rows = _some(rows)
@@ -111,8 +120,9 @@ def leaks(rows: list[Row], spec: Spec) -> Iterator[str]:
     if baseline < _ENOUGH_ERRORS:
         return
     errors = {name: _errors_alone(_keys(column), labels) for name, column in batch.features.items()}
-    suspects = [name for name, n in errors.items() if _FEWER * n <= baseline]
-    others = {name: own for name, own in spec.features.items() if name not in suspects}
+    most = min(baseline / _FEWER, _HONEST_ERRORS * len(labels))
+    suspects = [name for name, n in errors.items() if n <= most]
+    others = {name: f for name, f in spec.features.items() if name not in suspects}
     if not suspects or not others:
         return
     best = min(errors.values()) / len(labels)
@@ -162,14 +172,3 @@ def _error_rate(spec: Spec, rows: list[Row]) -> float:
     batch = parsed.batch.where(Admission(classifier).screen(parsed))
     correct = classifier.test_then_tally(batch).outcomes["correct"][len(batch) // 2 :]
     return 1 - float(correct.mean()) if len(correct) else 1.0
-
-
-# Warnings about a sample's features, whether the spec was inferred or given.
-
-
-def review(sample: Sample, spec: Spec) -> Iterator[str]:
-    categories = {spec.fold(name) for name, f in spec.enabled.items() if f.kind == "categorical"}
-    for name, column in sample.columns.items():
-        if spec.fold(name) in categories:
-            yield from stray_values(name, Counter(filter(None, column.values)))
-    yield from leaks(sample.rows, spec)

@@ -9,10 +9,9 @@ from typer import BadParameter
 from tallybayes.encoders import ENCODERS
 from tallybayes.errors import InputError
 from tallybayes.features.text.kind import TextSpec
-from tallybayes.inference import warnings as labels
 from tallybayes.inference.infer import infer
 from tallybayes.inference.sample import NoSuchColumn, Sample, SampleSize, flatten
-from tallybayes.inference.warnings import review
+from tallybayes.inference.warnings import misspelt, rare, review
 from tallybayes.spec import LABEL_ALIAS, Spec, changes
 from tallybayes.values import fold, quote
 from tallybayes_worker.cli.options import names
@@ -79,7 +78,8 @@ class SpecSource:
     def _infer(
         self, table: TableFile, sample: Sample, stored: Spec | None, rewritten: set[str]
     ) -> Spec:
-        copies = [c for c in sample.columns if any(is_copy(c, name) for name in self.ignore)]
+        unwanted = [self.label, *self.ignore]
+        copies = [c for c in sample.columns if any(is_copy(c, name) for name in unwanted)]
         try:
             found = infer(sample, self.label, [*self.ignore, *copies], self.adaptive)
         except NoSuchColumn as error:
@@ -97,11 +97,18 @@ class SpecSource:
         else:
             for note in found.notes:
                 table.note(note)
+        if converted := [
+            quote(n) for n, f in spec.features.items() if f.numeric and n in rewritten
+        ]:
+            table.note(
+                f"the numbers in {', '.join(converted[:5])} are put in plain form, as `publish` "
+                "and `predict --file` will do; any other producer must send them plain, as -1200.5"
+            )
         return spec
 
 
 def note_labels(table: TableFile, counts: Mapping[str, int], positive: str | None) -> None:
-    for warning in [*labels.misspelt(counts), *(() if positive else labels.rare(counts))]:
+    for warning in [*misspelt(counts), *(() if positive else rare(counts))]:
         table.note(warning)
 
 
@@ -151,8 +158,8 @@ def _embedded(spec: Spec, encoder: str | None) -> Spec:
 
 def _rewritten(head: list[Record]) -> set[str]:
     """The columns whose numbers the reader had to put in plain form."""
-    originals = [(record.row, record.original) for record in head if record.original]
-    return {name for row, original in originals for name in row if row[name] != original[name]}
+    pairs = [(record.row, record.original) for record in head if record.original]
+    return {name for row, was in pairs for name in row if row[name].strip() != was[name].strip()}
 
 
 def _no_column(name: str, columns: Collection[str]) -> FileError:

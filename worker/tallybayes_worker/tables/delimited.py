@@ -15,7 +15,6 @@ from typing import NamedTuple
 from tallybayes import limits
 from tallybayes.values import fold, quote
 from tallybayes_worker.tables.notation import (
-    date_columns,
     notations,
     rewrite_dates,
     rewrite_numbers,
@@ -186,8 +185,9 @@ def check_header(header: Header, head: list[Cells], wanted: Collection[str], not
         label = next(iter(wanted), "")
         if label and not header.fit[0]:
             raise FileError(f"no line names the column {quote(label)}; {NO_HEADER}")
-        if doubtful := [name for name in repeated if not label or fold(name) == fold(label)]:
-            raise FileError(f"two columns are named {quote(doubtful[0])}; rename with --columns")
+        for name in repeated:
+            if not label or (fold(name) == fold(label) and _differ(name, header, head)):
+                raise FileError(f"two columns are named {quote(name)}; rename with --columns")
     # A value that happens to be a wanted name has rows like its own above it, and recurs below.
     above = [r for r in head if r.line < header.line and _filled(r.cells) == len(names)]
     below = [r.cells for r in head if r.line > header.line and r.cells != header.written]
@@ -215,6 +215,12 @@ def _filled(cells: list[str]) -> int:
 def _fits(cells: list[str], needed: int, width: int = 0) -> bool:
     """Whether there are enough cells, and any beyond the table's width are empty."""
     return len(cells) >= needed and not _filled(cells[max(needed, width) :])
+
+
+def _differ(name: str, header: Header, head: list[Cells]) -> bool:
+    """Whether the columns of that name disagree in some row."""
+    rows = (zip(header.names, r.cells, strict=False) for r in head if r.line > header.line)
+    return any(len({fold(cell) for at, cell in row if at == name}) > 1 for row in rows)
 
 
 def _numbered(names: list[str], wanted: Collection[str], note: Note) -> list[str]:
@@ -282,8 +288,7 @@ def to_records(
     """The rows below the header, with their numbers and dates in plain form."""
     head, found = peek(_without_total(_named(rows, header, note)), lambda record: record.size)
     found = rewrite_numbers(found, notations(head, wanted, delimiter, decimal, note))
-    dated = date_columns(head, wanted)
-    return rewrite_dates(found, dated) if dated else found
+    return rewrite_dates(found, head, wanted) if wanted.moments else found
 
 
 def _named(rows: Iterable[Cells], header: Header, note: Note) -> Iterator[Record]:

@@ -7,18 +7,19 @@ from dataclasses import dataclass
 
 import regex
 
-from tallybayes.inference.columns import are_times, parse_date
+from tallybayes.features.datetime import COMPACT_TIME
 from tallybayes.values import fold, quote
 from tallybayes_worker.tables.records import FileError, Note, Record, StoredNumber, Wanted
 
 _SPACES = " \u00a0\u202f'\u2019"
 _UNUSUAL = {".": re.compile(f"[,\u2212{_SPACES}]"), ",": re.compile(f"[.,\u2212{_SPACES}]")}
+_NEGATIVE = re.compile(r"\s*(?:\((.+)\)|(.+)[-\u2212])\s*")  # as accountants write it
 
 _CURRENCY = r"[A-Z]{0,2}\p{Sc}|USD|EUR|GBP|CHF|JPY|CNY|INR|CAD|AUD|BRL|[SND][EOK]K|kr\.?|Rs\.?"
 _WITH_UNIT = regex.compile(
-    rf"(?P<open>\()?(?P<sign>[-+\u2212]?)(?:(?P<before>{_CURRENCY})\s?)?"
+    rf"(?P<sign>[-+\u2212]?)(?:(?P<before>{_CURRENCY})\s?)?"
     rf"(?P<number>[-\u2212]?[.,]?\d(?:[\d.,{_SPACES}]{{0,40}}\d)?)"
-    r"\s?(?P<after>[%‰°\p{Sc}\p{L}][\p{L}\p{Sc}/²³.]{0,11})?(?(open)\))"
+    r"(?P<minus>-)?\s?(?P<after>[%‰°\p{Sc}\p{L}][\p{L}\p{Sc}/²³.]{0,11})?"
 )
 _MULTIPLIERS = frozenset({"k", "K", "M", "B", "bn", "mn", "million", "billion", "thousand"})
 
@@ -50,7 +51,7 @@ class Notation:
         number = _without(self.unit, cell) if self.unit else cell
         if not _UNUSUAL[self.mark or "."].search(number):
             return number
-        readings, mark = _readings(number.strip()), self.mark or self.usual_mark
+        readings, mark = _readings(number), self.mark or self.usual_mark
         if not self.mark and len(readings) == 1:
             return next(iter(readings.values()))
         if mark in readings and (self.mark or mark == "," or "," not in number):
@@ -108,6 +109,7 @@ def _decimal_marks(columns: dict[str, dict[int, str]], delimiter: str) -> dict[s
 
 def _readings(cell: str) -> dict[str, str]:
     """The plain number that a cell is, under each mark that makes it one."""
+    cell = _signed(cell)
     return {m: cell.translate(_PLAIN[m]) for m, form in _PATTERNS.items() if form.fullmatch(cell)}
 
 
@@ -117,12 +119,19 @@ def _shown(cells: Iterable[str]) -> set[str]:
     return {mark for mark in _PATTERNS if 10 * votes.count(mark) > len(votes)}
 
 
+def _signed(cell: str) -> str:
+    match = _NEGATIVE.fullmatch(cell)
+    return "-" + (match[1] or match[2]).strip() if match else cell.strip()
+
+
 def _split_unit(cell: str) -> tuple[str, str] | None:
-    """A cell's unit and its number. Accountants put a negative amount in brackets."""
-    match = _WITH_UNIT.fullmatch(cell.strip())
+    """A cell's unit and its number."""
+    match = _WITH_UNIT.fullmatch(_signed(cell))
     if not match or (match["before"] and match["after"]):
         return None
-    sign = "-" if match["open"] else match["sign"]
+    if match["minus"] and match["after"] and match["after"].islower():  # as in 5-star
+        return None
+    sign = match["sign"] + (match["minus"] or "")
     return match["before"] or match["after"] or "", sign + match["number"]
 
 
@@ -162,41 +171,21 @@ def _candidates(head: list[Record], wanted: Wanted) -> dict[str, dict[int, str]]
     }
 
 
-# It names the month or starts with the year, where 01/02/2026 could be January or February.
-_UNAMBIGUOUS = re.compile(
-    r"(?i)\s*(\d{4}([/.年]|-.*(UTC|GMT))|(19|20)\d{12}$)"
-    r"|.*(?<![a-z])(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)"
-)
-_SERIAL = re.compile(r"\s*\d{5}([.,]\d+)?\s*")  # as epoch seconds it would pass for 1970
+_SERIAL = re.compile(r"\s*\d{5}([.,]\d+)?\s*")
 
 
-def date_columns(head: list[Record], wanted: Wanted) -> list[str]:
-    """The spec's datetime features or, with no spec yet, the columns that hold such dates."""
-    rows = [record.row for record in head if record.row]
-    if wanted.numeric is not None:
-        moments = {*map(fold, wanted.moments)}
-        return [name for name in (rows[0] if rows else ()) if fold(name) in moments]
-    found = []
-    for name in rows[0] if rows else ():
-        cells = [cell for row in rows if (cell := row[name].strip())]
-        is_label = fold(name) in map(fold, wanted.names)
-        if cells and not is_label and _UNAMBIGUOUS.match(cells[0][:50]) and are_times(cells):
-            found.append(name)
-    return found
-
-
-def rewrite_dates(records: Iterable[Record], names: list[str]) -> Iterator[Record]:
+def rewrite_dates(
+    records: Iterable[Record], head: list[Record], wanted: Wanted
+) -> Iterator[Record]:
+    """Deal with the dates that a datetime feature would take for epoch times."""
+    moments = {*map(fold, wanted.moments)}
+    names = [name for name in next((r.row for r in head if r.row), ()) if fold(name) in moments]
     for record in records:
-        row = record.row
-        if serial := [name for name in names if _SERIAL.fullmatch(row.get(name, ""))]:
-            error = f"{serial[0]}: it looks like a spreadsheet's number for a date; write ISO 8601"
-            yield Record(record.line, {}, record.size, error)
-            continue
-        changes = {
-            name: moment.isoformat()
-            for name in (names if row else ())
-            if _UNAMBIGUOUS.match(row[name][:50]) and (moment := parse_date(row[name].strip()))
-        }
-        if changes:
-            record = record._replace(row=row | changes, original=record.original or row)
+        for name in names:
+            if _SERIAL.fullmatch(cell := record.row.get(name, "").strip()):
+                error = f"{name}: it looks like a spreadsheet's number for a date; write ISO 8601"
+                record = Record(record.line, {}, record.size, error)
+            elif COMPACT_TIME.fullmatch(cell):
+                row = record.row | {name: f"{cell[:8]}T{cell[8:]}"}
+                record = record._replace(row=row, original=record.original or record.row)
         yield record
