@@ -7,7 +7,6 @@ from support.processes import try_fetch
 from support.rig import until
 from tallybayes import SetupError
 from tallybayes_worker.http.access import Access
-from tallybayes_worker.http.routes import OPERATIONS
 from tallybayes_worker.http.settings import HttpSettings
 from tallybayes_worker.runtime.local_redis import free_port
 
@@ -21,10 +20,13 @@ def bearer(token):
 @pytest.mark.parametrize("tokens", [{"token": "u"}, {"admin_token": "a"}])
 def test_once_a_token_is_set_every_v1_route_needs_one(start_front, tokens):
     call = start_front(**tokens)
-    for operation in OPERATIONS:
-        path = operation.path.format(model="nobody", id=1)
+    paths = call("GET", "/openapi.json").json["paths"]
+    routes = [(m.upper(), path) for path in paths for m in paths[path] if path != "/healthz"]
+    assert len(routes) >= 10
+    for method, template in routes:
+        path = template.format(model="nobody", id=1) + "?unknown=1"
         for headers in ({}, bearer("wrong"), bearer(""), bearer("é"), {"Authorization": "Basic u"}):
-            assert call(operation.method, path, **headers).status == 401
+            assert call(method, path, **headers).status == 401
     assert call("GET", "/healthz").status == call("GET", "/openapi.json").status == 200
 
 

@@ -1,19 +1,21 @@
 """The routes, through a real server, a real Redis and running workers."""
 
 import gc
+import gzip
 import json
+import posixpath
 import re
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import quote
 
 import pytest
+from jsonschema import Draft202012Validator
 
 from support.data import COLOR, T
 from support.rig import until
 from tallybayes.store import catalog
 from tallybayes_worker.http.bodies import MAX_BODY
-from tallybayes_worker.http.routes import OPERATIONS
 from tallybayes_worker.runtime.local_redis import free_port
 
 SPEC = {"label": "y", **COLOR, "id_field": "id"}
@@ -49,7 +51,7 @@ def test_a_models_life(call, real_rig):
         assert call("DELETE", f"{m}/ids/7?wait=1").status == 200
     assert call("GET", m).json.keys() == rig.status.keys()
     assert [s["events"] for s in call("GET", "/v1/models").json if s["model"] == m] == [4]
-    assert call("DELETE", m) == (200, {"model": m, "deleted": True})
+    assert call("DELETE", f"{m}?confirm={m}") == (200, {"model": m, "deleted": True})
     assert call("POST", f"{m}/predict", T[0]).status == 404
 
 
@@ -114,7 +116,53 @@ def test_an_id_may_hold_any_character(call, real_rig):
         for id in ids:
             path = f"{rig.model}/ids/{quote(id, safe='')}?wait=1"
             assert call("PUT", path, {"label": "B"}).json["rejected"] == []
-    assert rig.status["classes"] == {"B": len(ids)}
+        assert rig.status["classes"] == {"B": len(ids)}
+        for id in ids:
+            path = f"{rig.model}/ids?wait=1&id={quote(id, safe='')}"
+            assert call("PUT", path, {"label": "C"}).json["rejected"] == []
+            assert rig.status["classes"]["C"] == 1
+            assert call("DELETE", path).json["rejected"] == []
+    assert rig.status["events"] == 0
+
+
+@pytest.mark.parametrize("id", [".", "..", "x/../..", "../../{other}", "../../.."])
+def test_no_id_deletes_a_model_once_a_client_has_resolved_its_dots(call, real_rig, id):
+    rig, other = real_rig(SPEC), real_rig(SPEC)
+    path = posixpath.normpath(f"/v1/models/{rig.model}/ids/{id.format(other=other.model)}")
+    for resolved in (path, f"{path}/"):  # clients differ in this
+        assert call("DELETE", resolved).status >= 400
+    assert call("GET", rig.model).status == call("GET", other.model).status == 200
+
+
+def test_a_body_is_read_though_the_client_offers_http_2(call, real_rig):
+    offer = {
+        "Connection": "Upgrade, HTTP2-Settings",
+        "Upgrade": "h2c",
+        "HTTP2_Settings": "AAEAAEAA",
+    }
+    assert call("POST", f"{real_rig(SPEC).model}/events", T, **offer) == (202, {"sent": 4})
+
+
+def test_a_body_may_be_gzipped(call, real_rig):
+    path, packed = f"{real_rig(SPEC).model}/events", gzip.compress(json.dumps(T).encode())
+    assert call("POST", path, packed, Content_Encoding="gzip") == (202, {"sent": 4})
+    for body, coding, status, cause in [
+        (packed[:-4], "gzip", 400, "cut short"),
+        (b"[]", "gzip", 400, "damaged"),
+        (gzip.compress(b" " * (MAX_BODY + 1)), "gzip", 413, "over the limit"),
+        (packed, "br", 415, "send gzip"),
+    ]:
+        reply = call("POST", path, body, Content_Encoding=coding)
+        assert (reply.status, cause in reply.json["error"]) == (status, True)
+
+
+def test_an_upload_that_stalls_gets_a_timeout(start_front, real_rig):
+    with start_front(timeout=0.01).connect() as connection:
+        connection.putrequest("POST", f"/v1/models/{real_rig(SPEC).model}/events")
+        connection.putheader("Content-Length", 100)
+        connection.endheaders(b"[")
+        response = connection.getresponse()
+        assert (response.status, response.will_close) == (408, True)
 
 
 @pytest.mark.parametrize(
@@ -134,6 +182,11 @@ def test_an_id_may_hold_any_character(call, real_rig):
         ("PUT", "/ids/1", "A", 422, "JSON object"),
         ("DELETE", "/ids/", None, 422, "id is empty"),
         ("DELETE", "/ids/%FF", None, 422, "not UTF-8"),
+        ("DELETE", "/ids?id=%FF", None, 422, "not UTF-8"),
+        ("DELETE", "/ids?id=", None, 422, "id is empty"),
+        ("DELETE", "/ids", None, 400, "id: Field required"),
+        ("DELETE", "?confirm=another", None, 400, "to delete the whole model"),
+        ("GET", "?top=1", None, 400, "'top' is no parameter"),
         ("PUT", "", {"label": "y"}, 422, "features"),
         ("PUT", "%20x", SPEC, 400, "no model name"),
         ("GET", "/predict", None, 405, "does not take GET"),
@@ -233,6 +286,19 @@ def test_no_worker_is_504_and_says_what_was_sent(start_front, real_rig):
     assert (taught.status, taught.json["sent"], taught.json["in_doubt"]) == (504, 4, 0)
 
 
+def test_requests_that_no_predictor_answers_do_not_fill_redis(start_front, real_rig):
+    rig, call = real_rig(SPEC), start_front(timeout=0.02, max_backlog=10)
+    path = f"{rig.model}/predict"
+    assert {call("POST", path, body).status for body in [T[0], T] * 5} == {504}
+    assert rig.call("XLEN", "requests") == 0
+    # These stay, so that the labels of their ids will find their rows.
+    asked = [[{"id": f"{n}.{m}", "color": "red"} for m in range(5)] for n in range(4)]
+    assert [call("POST", path, rows).status for rows in asked] == [504, 504, 429, 429]
+    assert rig.call("XLEN", "requests") == 2
+    with rig.running():
+        until(lambda: call("POST", path, asked[-1]).status == 200)
+
+
 def test_no_redis_is_503_until_it_comes(start_front, start_redis):
     port = free_port()
     call = start_front(f"redis://:hunter2@127.0.0.1:{port}")
@@ -247,6 +313,44 @@ def test_no_redis_is_503_until_it_comes(start_front, start_redis):
 
 def test_the_openapi_document_has_every_route_and_no_loose_reference(call):
     document = call("GET", "/openapi.json").json
-    assert all(o.method.lower() in document["paths"][o.path] for o in OPERATIONS)
+    methods = {path.removeprefix("/v1/models"): {*of} for path, of in document["paths"].items()}
+    assert methods == {
+        "": {"get"},
+        "/{model}": {"get", "put", "delete"},
+        "/{model}/predict": {"post"},
+        "/{model}/events": {"post"},
+        "/{model}/ids": {"put", "delete"},
+        "/{model}/ids/{id}": {"put", "delete"},
+        "/healthz": {"get"},
+    }
     references = set(re.findall(r'"\$ref": "([^"]*)"', json.dumps(document)))
     assert references == {f"#/components/schemas/{n}" for n in document["components"]["schemas"]}
+    assert call("GET", "/docs").status == call("GET", "/redoc").status == 404
+
+
+def test_bodies_and_responses_fit_the_openapi_document(call, real_rig):
+    document, rig = call("GET", "/openapi.json").json, real_rig()
+    spec = SPEC | {"features": {"color": "categorical", "x": {"kind": "binned", "edges": [1]}}}
+
+    def fits(value, part):
+        schema = part["content"]["application/json"]["schema"]
+        return Draft202012Validator(schema | {"components": document["components"]}).is_valid(value)
+
+    def check(method, path, body=None):
+        described = document["paths"]["/v1/models/{model}" + path.partition("?")[0]][method.lower()]
+        status, response = call(method, rig.model + path.format(id=1), body)
+        part = described["responses"].get(str(status), described["responses"]["default"])
+        assert (fits(response, part), fits({"other": 1}, part)) == (True, False), response
+        assert body is None or fits(body, described["requestBody"])
+        return described
+
+    assert not fits(SPEC | {"features": {"x": "gausian"}}, check("PUT", "", spec)["requestBody"])
+    check("PUT", "", SPEC)
+    with rig.running():
+        check("POST", "/events?wait=1", [*T, {"color": "red"}])
+        check("POST", "/predict?explain=1", {"id": 1, "color": "red"})
+        check("POST", "/predict", [{"color": "red"}, {"color": []}])
+        check("PUT", "/ids/{id}", {"label": "A"})
+        check("DELETE", "/ids/{id}?wait=1")
+    check("GET", "")
+    check("DELETE", f"?confirm={rig.model}")

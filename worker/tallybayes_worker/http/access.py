@@ -5,6 +5,8 @@ import ipaddress
 import re
 from functools import lru_cache
 
+from fastapi import Request
+from fastapi.security import HTTPBearer
 from pydantic import SecretStr
 
 from tallybayes.errors import SetupError
@@ -34,6 +36,17 @@ class Access:
             raise HttpError(401, "the bearer token is wrong")
         if needs_admin:
             raise HttpError(403, "creating or deleting a model needs TALLYBAYES_HTTP_ADMIN_TOKEN")
+
+
+class Permission(HTTPBearer):
+    """What a route depends on to be guarded. It also puts the token in `/openapi.json`."""
+
+    def __init__(self, admin: bool = False) -> None:
+        super().__init__(scheme_name="token", description="Needed once the front has one.")
+        self._admin = admin
+
+    async def __call__(self, request: Request) -> None:
+        request.app.state.access.check(dict(request.scope["headers"]), self._admin)
 
 
 def _matches(given: bytes, token: SecretStr | None) -> bool:

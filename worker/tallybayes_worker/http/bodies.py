@@ -1,16 +1,18 @@
-"""Responses, and which HTTP status each error gets."""
+"""Reading a request's body within its limits, writing a response's, and each error's status."""
 
+import asyncio
+import gzip
+import io
 import json
-import re
-from collections.abc import Collection, Mapping
+import zlib
+from collections.abc import Mapping
 from typing import Any
-from urllib.parse import parse_qsl, unquote_to_bytes
 
-from starlette.requests import Request
-from starlette.responses import Response
+from fastapi import Request, Response
 
 from tallybayes import limits
 from tallybayes.errors import (
+    BacklogFull,
     InputError,
     NoSuchModel,
     SpecError,
@@ -18,16 +20,25 @@ from tallybayes.errors import (
     Timeout,
     Unavailable,
 )
-from tallybayes.values import quote, to_text
-from tallybayes.wire import codec
+from tallybayes.values import quote
 
 JSON = "application/json"
+MAX_BODY = limits.ENTRY_BYTES - 1024  # leaves room for the entry's other fields
 
 _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
-_STATUSES = {NoSuchModel: 404, InputError: 422, SpecError: 422, Unavailable: 503, Timeout: 504}
+_STATUSES = {
+    NoSuchModel: 404,
+    InputError: 422,
+    SpecError: 422,
+    Unavailable: 503,
+    Timeout: 504,
+    BacklogFull: 429,
+}
 _INPUT_STATUSES = {"malformed": 400, "limit": 413}
 _HEADERS = {
     401: {"WWW-Authenticate": "Bearer"},
+    408: {"Connection": "close"},
+    415: {"Accept-Encoding": "gzip"},
     429: {"Retry-After": "1"},
     503: {"Retry-After": "1"},
 }
@@ -51,79 +62,50 @@ class HttpError(TallybayesError):
         return cls(status, str(error), **details)
 
     def response(self) -> Response:
-        return reply({"error": str(self), **self.details}, self.status, _HEADERS.get(self.status))
+        return reply({"error": str(self), **self.details}, self.status)
 
 
-def reply(content: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+def to_json(content: Any) -> bytes:
     # A name that was not UTF-8 when it came is echoed with question marks.
-    return Response((_encode(content) + "\n").encode(errors="replace"), status, headers, JSON)
+    return _encode(content).encode(errors="replace")
 
 
-# Reading the parts of a request: its body, its query, and the id in its path.
+def reply(content: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    """Bytes are taken to be JSON already."""
+    body = content if isinstance(content, bytes) else to_json(content)
+    return Response(body + b"\n", status, headers or _HEADERS.get(status), JSON)
 
 
-MAX_BODY = limits.ENTRY_BYTES - 1024  # leaves room for the entry's other fields
-
-_FLAGS = {"": True, "1": True, "true": True, "0": False, "false": False}
-
-
-class Call:
-    """One request to a `/v1` route."""
-
-    def __init__(self, request: Request, parameters: Collection[str]) -> None:
-        self.headers: dict[bytes, bytes] = dict(request.scope["headers"])
-        self.model: str = request.path_params.get("model", "")
-        self._request = request
-        self._parameters = parameters
-        query = request.scope["query_string"].decode("latin-1")
-        self._query = dict(parse_qsl(query, keep_blank_values=True)) if query else {}
-
-    def check_query(self) -> None:
-        for name in self._query:
-            if name not in self._parameters:
-                known = ", ".join(self._parameters) or "none"
-                raise HttpError(400, f"{quote(name)} is no parameter here; this route has {known}")
-
-    def flag(self, name: str, default: str = "0") -> bool:
-        if (value := self._query.get(name, default).lower()) not in _FLAGS:
-            raise HttpError(400, f"{name}: {quote(value)} is neither 1 nor 0")
-        return _FLAGS[value]
-
-    def count(self, name: str) -> int | None:
-        if (value := self._query.get(name)) is None:
-            return None
-        if not re.fullmatch(r"[1-9][0-9]{0,8}", value):
-            raise HttpError(400, f"{name}: {quote(value)} is not a whole number above zero")
-        return int(value)
-
-    @property
-    def id(self) -> str:
-        """From the path as it was sent, since the server's decoding hides bytes that are bad."""
-        path = unquote_to_bytes(self._request.scope["raw_path"])
-        if not (id := to_text(path.split(b"/", 5)[5])).strip():
-            raise HttpError(422, "the id is empty")
-        return id
-
-    async def body(self) -> bytes:
-        """A body past the limit is refused as soon as that is known."""
-        chunks, size = [], 0
-        if int(self.headers.get(b"content-length", 0)) > MAX_BODY:
-            raise _too_large()
-        while True:
-            message = await self._request.receive()
-            if message["type"] == "http.disconnect":
-                raise HttpError(400, "the connection closed before the body had come")
-            chunks.append(chunk := message.get("body", b""))
-            if (size := size + len(chunk)) > MAX_BODY:
-                raise _too_large()
-            if not message.get("more_body"):
-                return b"".join(chunks)
-
-    async def json_object(self, example: str) -> dict[str, Any]:
-        if not isinstance(found := codec.parse_json(await self.body()), dict):
-            raise HttpError(422, f"the body must be a JSON object, such as {example}")
-        return found
+async def read_body(request: Request, stall_s: float) -> bytes:
+    """A body past the limit is refused as soon as that is known."""
+    coding = request.headers.get("content-encoding", "").strip().lower()
+    if coding not in ("", "identity", "gzip", "x-gzip"):
+        raise HttpError(415, f"Content-Encoding is {quote(coding)}; send gzip, or plain JSON")
+    _check_size(int(request.headers.get("content-length", 0)))
+    body, more = bytearray(), True
+    while more:
+        try:
+            async with asyncio.timeout(stall_s):
+                message = await request.receive()
+        except TimeoutError:
+            raise HttpError(408, f"no more of the body came for {stall_s:g} s") from None
+        if message["type"] == "http.disconnect":
+            raise HttpError(400, "the connection closed before the body had come")
+        body += message.get("body", b"")
+        _check_size(len(body))
+        more = message.get("more_body", False)
+    return await asyncio.to_thread(_unzipped, body) if coding.endswith("gzip") else bytes(body)
 
 
-def _too_large() -> HttpError:
-    return HttpError(413, f"the body is over the limit of {MAX_BODY:,} bytes; send it in parts")
+def _unzipped(data: bytearray) -> bytes:
+    try:
+        body = gzip.GzipFile(fileobj=io.BytesIO(data)).read(MAX_BODY + 1)
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise HttpError(400, f"the body's gzip data is damaged or cut short ({error})") from None
+    _check_size(len(body))
+    return body
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_BODY:
+        raise HttpError(413, f"the body is over the limit of {MAX_BODY:,} bytes; send it in parts")

@@ -1,37 +1,106 @@
-"""What the front does with one model's streams. It knows nothing of routes."""
+"""The front's way to Redis: a gateway to each model's streams. It knows nothing of routes."""
 
+import asyncio
 import time
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
-from tallybayes.client.asynchronous import AsyncChannel, Batcher
+from tallybayes.client.asynchronous import AsyncChannel, AsyncTransport, Batcher
 from tallybayes.client.core import (
     Caller,
     Fields,
+    RequestOptions,
     RowCounter,
     SentEntries,
+    entry_rows,
     read_backlog,
     read_spec,
 )
-from tallybayes.errors import InputError, TallybayesError, Unavailable
+from tallybayes.data.schema import Frame
+from tallybayes.errors import (
+    InputError,
+    SetupError,
+    TallybayesError,
+    Timeout,
+    Unavailable,
+)
 from tallybayes.spec import Spec
+from tallybayes.store import catalog
 from tallybayes.store.commit import DEAD_LETTERS
+from tallybayes.store.database import Database, Store
+from tallybayes.store.status import Listing
 from tallybayes.wire.dead_letters import DeadLetter
-from tallybayes.wire.entries import Decoder, Message, Position, entry_id, position
-from tallybayes_worker.http.bodies import HttpError
+from tallybayes.wire.entries import Decoder, Message, Position, entry_id, payloads, position
+from tallybayes_worker.http.bodies import HttpError, to_json
 from tallybayes_worker.http.settings import HttpSettings
 
+T = TypeVar("T")
 Entry = tuple[Fields, int]  # with its number of rows
 
 _FRESH_S = 0.25  # for how long a look at the spec or the backlog is trusted
 _LETTERS_PER_PAGE = 200
+_QUICK_BYTES = 50_000  # a larger body is worked on in a thread, so that others are served meanwhile
+_MOST_GATEWAYS = 10_000
+_RESCAN_S = 60.0
+
+
+class Front:
+    """What all requests share: the connections, and the gateways of the models in use."""
+
+    def __init__(self, url: str, settings: HttpSettings) -> None:
+        self.settings = settings
+        self._database = Database(url, settings.prefix)
+        self._transport = AsyncTransport(self._database.address)
+        self._gateways: dict[str, Gateway] = {}
+        self._scanned, self._scan_at = set[str](), 0.0
+
+    async def close(self) -> None:
+        await self._transport.close()
+        self._database.close()
+
+    def channel(self, model: str, status_if_invalid: int = 404) -> AsyncChannel:
+        try:
+            return AsyncChannel(Store(self._database, model), self._transport)
+        except SetupError as error:
+            raise HttpError(status_if_invalid, str(error)) from None
+
+    async def gateway(self, model: str) -> "Gateway":
+        """Only models that exist get one."""
+        if not (gateway := self._gateways.get(model)):
+            channel = self.channel(model)
+            if not (spec := await read_spec(channel)):
+                raise channel.store.absent()
+            if len(self._gateways) >= _MOST_GATEWAYS:
+                del self._gateways[next(iter(self._gateways))]
+            return self._gateways.setdefault(model, Gateway(channel, spec, self.settings))
+        if not gateway.is_fresh:
+            await gateway.refresh()
+        return gateway
+
+    def drop_gateway(self, model: str) -> None:
+        self._gateways.pop(model, None)
+
+    async def listing(self) -> Listing:
+        return await self._transport.in_thread(self._listing)
+
+    def _listing(self) -> Listing:
+        # Only a scan of every key finds the models that are not registered, so it is seldom done.
+        if time.monotonic() >= self._scan_at:
+            self._scanned = catalog.scan_all(self._database).models
+            self._scan_at = time.monotonic() + _RESCAN_S
+        names = self._scanned | catalog.registered(self._database)
+        return Listing.read(self._database, catalog.Found(names, set()))
+
+
+async def work_on(body: bytes, job: Callable[[], T]) -> T:
+    return job() if len(body) <= _QUICK_BYTES else await asyncio.to_thread(job)
 
 
 class Gateway:
     def __init__(self, channel: AsyncChannel, spec: Spec, settings: HttpSettings) -> None:
         self.channel = channel
-        self.caller = Caller(channel, settings.http_max_backlog)
-        self.batcher = Batcher(self.caller)
+        self._caller = Caller(channel, settings.http_max_backlog)
+        self._batcher = Batcher(self._caller)
         self._settings = settings
         self._counter = RowCounter(channel, settings.http_max_backlog)
         self._waiting = 0  # rows: those counted at the last look, and those let in since
@@ -55,6 +124,25 @@ class Gateway:
             # A copy: raising its own would make a cycle, which keeps the body until a collection.
             raise InputError(str(message.error), message.error.kind)
         return message
+
+    async def predict(self, body: bytes, options: RequestOptions) -> tuple[int, bytes]:
+        """The HTTP status and the reply. Single rows travel together, and arrays as they came."""
+        message = await work_on(body, lambda: self.decode(body))
+        try:
+            if message.shape == "row":
+                answer = await self._batcher.predict(message.rows[0], options)
+                return 422 if answer.error else 200, to_json(answer.to_dict())
+            answers = await self._caller.forward(body, options)
+        except Timeout:
+            await self.refresh()  # the model may have been deleted since the last look
+            raise
+        # Several rows get an array, unless they were refused as a whole.
+        return 200 if answers.startswith(b"[") else 422, answers
+
+    def entries(self, rows: Sequence[Any] | Frame) -> list[Entry]:
+        size = entry_rows(self.spec, self._settings.http_max_backlog)
+        parts = payloads(rows.columns if isinstance(rows, Frame) else rows, size)
+        return [(("_msgpack", part.data), part.rows) for part in parts]
 
     async def send(self, entries: Sequence[Entry], wait: bool) -> dict[str, Any]:
         """Add entries in order. A failure says how many rows went before it."""

@@ -1,149 +1,222 @@
-"""What each `/v1` route does."""
+"""The `/v1` routes. A route's docstring is its description in `/openapi.json`."""
 
-import asyncio
-import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
-from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import Annotated, Any, cast
+from urllib.parse import parse_qsl, unquote_to_bytes
 
-from starlette.responses import Response
+from fastapi import APIRouter, Depends, Path, Query, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.routing import APIRoute
+from starlette.convertors import PathConvertor, register_url_convertor
 
-from tallybayes.client import core as publishing
-from tallybayes.client.asynchronous import AsyncChannel, AsyncTransport
-from tallybayes.client.core import RequestOptions
-from tallybayes.data.schema import Frame
-from tallybayes.errors import NoSuchModel, SetupError, SpecError, Timeout
+from tallybayes import Prediction
+from tallybayes.client.asynchronous import AsyncChannel
+from tallybayes.client.core import (
+    RequestOptions,
+    forget_fields,
+    id_field,
+    label_fields,
+    read_spec,
+)
+from tallybayes.errors import NoSuchModel, SetupError, SpecError, TallybayesError
 from tallybayes.factory import fit_spec
 from tallybayes.spec import Spec, changes
 from tallybayes.store import catalog
-from tallybayes.store.database import Database, Store
-from tallybayes.store.status import Listing, ModelStatus
-from tallybayes.values import to_name
-from tallybayes.wire.entries import payloads
-from tallybayes_worker.http.bodies import JSON, Call, HttpError, reply
-from tallybayes_worker.http.gateway import Entry, Gateway
-from tallybayes_worker.http.settings import HttpSettings
-
-T = TypeVar("T")
-
-_QUICK_BYTES = 50_000  # a larger body is worked on in a thread, so that others are served meanwhile
-_MOST_GATEWAYS = 10_000
-_RESCAN_S = 60.0
+from tallybayes.store.database import Store
+from tallybayes.store.status import ModelStatus
+from tallybayes.values import quote, to_name, to_text
+from tallybayes.wire.codec import parse_json
+from tallybayes_worker.http import schemas
+from tallybayes_worker.http.access import Permission
+from tallybayes_worker.http.bodies import HttpError, read_body, reply
+from tallybayes_worker.http.gateway import Entry, Front, Gateway, work_on
+from tallybayes_worker.runtime.logs import log, origin
 
 
-class Front:
-    def __init__(self, url: str, settings: HttpSettings) -> None:
-        self._settings = settings
-        self._database = Database(url, settings.prefix)
-        self._transport = AsyncTransport(self._database.address)
-        self._gateways: dict[str, Gateway] = {}
-        self._scanned, self._scan_at = set[str](), 0.0
+class _AnyText(PathConvertor):
+    regex = r"[\s\S]*"  # an id may hold slashes and line breaks
 
-    async def close(self) -> None:
-        await self._transport.close()
-        self._database.close()
 
-    async def predict(self, call: Call) -> Response:
-        options = RequestOptions(
-            call.flag("explain"),
-            self._settings.http_timeout,
-            call.count("top"),
-            call.flag("keep", "1"),
+class _Route(APIRoute):
+    """Answers every failure as an object with its cause."""
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+
+        async def respond(request: Request) -> Response:
+            try:
+                return await handle(request)
+            except RequestValidationError as error:
+                return HttpError(400, _parameter_fault(error.errors()[0])).response()
+            except TallybayesError as error:
+                return _failure(error, request.path_params.get("model", "")).response()
+            except Exception as error:  # its message is kept out of the log, as it may quote a row
+                log.error("%s %s failed: %s", request.method, self.path_format, origin(error))
+                return HttpError(500, "the front failed; its log says where").response()
+
+        return respond
+
+
+register_url_convertor("any_text", _AnyText())
+
+router = APIRouter(
+    prefix="/v1/models",
+    route_class=_Route,
+    dependencies=[Depends(Permission())],
+    responses={"default": {"model": schemas.Error, "description": "An error"}},
+    generate_unique_id_function=lambda route: route.name,
+)
+
+Name = Annotated[str, Path(description="The model's name.")]
+Id = Annotated[str, Path(description="A value of the model's id_field, percent-encoded.")]
+NoQuery = Annotated[schemas.Parameters, Query()]
+EventQuery = Annotated[schemas.EventParameters, Query()]
+IdQuery = Annotated[schemas.IdParameters, Query()]
+
+_ADMIN = [Depends(Permission(admin=True))]
+_SENDS: dict[str, Any] = {
+    "status_code": 202,
+    "response_model": schemas.Sent,
+    "responses": {200: {"model": schemas.Sent, "description": "With `wait`: the rows are stored"}},
+}
+
+
+@router.post(
+    "/{model}/predict",
+    response_model=Prediction | list[Prediction],
+    openapi_extra=schemas.ROWS_BODY,
+)
+async def predict(
+    request: Request, model: Name, query: Annotated[schemas.PredictParameters, Query()]
+) -> Response:
+    """Classify a row, or an array of rows."""
+    front, body = _front(request), await _body(request)
+    options = RequestOptions(query.explain, front.settings.http_timeout, query.top, query.keep)
+    status, answer = await (await front.gateway(model)).predict(body, options)
+    return reply(answer, status)
+
+
+@router.post("/{model}/events", **_SENDS, openapi_extra=schemas.ROWS_BODY)
+async def send_events(request: Request, model: Name, query: EventQuery) -> Response:
+    """Teach the model a labelled row, or an array of them."""
+    body = await _body(request)
+    gateway = await _front(request).gateway(model)
+    entries = await work_on(body, lambda: gateway.entries(gateway.decode(body).rows))
+    return await _send(gateway, entries, query.wait)
+
+
+@router.put("/{model}/ids/{id:any_text}", **_SENDS, openapi_extra=schemas.LABEL_BODY)
+async def label(request: Request, model: Name, id: Id, query: EventQuery) -> Response:
+    """Give or correct the label of an id."""
+    fields = await _json_object(request, '{"label": "billing"}')
+    gateway = await _front(request).gateway(model)
+    if fields.keys() != {"label"} or not to_name(fields["label"]):
+        raise HttpError(422, 'the body must hold a label and no more: {"label": "billing"}')
+    event = label_fields(id_field(gateway.spec, model), _exact_id(request), fields["label"])
+    return await _send(gateway, [(event, 1)], query.wait)
+
+
+@router.delete("/{model}/ids/{id:any_text}", **_SENDS)
+async def forget(request: Request, model: Name, id: Id, query: EventQuery) -> Response:
+    """Take the row of an id out of the model, and erase it."""
+    gateway = await _front(request).gateway(model)
+    event = forget_fields(id_field(gateway.spec, model), _exact_id(request))
+    return await _send(gateway, [(event, 1)], query.wait)
+
+
+@router.put("/{model}/ids", **_SENDS, openapi_extra=schemas.LABEL_BODY)
+async def label_by_query(request: Request, model: Name, query: IdQuery) -> Response:
+    """Give or correct the label of any id, even `.` or `..`, which a path cannot hold."""
+    return await label(request, model, query.id, query)
+
+
+@router.delete("/{model}/ids", **_SENDS)
+async def forget_by_query(request: Request, model: Name, query: IdQuery) -> Response:
+    """Erase the row of any id, even `.` or `..`, which a path cannot hold."""
+    return await forget(request, model, query.id, query)
+
+
+@router.put(
+    "/{model}",
+    status_code=201,
+    response_model=schemas.Created,
+    responses={200: {"model": schemas.Created, "description": "It exists with this spec"}},
+    dependencies=_ADMIN,
+    openapi_extra=schemas.SPEC_BODY,
+)
+async def create(request: Request, model: Name, _: NoQuery) -> Response:
+    """Create a model. If it exists with another spec, the response is 409."""
+    fields = await _json_object(request, '{"label": "team", "features": {"subject": "text"}}')
+    channel = _front(request).channel(model, status_if_invalid=400)
+    stored, is_new = await channel.in_thread(lambda store: _create(store, Spec.of(fields)))
+    _front(request).drop_gateway(model)
+    report = schemas.Created(model=model, created=is_new, spec=stored.stored())
+    return reply(report, 201 if is_new else 200)
+
+
+@router.get("/{model}", response_model=schemas.Status)
+async def status(request: Request, model: Name, _: NoQuery) -> Response:
+    """A model's counts, accuracy and backlog."""
+    return reply((await _front(request).channel(model).in_thread(ModelStatus.read)).to_dict())
+
+
+@router.delete("/{model}", response_model=schemas.Deleted, dependencies=_ADMIN)
+async def delete(
+    request: Request, model: Name, query: Annotated[schemas.DeleteParameters, Query()]
+) -> Response:
+    """Remove a model, with all that it has learned."""
+    channel = _front(request).channel(model)
+    # Clients turn DELETE /v1/models/M/ids/.. into this very request before they send it.
+    if query.confirm != model and (query.confirm or await _keeps_ids(channel)):
+        raise HttpError(
+            400,
+            f"to delete the whole model, add ?confirm={model}; "
+            f"to forget an id such as '..', DELETE /v1/models/{model}/ids?id=..",
         )
-        body = await call.body()
-        gateway = await self._gateway(call.model)
-        message = await _work(gateway.decode, body)
-        try:
-            if message.shape == "row":
-                answer = await gateway.batcher.predict(message.rows[0], options)
-                return reply(answer.to_dict(), 422 if answer.error else 200)
-            answers = await gateway.caller.forward(body, options)
-        except Timeout:
-            await gateway.refresh()  # the model may have been deleted since the last look
-            raise
-        # Several rows get an array, unless they were refused as a whole.
-        return Response(answers + b"\n", 200 if answers.startswith(b"[") else 422, None, JSON)
-
-    async def send_events(self, call: Call) -> Response:
-        body = await call.body()
-        gateway = await self._gateway(call.model)
-        return await _send(call, gateway, await _work(partial(self._entries, gateway), body))
-
-    async def label(self, call: Call) -> Response:
-        fields = await call.json_object('{"label": "billing"}')
-        gateway = await self._gateway(call.model)
-        if fields.keys() != {"label"} or not to_name(fields["label"]):
-            raise HttpError(422, 'the body must hold a label and no more: {"label": "billing"}')
-        id_field = publishing.id_field(gateway.spec, call.model)
-        event = publishing.label_fields(id_field, call.id, fields["label"])
-        return await _send(call, gateway, [(event, 1)])
-
-    async def forget(self, call: Call) -> Response:
-        gateway = await self._gateway(call.model)
-        event = publishing.forget_fields(publishing.id_field(gateway.spec, call.model), call.id)
-        return await _send(call, gateway, [(event, 1)])
-
-    async def create(self, call: Call) -> Response:
-        fields = await call.json_object('{"label": "team", "features": {"subject": "text"}}')
-        channel = self._channel(call.model, status_if_invalid=400)
-        stored, is_new = await channel.in_thread(lambda store: _create(store, Spec.of(fields)))
-        self._gateways.pop(call.model, None)
-        report = {"model": call.model, "created": is_new, "spec": stored.stored()}
-        return reply(report, 201 if is_new else 200)
-
-    async def status(self, call: Call) -> Response:
-        return reply((await self._channel(call.model).in_thread(ModelStatus.read)).to_dict())
-
-    async def delete(self, call: Call) -> Response:
-        await self._channel(call.model).in_thread(catalog.delete)
-        self._gateways.pop(call.model, None)
-        return reply({"model": call.model, "deleted": True})
-
-    async def list_models(self, _: Call) -> Response:
-        listing = await self._transport.in_thread(self._listing)
-        return reply([status.to_dict() for status in listing.models])
-
-    async def _gateway(self, model: str) -> Gateway:
-        """Only models that exist get one."""
-        if not (gateway := self._gateways.get(model)):
-            channel = self._channel(model)
-            if not (spec := await publishing.read_spec(channel)):
-                raise channel.store.absent()
-            if len(self._gateways) >= _MOST_GATEWAYS:
-                del self._gateways[next(iter(self._gateways))]
-            return self._gateways.setdefault(model, Gateway(channel, spec, self._settings))
-        if not gateway.is_fresh:
-            await gateway.refresh()
-        return gateway
-
-    def _channel(self, model: str, status_if_invalid: int = 404) -> AsyncChannel:
-        try:
-            return AsyncChannel(Store(self._database, model), self._transport)
-        except SetupError as error:
-            raise HttpError(status_if_invalid, str(error)) from None
-
-    def _entries(self, gateway: Gateway, body: bytes) -> list[Entry]:
-        rows = gateway.decode(body).rows
-        size = publishing.entry_rows(gateway.spec, self._settings.http_max_backlog)
-        parts = payloads(rows.columns if isinstance(rows, Frame) else rows, size)
-        return [(("_msgpack", part.data), part.rows) for part in parts]
-
-    def _listing(self) -> Listing:
-        # Only a scan of every key finds the models that are not registered, so it is seldom done.
-        if time.monotonic() >= self._scan_at:
-            self._scanned = catalog.scan_all(self._database).models
-            self._scan_at = time.monotonic() + _RESCAN_S
-        names = self._scanned | catalog.registered(self._database)
-        return Listing.read(self._database, catalog.Found(names, set()))
+    await channel.in_thread(catalog.delete)
+    _front(request).drop_gateway(model)
+    return reply(schemas.Deleted(model=model, deleted=True))
 
 
-async def _work(on: Callable[[bytes], T], body: bytes) -> T:
-    return on(body) if len(body) <= _QUICK_BYTES else await asyncio.to_thread(on, body)
+@router.get("", response_model=list[schemas.Status])
+async def list_models(request: Request, _: NoQuery) -> Response:
+    """Every model's status."""
+    return reply([each.to_dict() for each in (await _front(request).listing()).models])
 
 
-async def _send(call: Call, gateway: Gateway, entries: list[Entry]) -> Response:
-    wait = call.flag("wait")
+def _front(request: Request) -> Front:
+    return cast(Front, request.app.state.front)
+
+
+async def _body(request: Request) -> bytes:
+    return await read_body(request, stall_s=max(_front(request).settings.http_timeout, 1))
+
+
+async def _json_object(request: Request, example: str) -> dict[str, Any]:
+    if not isinstance(found := parse_json(await _body(request)), dict):
+        raise HttpError(422, f"the body must be a JSON object, such as {example}")
+    return found
+
+
+def _exact_id(request: Request) -> str:
+    """From the URL as it was sent: the usual decoding would make one id of all bad bytes."""
+    if "id" in request.path_params:
+        raw = unquote_to_bytes(request.scope["raw_path"]).split(b"/", 5)[5]
+    else:
+        query = request.scope["query_string"].decode("latin-1")
+        raw = dict(parse_qsl(query, True, encoding="latin-1"))["id"].encode("latin-1")
+    if not (id := to_text(raw)).strip():
+        raise HttpError(422, "the id is empty")
+    return id
+
+
+async def _keeps_ids(channel: AsyncChannel) -> bool:
+    spec = await read_spec(channel)
+    return bool(spec and spec.id_field)
+
+
+async def _send(gateway: Gateway, entries: list[Entry], wait: bool) -> Response:
     return reply(await gateway.send(entries, wait), 200 if wait else 202)
 
 
@@ -164,76 +237,14 @@ def _create(store: Store, spec: Spec) -> tuple[Spec, bool]:
         raise
 
 
-# The table of `/v1` routes. The app and its OpenAPI document are both built from it.
+def _failure(error: TallybayesError, model: str) -> HttpError:
+    if isinstance(error, NoSuchModel):
+        return HttpError(404, f"there is no model {model}; PUT its spec to /v1/models/{model}")
+    return HttpError.of(error)
 
 
-class Operation(NamedTuple):
-    method: str
-    path: str
-    handler: Callable[[Front, Call], Awaitable[Response]]
-    summary: str
-    responses: dict[int, str]  # the name of each success's schema
-    body: str = ""  # the name of its schema
-    parameters: tuple[str, ...] = ()  # of the query
-    needs_admin: bool = False
-
-
-_MODEL = "/v1/models/{model}"
-_SENT = {202: "Sent", 200: "Sent"}
-
-OPERATIONS = [
-    Operation(
-        "POST",
-        f"{_MODEL}/predict",
-        Front.predict,
-        "Classify a row, or an array of rows.",
-        {200: "Answers"},
-        body="Rows",
-        parameters=("explain", "top", "keep"),
-    ),
-    Operation(
-        "POST",
-        f"{_MODEL}/events",
-        Front.send_events,
-        "Teach the model a labelled row, or an array of them.",
-        _SENT,
-        body="Rows",
-        parameters=("wait",),
-    ),
-    Operation(
-        "PUT",
-        f"{_MODEL}/ids/{{id}}",
-        Front.label,
-        "Give or correct the label of an id.",
-        _SENT,
-        body="Label",
-        parameters=("wait",),
-    ),
-    Operation(
-        "DELETE",
-        f"{_MODEL}/ids/{{id}}",
-        Front.forget,
-        "Take out and erase the row of an id.",
-        _SENT,
-        parameters=("wait",),
-    ),
-    Operation(
-        "PUT",
-        _MODEL,
-        Front.create,
-        "Create a model. If it exists with another spec, the response is 409.",
-        {201: "Created", 200: "Created"},
-        body="Spec",
-        needs_admin=True,
-    ),
-    Operation("GET", _MODEL, Front.status, "Counts, accuracy and backlog.", {200: "Status"}),
-    Operation(
-        "DELETE",
-        _MODEL,
-        Front.delete,
-        "Remove a model, with all that it has learned.",
-        {200: "Deleted"},
-        needs_admin=True,
-    ),
-    Operation("GET", "/v1/models", Front.list_models, "Every model's status.", {200: "Statuses"}),
-]
+def _parameter_fault(fault: dict[str, Any]) -> str:
+    name = fault["loc"][1]
+    if fault["type"] == "extra_forbidden":
+        return f"{quote(name)} is no parameter of this route; /openapi.json lists them"
+    return f"{name}: {fault['msg'].removeprefix('Value error, ')}"
