@@ -1,17 +1,20 @@
 """Redis's error replies and the URL's options, as every supported redis-py hands them over."""
 
 import asyncio
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from support.data import COLOR, T
-from support.rig import Rig
-from tallybayes import AsyncClient, Client, NoSuchModel, Timeout, Unavailable
+from support.rig import Rig, until
+from support.topologies import admin, producer_url, start_cluster
+from tallybayes import AsyncClient, Client, NoSuchModel, SetupError, Timeout, Unavailable
 from tallybayes.store.database import Database
 from tallybayes.store.streams import read_info
 from tallybayes_worker.handlers.predictor import Predictor
 from tallybayes_worker.handlers.trainer import Trainer
+from tallybayes_worker.runtime.local_redis import free_port
 from tallybayes_worker.runtime.logs import log
 from tallybayes_worker.runtime.scheduler import Scheduler, Selection
 
@@ -87,3 +90,72 @@ def test_max_connections_makes_threads_take_turns(real_rig):
         list(pool.map(client.learn, T * 50))
     assert int(read_info(rig.store.link)["total_connections_received"]) - before <= 2
     assert rig.call("XLEN", "events") == 200
+
+
+@pytest.fixture
+def tls_server(start_redis, tmp_path):
+    """Gives its TLS port and its certificate, which names only 127.0.0.1."""
+    key, certificate, port = tmp_path / "key.pem", tmp_path / "cert.pem", free_port()
+    request = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=t -addext"
+    command = [*request.split(), "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", certificate]
+    subprocess.run(command, check=True, capture_output=True)
+    start_redis(
+        *("--tls-port", str(port), "--tls-auth-clients", "no"),
+        *("--tls-cert-file", str(certificate), "--tls-key-file", str(key)),
+    )
+    return port, certificate
+
+
+def test_a_certificate_must_name_the_host(tls_server):
+    port, certificate = tls_server
+    url = f"rediss://localhost:{port}?ssl_ca_certs={certificate}"
+    for learn in (
+        lambda u: Client(u, "m").learn(T[0]),
+        lambda u: asyncio.run(learn_async(u, T[0])),
+    ):
+        with pytest.raises(SetupError, match=r"not trusted.*mismatch"):
+            learn(url)
+        learn(url.replace("localhost", "127.0.0.1"))
+        learn(f"{url}&ssl_check_hostname=false")
+        learn(f"{url}&ssl_cert_reqs=none")
+
+
+@pytest.mark.parametrize(
+    ("option", "name"),
+    [
+        *((f"ssl_{option}", "absent") for option in ("ca_certs", "ca_path", "certfile", "keyfile")),
+        ("ssl_ca_certs", "junk"),
+        ("ssl_certfile", "junk"),
+    ],
+)
+def test_a_bad_tls_file_is_no_outage(tmp_path, option, name):
+    (tmp_path / "junk").write_text("no certificate")
+    with pytest.raises(SetupError, match=f"{option}: .*{name} cannot be used"):
+        Client(f"rediss://127.0.0.1:{free_port()}?{option}={tmp_path / name}", "m")
+
+
+def test_a_sentinel_that_names_a_replica_is_passed_over(start_redis, tmp_path):
+    primary, sentinels = start_redis("--repl-diskless-sync-delay", "0"), []
+    replica = start_redis("--replicaof", "127.0.0.1", str(primary.port))
+    until(lambda: admin(replica).info()["master_link_status"] == "up")
+    for named in (replica, primary):
+        config = tmp_path / f"{named.port}.conf"
+        config.write_text(f"sentinel monitor main 127.0.0.1 {named.port} 2\n")
+        sentinels.append(f"127.0.0.1:{start_redis(str(config), '--sentinel').port}")
+        producer_url(named)
+    start = "redis+sentinel://producer:PASSWORD@"
+    with pytest.raises(Unavailable, match=f"{replica.port}, which is a replica"):
+        Client(f"{start}{sentinels[0]}/main", "tickets").learn(T[0])
+    Client(f"{start}{','.join(sentinels)}/main", "tickets").learn(T[0])
+    assert Rig(primary.url, "tickets").call("XLEN", "events") == 1
+
+
+@pytest.mark.faults
+def test_a_plain_url_to_a_cluster_says_what_to_write(start_redis):
+    url, nodes = start_cluster(start_redis)
+    holder = Database(url).address.locate("m")
+    other = next(node for node in nodes if node.port != holder[1])
+    with pytest.raises(SetupError, match=r"redis\+cluster://"):
+        Client(other.url, "m").learn(T[0])
+    with pytest.raises(SetupError, match=r"redis\+cluster://"):
+        asyncio.run(learn_async(other.url, T[0]))

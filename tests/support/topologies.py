@@ -10,6 +10,19 @@ def admin(server, **options):
     return redis.Redis.from_url(server.url, protocol=2, **options)
 
 
+def producer_url(server):
+    """Adds the producer of the model `tickets` that the manual of d16bf84 gives."""
+    rule = """
+        producer on >PASSWORD resetchannels
+        ~tallybayes:{tickets}:events ~tallybayes:{tickets}:requests ~tallybayes:{tickets}:reply:*
+        %R~tallybayes:{tickets}:meta %R~tallybayes:{tickets}:workers %R~tallybayes:{tickets}:paused
+        +xadd +blpop
+        +eval +evalsha +exists +hmget +hgetall +time +xinfo|groups +xlen +xpending +xrange +zrange
+    """
+    admin(server).execute_command("ACL", "SETUSER", *rule.split())
+    return server.url.replace("//", "//producer:PASSWORD@")
+
+
 def cluster(node, *words):
     with admin(node) as client:
         return client.execute_command(b"CLUSTER", *words)

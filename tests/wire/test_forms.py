@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgpack import Timestamp, packb
 
 from support.data import COLOR, MIXED, PLAY, QUESTION, WEATHER, T, mixed_rows
 from support.rig import as_spec
@@ -200,3 +201,19 @@ def test_counters_are_plain_integers_under_unambiguous_names(rig):
         ("color", 'a","b', "c"): b"1",
         ("color", "a", 'b","c'): b"2",
     }
+
+
+@pytest.mark.parametrize("beside", [Timestamp(0), Timestamp(2**62)])
+def test_a_msgpack_timestamp_is_a_value(real_rig, beside):
+    spec = {
+        "features": {"at": "datetime", "same": "categorical"},
+        "id_field": "id",
+        "history": "1h",
+    }
+    rig, stamp, text = real_rig(spec), Timestamp(1_700_000_000), "2023-11-14T22:13:20+00:00"
+    rows = [{"id": 1, "at": stamp, "same": stamp, "y": "A"}, [stamp, None, "B"], [beside, 1, None]]
+    rig.add("events", _msgpack=packb(rows))
+    rig.drain()
+    rig.assert_holds([{"at": text, "same": text, "y": "A"}, {"at": text, "y": "B"}])
+    (letter,) = rig.letters
+    assert (letter.row, "1970-01-01T00:00:00+00:00" in letter.original) == (2, not beside.seconds)
