@@ -1,6 +1,6 @@
 """Answers as the bytes of a reply, in the form that the request used."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,27 +15,36 @@ from tallybayes.wire.entries import Message, pack_column, unpack_column
 
 Explanations = Iterator[dict[str, Any]]  # one for each row that has a label
 
-_BULKY = 2**20  # bytes
 _FLOATS = np.dtype("<f8")
 
 
-def encode_each(request: Message, answers: Iterable[Prediction]) -> bytes | memoryview:
-    """A reply of objects. Each is built and dropped in turn, since its bytes are far smaller."""
-    encode = codec.pack if request.msgpack else to_json
-    rows = (encode(_as_asked(request, answer).to_dict()) for answer in answers)
+def encode(
+    request: Message,
+    answers: Answers | Sequence[Prediction],
+    explanations: Explanations | None = None,
+) -> Iterator[bytes]:
+    """The reply, in pieces. Each row is built and dropped in turn, as its bytes are far smaller."""
+    if isinstance(answers, Answers) and request.shape == "packed" and not request.top:
+        yield from _packed(request, answers, explanations)
+        return
+    dump = codec.pack if request.msgpack else to_json
+    each: Iterable[Prediction] = map(answers.__getitem__, range(len(answers)))
+    each = _explained(each, explanations) if explanations else each
+    rows = (dump(_as_asked(request, answer).to_dict()) for answer in each)
     if request.shape == "row":
-        return next(rows)
-    if request.msgpack:
-        return _joined([msgpack.Packer().pack_array_header(len(request.rows))], rows)
-    return _joined([b"["], (b"," + row if at else row for at, row in enumerate(rows)), [b"]"])
+        yield from rows
+    elif request.msgpack:
+        yield msgpack.Packer().pack_array_header(len(answers))
+        yield from rows
+    else:
+        yield b"["
+        yield from (b"," + row if at else row for at, row in enumerate(rows))
+        yield b"]"
 
 
-def encode_many(
-    request: Message, answers: Answers, explanations: Explanations | None = None
-) -> bytes | memoryview:
-    if request.shape != "packed" or request.top:
-        each = (answers[row] for row in range(len(answers)))
-        return encode_each(request, _explained(each, explanations) if explanations else each)
+def _packed(
+    request: Message, answers: Answers, explanations: Explanations | None
+) -> Iterable[bytes]:
     if request.ignored_fields:
         listed = [(*(names or ()), *request.ignored_fields) for names in answers.ignored.to_list()]
         answers = replace(answers, ignored=DictionaryColumn.of(listed))
@@ -43,8 +52,8 @@ def encode_many(
     if request.context is not None:
         reply["context"] = request.context
     if explanations is None or not answers.label.present.any():
-        return codec.pack(reply)
-    return _joined(_packed_with(reply, answers.label.present, explanations))
+        return [codec.pack(reply)]
+    return _packed_with(reply, answers.label.present, explanations)
 
 
 def decode_reply(data: bytes) -> Prediction | list[Prediction] | Answers:
@@ -107,15 +116,6 @@ def _packed_with(
         yield codec.pack(last)
     yield packer.pack_array_header(len(placeholders))
     yield from (codec.pack(present and next(explanations)) for present in placeholders)
-
-
-def _joined(*parts: Iterable[bytes]) -> bytes | memoryview:
-    """A large reply is not copied again, here or on its way to Redis."""
-    body = bytearray()
-    for pieces in parts:
-        for piece in pieces:
-            body += piece
-    return memoryview(body) if len(body) > _BULKY else bytes(body)
 
 
 def _prediction(reply: dict[str, Any]) -> Prediction:

@@ -1,15 +1,23 @@
-"""From requests to their replies, and the records that their ids keep. Nothing here does I/O."""
+"""The predictor: answer requests from the replica, and send the replies.
 
-from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field
+A few rows are scored one at a time in plain Python, and more together in NumPy. Both then share one
+tail: `_track` decides what is kept of an answer, and `_reply` encodes it. In a worker of several
+models a batch is worked out in slices, and the others take their turns in between.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from itertools import repeat
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tallybayes import limits
-from tallybayes.data.columns import MISSING, Batch, DictionaryColumn
+from tallybayes.data.columns import MISSING, Batch, DictionaryColumn, Floats, Ints
 from tallybayes.data.parsers import Rejections
-from tallybayes.data.schema import CleanRow, RawColumns, Schema
+from tallybayes.data.schema import CleanRow, Frame, RawColumns, Schema
 from tallybayes.errors import InputError
 from tallybayes.learning.classifier import Classifier
 from tallybayes.learning.cutoff import is_audited, log_odds
@@ -20,189 +28,310 @@ from tallybayes.spec import Spec
 from tallybayes.store.rows import pack_served
 from tallybayes.store.streams import Reply, delivery
 from tallybayes.wire.entries import Message, parse_messages, sent_ms
-from tallybayes.wire.replies import encode_each, encode_many
+from tallybayes.wire.replies import Explanations, encode
+from tallybayes_worker.runtime.handle import ModelHandle, State
 from tallybayes_worker.runtime.handler import Handler, Outcome
 
 _FEW_ROWS = 8  # up to here, plain Python is quicker than NumPy
+_FEW_BYTES = 2**16
+_BULKY_BYTES = 2**20  # such a reply is not copied again, here or on its way to Redis
+_BATCH_PROBABILITIES = 500_000
+_EXPLANATION_SIZE = 20  # beside a row's probabilities, roughly
+_SLICE_BYTES_PER_FEATURE = 512  # at least, since each feature has a fixed cost in every slice
 
-Records = list[str | bytes]  # each row's id, then its record
+Steps = Iterator[None]  # work that may stop at any `yield`, and go on in a later turn
+Score = Callable[[list[Message]], None]
+Slices = Callable[[list[Message], Score], Steps]  # calls `Score` on all the rows, in order
 
 
-@dataclass
+class Scored(NamedTuple):
+    """What the tail needs to know of one row, whichever way it was scored."""
+
+    id: str | None
+    status: str | None
+    label: str | None
+    log_odds: float
+    scores: bytes
+    features: Any  # these two matter only if it has an id
+    sent: bytes
+
+
 class PredictionBatch:
-    """The replies to some requests, and what the meters need to know of them."""
+    """The replies to some requests, once `steps` has run out. Nothing here does I/O."""
 
-    classifier: Classifier
-    schema: Schema
-    requests: list[Message] = field(default_factory=list)
-    replies: list[Reply] = field(default_factory=list)
-    singles: list[tuple[CleanRow, Prediction]] = field(default_factory=list)
-    bulk: tuple[Batch, Answers] | None = None
+    def __init__(
+        self,
+        classifier: Classifier,
+        schema: Schema,
+        live: list[Message],
+        stale: list[Message],
+        slices: Slices,
+    ) -> None:
+        self.replies: list[tuple[Message, Reply]] = []
+        self.singles: list[tuple[CleanRow, Prediction]] = []
+        self.parts: list[tuple[Batch, Answers]] = []
+        self._classifier, self._schema, self._spec = classifier, schema, schema.spec
+        self._is_tracked = bool(self._spec.id_field or self._spec.checks_answers)
+        self._explained: list[Batch] = []
+        # By request: each row's id and then its record; a letter for each answer's status.
+        self._records = defaultdict[bytes, list[str | bytes]](list)
+        self._statuses = defaultdict[bytes, list[str]](list)
+        self.steps = self._answer(live, stale, slices)
 
-    def answer(self, requests: list[Message]) -> None:
+    def _answer(self, requests: list[Message], stale: list[Message], slices: Slices) -> Steps:
+        if stale:
+            yield from self._drop(stale, slices)
+        classifier, live = self._classifier, []
+        rows = size = 0
         for request in requests:
-            _check(request, len(self.classifier.class_counts))
+            _check(request, len(classifier.class_counts))
             if request.error:
-                error = Prediction("error", events=self.classifier.events, error=str(request.error))
-                self._reply(request, encode_each(request, [error]))
-        live = [request for request in requests if not request.error]
-        rows = sum([len(request.rows) for request in live])
-        if rows <= _FEW_ROWS and not any(r.explain or r.shape == "packed" for r in live):
-            with suppress(InputError):  # the other path knows how to fail one row alone
-                self._answer_each(live)
-                return
-        self._answer_together(live)
+                error = Prediction("error", events=classifier.events, error=str(request.error))
+                yield from self._reply(request, [error])
+            else:
+                live.append(request)
+                rows += _FEW_ROWS + 1 if _needs_columns(request) else len(request.rows)
+                size += request.size
+        if rows <= _FEW_ROWS and size <= _FEW_BYTES and (clean := self._parse_each(live)):
+            for request, clean_rows in zip(live, clean, strict=True):
+                yield from self._reply(request, self._score_each(request, clean_rows))
+        elif live:
+            yield from slices(live, self._score_together)
+            answers, stop = _joined([answers for _, answers in self.parts]), 0
+            explanations = (e for part in self._explained for e in classifier.explain_each(part))
+            for request in live:
+                start, stop = stop, stop + len(request.rows)
+                wanted = explanations if request.explain else None
+                yield from self._reply(request, answers.between(start, stop), wanted)
 
-    def drop(self, requests: list[Message]) -> None:
+    def _drop(self, requests: list[Message], slices: Slices) -> Steps:
         """Their callers have gone. The labels may yet come, so the features are kept."""
-        kept: dict[bytes, Records] = {request.id: [] for request in requests}
-        if self.schema.spec.id_field:
-            usable = [request for request in requests if request.keep and not request.forget]
-            batch, rejected, sent = self._parse(usable)
-            owners = [request.id for request in usable for _ in range(len(request.rows))]
-            rows = zip(owners, batch.ids.to_list(), self.schema.flatten(batch), strict=True)
-            for row, (entry, id, features) in enumerate(rows):
-                if id and row not in rejected:
-                    kept[entry] += (
-                        id,
-                        pack_served(entry, Served(0, features, UNANSWERED, sent=sent[row])),
-                    )
-        for request in requests:
-            self._reply(request, b"", kept[request.id])
+        if self._spec.id_field:
+            yield from slices([r for r in requests if r.keep and not r.forget], self._keep_features)
+        self.replies += [(r, Reply(r.id, r.token, b"", self._records[r.id])) for r in requests]
 
-    def _answer_each(self, requests: list[Message]) -> None:
-        schema, predict = self.schema, self.classifier.predict_one
-        clean = [[schema.parse_one(r.rows[at]) for at in range(len(r.rows))] for r in requests]
-        for request, rows in zip(requests, clean, strict=True):
-            records: Records = []
-            answers, statuses = [], ""
-            for at, row in enumerate(rows):
-                answer, scores = predict(row)
-                answers.append(answer)
-                self.singles.append((row, answer))
-                status = self._status(request, answer.status, row.id)
-                answer.audit, statuses = status == "a", statuses + status
-                if row.id is not None and request.keep:
-                    served = Served(0, schema.flatten_one(row.values), answer.label, scores, status)
-                    if schema.spec.history:
-                        sent = pack_fields(schema, schema.sent_one(request.rows[at]))
-                        served = served._replace(sent=sent)
-                    records += row.id, self._record(request, served, self._log_odds_of_one(answer))
-            self._reply(request, encode_each(request, answers), records, statuses)
-
-    def _answer_together(self, requests: list[Message]) -> None:
+    def _keep_features(self, requests: list[Message]) -> None:
         batch, rejected, sent = self._parse(requests)
-        answers, served_scores = self.classifier.predict(batch)
-        answers.fail({row: str(error) for row, error in rejected.items()})
-        self.bulk = batch, answers
-        owners = (
-            [request for request in requests for _ in range(len(request.rows))]
-            if self._keeps_track
-            else []
-        )
-        statuses = (
-            "".join(map(self._status, owners, answers.status.to_list(), batch.ids.to_list()))
-            if owners
-            else ""
-        )
-        if "a" in statuses:
-            answers.audit = DictionaryColumn.of([status == "a" or None for status in statuses])
-        records = self._records(owners, batch, answers, served_scores, statuses, sent)
+        rows = zip(_owners(requests), batch.ids.to_list(), self._schema.flatten(batch), strict=True)
+        for row, (request, id, features) in enumerate(rows):
+            if id and row not in rejected:
+                served = Served(0, features, UNANSWERED, sent=sent[row])
+                self._records[request.id] += id, pack_served(request.id, served)
 
-        stop = 0
-        for request in requests:
-            start, stop = stop, stop + len(request.rows)
-            explanations = None
-            if request.explain:
-                answered = np.flatnonzero(answers.label.present[start:stop]) + start
-                explanations = self.classifier.explain_each(batch.take(answered))
-            body = encode_many(request, answers.between(start, stop), explanations)
-            self._reply(request, body, records.get(request.id, ()), statuses[start:stop])
+    # One row at a time.
+
+    def _parse_each(self, requests: list[Message]) -> list[list[CleanRow]]:
+        """Empty if a row is unusable: the other way knows how to fail it alone."""
+        parse = self._schema.parse_one
+        try:
+            return [[parse(r.rows[at]) for at in range(len(r.rows))] for r in requests]
+        except InputError:
+            return []
+
+    def _score_each(self, request: Message, rows: list[CleanRow]) -> list[Prediction]:
+        schema, answers = self._schema, []
+        for at, row in enumerate(rows):
+            answer, scores = self._classifier.predict_one(row)
+            answers.append(answer)
+            self.singles.append((row, answer))
+            if not (self._is_tracked and request.keep):
+                continue
+            odds, features, sent = 0.0, schema.flatten_one(row.values) if row.id else (), b""
+            if self._spec.checks_answers:
+                shown, shares = [*answer.probabilities], [*answer.probabilities.values()]
+                code = MISSING if answer.label is None else shown.index(answer.label)
+                (odds,) = self._log_odds(np.array([shares]), np.array([code]))
+            if self._spec.history and row.id:
+                sent = pack_fields(schema, schema.sent_one(request.rows[at]))
+            scored = Scored(row.id, answer.status, answer.label, odds, scores, features, sent)
+            answer.audit = self._track(request, scored)
+        return answers
+
+    # Many rows together.
 
     def _parse(self, requests: list[Message]) -> tuple[Batch, Rejections, list[bytes]]:
         """Also gives each row's `Served.sent`."""
-        schema, spec, raw = self.schema, self.schema.spec, list[RawColumns]()
+        schema, spec, raw = self._schema, self._spec, list[RawColumns]()
         batch, rejected = parse_messages(requests, schema, raw)
         if not (spec.history and spec.id_field):
             return batch, rejected, [b""] * len(batch)
         rows = SentRows(spec, raw).rows(np.arange(len(batch)))
         return batch, rejected, [pack_fields(schema, named(spec, *row)) for row in rows]
 
-    @property
-    def _keeps_track(self) -> bool:
-        return bool(self.schema.spec.id_field or self.schema.spec.checks_answers)
-
-    def _status(self, request: Message, status: str | None, id: str | None) -> str:
-        """The letter of `Served.status`."""
-        share = self.schema.spec.audit
-        if status == "ok" and share and id is not None and request.keep and is_audited(id, share):
-            return "a"
-        return (status or "error")[0]
-
-    def _records(
-        self,
-        owners: list[Message],
-        batch: Batch,
-        answers: Answers,
-        scores: list[bytes],
-        statuses: str,
-        sent: list[bytes],
-    ) -> dict[bytes, Records]:
-        records: dict[bytes, Records] = {}
-        if not (rows := np.flatnonzero(batch.ids.present & ~answers.error.present).tolist()):
-            return records
-        features, ids, labels = (
-            self.schema.flatten(batch),
+    def _score_together(self, requests: list[Message]) -> None:
+        batch, rejected, sent = self._parse(requests)
+        answers, scores = self._classifier.predict(batch)
+        answers.fail({row: str(error) for row, error in rejected.items()})
+        self.parts.append((batch, answers))
+        if any(request.explain for request in requests):
+            asked = np.array([request.explain for request in _owners(requests)], bool)
+            if (explained := asked & answers.label.present).any():
+                self._explained.append(batch.where(explained))
+        if not self._is_tracked:
+            return
+        checked = self._spec.checks_answers
+        rows = map(
+            Scored,
             batch.ids.to_list(),
+            answers.status.to_list(),
             answers.label.to_list(),
+            self._log_odds(answers.probabilities, answers.label.codes) if checked else repeat(0.0),
+            scores or repeat(b""),
+            self._schema.flatten(batch) if batch.ids.present.any() else repeat(()),
+            sent,
         )
-        odds = [0.0] * len(batch)
-        if self.schema.spec.checks_answers:
-            claims = self.classifier.decision.claims(answers.label.codes, self.classifier.classes)
-            odds = log_odds(answers.probabilities.T, claims).tolist()
-        for row in rows:
-            if (request := owners[row]).keep:
-                served = Served(
-                    0,
-                    features[row],
-                    labels[row],
-                    scores[row] if scores else b"",
-                    statuses[row],
-                    sent=sent[row],
-                )
-                records.setdefault(request.id, []).extend(
-                    (ids[row] or "", self._record(request, served, odds[row]))
-                )
-        return records
+        if any(audits := list(map(self._track, _owners(requests), rows))):
+            answers.audit = DictionaryColumn.of([audit or None for audit in audits])
 
-    def _log_odds_of_one(self, answer: Prediction) -> float:
-        if not self.schema.spec.checks_answers:
-            return 0.0
-        shown = list(answer.probabilities)
-        at = np.array([MISSING if answer.label is None else shown.index(answer.label)])
-        claims = self.classifier.decision.claims(at, self.classifier.classes)
-        return float(log_odds(np.array([*answer.probabilities.values()])[:, None], claims)[0])
+    # The tail.
 
-    def _record(self, request: Message, served: Served, odds: float) -> bytes:
-        """Under audit, the `ok` answers that are checked stand for those that are not."""
-        spec = self.schema.spec
-        if spec.checks_answers:
-            weights = {"i": 1.0, "o": float(not spec.audit), "a": 1 / (spec.audit or 1)}
-            served = served._replace(log_odds=odds, weight=weights.get(served.status, 0.0))
-        return pack_served(request.id, served)
+    def _log_odds(self, probabilities: Floats, answers: Ints) -> list[float]:
+        claims = self._classifier.decision.claims(answers, self._classifier.classes)
+        odds: list[float] = log_odds(probabilities.T, claims).tolist()
+        return odds
+
+    def _track(self, request: Message, row: Scored) -> bool:
+        """Keep an answer's status, and its record if it has an id. Returns whether to audit it."""
+        if not request.keep or row.status in (None, "error"):
+            return False
+        share = self._spec.audit
+        audit = bool(row.status == "ok" and share and row.id and is_audited(row.id, share))
+        status = "a" if audit else str(row.status)[0]
+        served = Served(0, row.features, row.label, row.scores, status, sent=row.sent)
+        if self._spec.checks_answers:
+            self._statuses[request.id].append(status)
+            # Under audit, the `ok` answers that are checked stand for those that are not.
+            weight = {"i": 1.0, "o": float(not share), "a": 1 / (share or 1)}.get(status, 0.0)
+            served = served._replace(log_odds=row.log_odds, weight=weight)
+        if row.id:
+            self._records[request.id] += row.id, pack_served(request.id, served)
+        return audit
 
     def _reply(
         self,
         request: Message,
-        body: bytes | memoryview,
-        served: Sequence[str | bytes] = (),
-        statuses: str = "",
-    ) -> None:
-        counted = (
-            statuses.replace("e", "") if request.keep and self.schema.spec.checks_answers else ""
-        )
-        self.requests.append(request)
-        self.replies.append(Reply(request.id, request.token, body, served, counted))
+        answers: Answers | Sequence[Prediction],
+        explanations: Explanations | None = None,
+    ) -> Steps:
+        pieces, joined = encode(request, answers, explanations), bytearray()
+        body: bytes | memoryview = next(pieces)
+        for piece in pieces:
+            joined += piece if joined else bytes(body) + piece
+            yield
+        if joined:
+            body = memoryview(joined) if len(joined) > _BULKY_BYTES else bytes(joined)
+        records, statuses = self._records.get(request.id, ()), self._statuses.get(request.id, ())
+        reply = Reply(request.id, request.token, body, records, "".join(statuses))
+        self.replies.append((request, reply))
+        yield
+
+
+class Predictor(Handler[PredictionBatch]):
+    role = "predictor"
+    stream = "requests"
+
+    def __init__(self, model: ModelHandle) -> None:
+        super().__init__(model)
+        self._may_slice = True
+        self._unfinished: PredictionBatch | None = None
+        self._slice_bytes = 0.0  # of requests, that took about one turn's time to score
+
+    def new_schema(self, spec: Spec) -> Schema:
+        return Schema(spec, labelled=False)
+
+    def handle(self, others_wait: bool) -> Outcome:
+        work, self._unfinished = self._unfinished, None
+        if not (work and self.model.state is State.SLICING):
+            return super().handle(others_wait)
+        outcome = self.finish(work)
+        self.model.buffer.drop(outcome.done)
+        return outcome
+
+    def prepare(self, messages: list[Message]) -> PredictionBatch:
+        """If it is to be done in slices, all the work is left to `finish`."""
+        model, classifier, now_ms = self.model, self.model.classifier, self.model.now_ms
+        oldest_ms, room = now_ms - model.settings.drop_after * 1000, _BATCH_PROBABILITIES
+        live: list[Message] = []
+        stale: list[Message] = []
+        for request in messages:
+            if room < 0:
+                break
+            if request.token and (sent_ms(request.id, now_ms) or now_ms) < oldest_ms:
+                stale.append(request)
+            else:
+                live.append(request)
+                size = len(classifier.class_counts) * (_EXPLANATION_SIZE if request.explain else 1)
+                room -= len(request.rows) * size
+        if self.shares_worker and self._may_slice and not model.buffer.suspects:
+            return PredictionBatch(classifier, self.schema, live, stale, self._in_slices)
+        work = PredictionBatch(classifier, self.schema, live, stale, _at_once)
+        for _ in work.steps:
+            pass
+        return work
+
+    def finish(self, work: PredictionBatch) -> Outcome:
+        model = self.model
+        if not self._advance(work):
+            return Outcome()
+        self._may_slice = True
+        model.outbox.append(delivery(model.store, self.schema.spec, [r for _, r in work.replies]))
+        self._measure(work)
+        return Outcome(len(work.replies))
+
+    def _advance(self, work: PredictionBatch) -> bool:
+        """Go on for one turn's time. Returns whether the replies are ready."""
+        model, now = self.model, self.model.clock.now
+        deadline = now() + model.tuning.answer_slice_s
+        try:
+            for _ in work.steps:
+                if now() >= deadline:
+                    self._unfinished = work
+                    model.begin_slices()
+                    return False
+        except Exception:  # it is done again in one go, where the error can be blamed on a row
+            self._may_slice = False
+            model.end_slices()
+            return False
+        model.end_slices()
+        return True
+
+    def _in_slices(self, requests: list[Message], score: Score) -> Steps:
+        """A row's cost varies a thousandfold between models, so slices are sized by the clock."""
+        now, slice_s = self.model.clock.now, self.model.tuning.answer_slice_s
+        least, waiting = _SLICE_BYTES_PER_FEATURE * len(self.schema.features), requests[::-1]
+        start = 0  # in the first of those that are waiting
+        while waiting:
+            most, size, pieces = max(self._slice_bytes, least), 0.0, []
+            while waiting and size < most:
+                rows = len((request := waiting[-1]).rows)
+                row_bytes = 1 + request.size / max(rows, 1)
+                stop = min(start + math.ceil((most - size) / row_bytes), rows)
+                pieces.append(_between(request, start, stop))
+                size, start = size + (stop - start) * row_bytes, stop
+                if stop == rows:
+                    start = 0
+                    waiting.pop()
+            started = now()
+            score(pieces)
+            if (taken := now() - started) > slice_s or size >= most:
+                self._slice_bytes = min(size * slice_s / max(taken, 1e-6), 4 * most)
+            yield
+
+    def _measure(self, work: PredictionBatch) -> None:
+        meters, now_ms = self.model.meters, self.model.now_ms
+        for request, reply in work.replies:
+            meters.ignored += len(request.ignored_fields)
+            if not reply.body:
+                meters.outcomes["dropped"] += max(len(request.rows), 1)
+                continue
+            if sent := sent_ms(request.id, now_ms):
+                meters.seconds.observe(max(now_ms - sent, 0) / 1000)
+            if request.error:
+                meters.outcomes["error"] += 1
+        for row, answer in work.singles:
+            meters.count_one(row, answer, self.schema.enabled)
+        for batch, answers in work.parts:
+            meters.count_many(batch, answers)
 
 
 def _check(request: Message, classes: int) -> None:
@@ -218,58 +347,36 @@ def _check(request: Message, classes: int) -> None:
         request.fail(InputError(f"{reason}{limits.REPLY_PROBABILITIES:,} probabilities", "limit"))
 
 
-# The predictor: answer requests from the replica, and send the replies.
+def _needs_columns(request: Message) -> bool:
+    return request.explain or request.shape == "packed"
 
 
-_BATCH_PROBABILITIES = 500_000
-_EXPLANATION_SIZE = 20  # beside a row's probabilities, roughly
+def _owners(requests: list[Message]) -> list[Message]:
+    """The request of each row."""
+    return [request for request in requests for _ in range(len(request.rows))]
 
 
-class Predictor(Handler[PredictionBatch]):
-    role = "predictor"
-    stream = "requests"
-    batch_s = 0.015
+def _at_once(requests: list[Message], score: Score) -> Steps:
+    score(requests)
+    yield
 
-    def new_schema(self, spec: Spec) -> Schema:
-        return Schema(spec, labelled=False)
 
-    def prepare(self, messages: list[Message]) -> PredictionBatch:
-        classifier, now_ms = self.model.classifier, self.model.now_ms
-        oldest_ms, room = now_ms - self.model.settings.drop_after * 1000, _BATCH_PROBABILITIES
-        live: list[Message] = []
-        stale: list[Message] = []
-        for request in messages:
-            if room < 0:
-                break
-            if request.token and (sent_ms(request.id, now_ms) or now_ms) < oldest_ms:
-                stale.append(request)
-            else:
-                live.append(request)
-                size = len(classifier.class_counts) * (_EXPLANATION_SIZE if request.explain else 1)
-                room -= len(request.rows) * size
-        work = PredictionBatch(classifier, self.schema)
-        if stale:
-            work.drop(stale)
-        work.answer(live)
-        return work
+def _between(request: Message, start: int, stop: int) -> Message:
+    if stop - start == len(rows := request.rows):
+        return request
+    if not isinstance(rows, Frame):
+        return replace(request, rows=rows[start:stop])
+    at, columns = np.arange(start, stop), rows.columns.items()
+    cut = {name: c[start:stop] if isinstance(c, list) else c.take(at) for name, c in columns}
+    return replace(request, rows=Frame(cut))
 
-    def finish(self, work: PredictionBatch) -> Outcome:
-        self.model.outbox.append(delivery(self.model.store, self.schema.spec, work.replies))
-        self._measure(work)
-        return Outcome(len(work.requests))
 
-    def _measure(self, work: PredictionBatch) -> None:
-        meters, now_ms = self.model.meters, self.model.now_ms
-        for request, reply in zip(work.requests, work.replies, strict=True):
-            meters.ignored += len(request.ignored_fields)
-            if not reply.body:
-                meters.outcomes["dropped"] += max(len(request.rows), 1)
-                continue
-            if sent := sent_ms(request.id, now_ms):
-                meters.seconds.observe(max(now_ms - sent, 0) / 1000)
-            if request.error:
-                meters.outcomes["error"] += 1
-        for row, answer in work.singles:
-            meters.count_one(row, answer, self.schema.enabled)
-        if work.bulk:
-            meters.count_many(*work.bulk)
+def _joined(parts: list[Answers]) -> Answers:
+    if len(parts) == 1:
+        return parts[0]
+    columns = {name: [getattr(part, name) for part in parts] for name in Answers.COLUMNS}
+    return replace(
+        parts[0],
+        probabilities=np.concatenate([part.probabilities for part in parts]),
+        **{name: pieces[0].concat(pieces) for name, pieces in columns.items()},
+    )

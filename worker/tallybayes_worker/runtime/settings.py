@@ -93,6 +93,7 @@ class Tuning:
     first_batch: int = 16
     shared_batch: int = 1000  # with several models, whose requests wait behind it in Redis
     load_slice_s: float = 0.005  # of loading one model, before the others get a turn
+    answer_slice_s: float = 0.01  # the same for a batch of requests
     page_cells: int = PAGE_CELLS
     log: LogLimits = LOG_LIMITS
     commit_cells: int = 5000  # a request may have to wait for one commit, and then to apply it
