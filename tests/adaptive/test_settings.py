@@ -7,7 +7,8 @@ from support.adaptive import MIXED, answers, copies, create, mixed, parse, rebui
 from tallybayes.adaptive import BLEND, recent_rows
 from tallybayes.counts.tally import Tally
 from tallybayes.data.schema import Schema
-from tallybayes.rows.ids import IdLedger
+from tallybayes.rows.ids import Ledger, Records
+from tallybayes.rows.records import Layout
 
 
 @pytest.mark.parametrize("settings", [{}, {"prior": "uniform"}, {"alpha": 0}])
@@ -53,14 +54,13 @@ def test_a_feature_can_be_appended_and_another_disabled(trained):
 
 def settle(classifier, rows, forget=False, learned=None):
     """Apply rows with ids as a trainer does."""
-    schema = Schema(classifier.spec, labelled=True)
-    ledger = IdLedger(classifier, learned or {}, {})
-    flags = [forget] * len(rows)
-    update, rejected = ledger.settle(schema, schema.parse(rows).batch, flags, [0] * len(rows))
-    assert not rejected
-    classifier.add(update.added)
-    classifier.add(-update.removed)
-    return ledger.learned
+    layout, records, raw = Layout(classifier.spec), Records(learned or {}), []
+    batch = Schema(classifier.spec, labelled=True).parse(rows, raw).batch
+    ledger = Ledger(classifier, layout, records)
+    assert not ledger.apply(batch, layout.rows(raw, batch), [forget] * len(rows), [0] * len(rows))
+    classifier.add(ledger.update.added)
+    classifier.add(-ledger.update.removed)
+    return records.learned | ledger.written
 
 
 @pytest.mark.parametrize("same_batch", [True, False])

@@ -100,7 +100,7 @@ def test_undo_resumes_to_the_same_end(trial):
 
 def test_a_rebuild_leaves_the_old_model_or_the_new(trial):
     old = trial.rig.spec
-    new = old.but(features=old.features | {"multinomial": {"kind": "text", "ngrams": 1}})
+    new = old.but(features=old.features | {"multinomial": {"kind": "text", "model": "bernoulli"}})
 
     def is_one_or_the_other():
         assert trial.rig.spec.features in (old.features, new.features)

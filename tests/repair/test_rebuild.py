@@ -65,6 +65,29 @@ def test_a_row_corrected_after_it_was_recounted_is_taken_back_in_every_kind(real
     rig.assert_holds(rows[2:])
 
 
+@pytest.mark.parametrize("second", [{"_op": "forget"}, {"y": "A"}], ids=["forget", "label"])
+def test_a_request_that_is_used_up_meanwhile_does_not_come_back(real_rig, second):
+    rig = real_rig(KEPT | {"id_field": "id"})
+    rig.learn(T)
+    for _ in range(2):
+        rig.add("events", id=1, **second)
+        rig.drain()
+        rig.ask({"id": 1, "color": "secret"})
+    meanwhile = [T[0], None]
+
+    def between_passes(_):
+        """The first pass stages the request, and this row makes a second pass."""
+        if meanwhile and meanwhile.pop() is None:
+            rig.learn(T[0])
+        elif rig.call("EXISTS", "served"):
+            rig.add("events", id=1, **second)
+            rig.drain()
+
+    Rebuild(rig.store, rig.spec.but(alpha=2)).run(between_passes)
+    assert not meanwhile
+    assert not rig.call("EXISTS", "served")
+
+
 def test_a_row_that_the_new_spec_cannot_take_stops_it_unless_partial(rig):
     rig = rig(KEPT)
     rig.learn(rows := [{"color": 1, "y": "A"}, T[3], {"color": 2, "y": "B"}])

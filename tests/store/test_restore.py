@@ -75,18 +75,18 @@ def test_ids_served_since_the_export_still_take_their_labels(rig):
     rig.assert_holds([*T, *({"color": color, "y": "B"} for color in ("green", "grey", "pink"))])
 
 
-def test_under_another_spec_features_match_by_name_and_kind(real_rig, cli, tmp_path):
+def test_under_another_spec_features_match_by_name(real_rig, cli, tmp_path):
     live = {"color": "categorical", "size": "gaussian", "note": "text"}
     other = {"size": "categorical", "new": "text", "color": "categorical"}
     rig = real_rig(WITH_IDS | {"features": live})
-    rig.ask([{"id": 1, "color": "red", "size": 3, "note": "hi"}, {"id": 2, "size": 4}])
+    rig.ask([{"id": 1, "color": "red", "size": 3, "note": "hi"}, {"id": 2, "note": "bye"}])
     rig.spec = as_spec(WITH_IDS | {"features": other})
     Model(rig.spec).save(tmp_path / "m.json")
     done = cli("import", rig.model, tmp_path / "m.json", "--replace", "--json", "--redis", rig.url)
     assert (done.json["kept_ids"], done.json["lost_ids"]) == (1, 1)
-    assert "lose their values of size, note" in done.err
+    assert "lose their values of note" in done.err
     rig.learn({"id": 1, "y": "A"})
-    rig.assert_holds(T[:1])
+    rig.assert_holds([T[0] | {"size": 3}])
 
 
 def test_a_staged_key_that_was_evicted_is_noticed(real_rig):

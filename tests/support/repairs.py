@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 from tallybayes.repair.rebuild import Rebuild
 from tallybayes.repair.recount import HistoryRows
 from tallybayes.repair.undo import Undo
-from tallybayes.rows.history import RowMaker, Span
+from tallybayes.rows.history import Span, as_event
+from tallybayes.rows.records import Layout
 from tallybayes.store.catalog import read_meta
 from tallybayes.store.rows import server_time_us
 
@@ -16,7 +17,7 @@ def now(rig):
 
 def kept_rows(rig):
     rows = HistoryRows(rig.store, read_meta(rig.store))
-    return [row for chunk in rows for row in map(RowMaker(rows.spec), *chunk)]
+    return [as_event(Layout(rows.spec), *row) for chunk in rows for row in zip(*chunk, strict=True)]
 
 
 def undo(rig, since, until=None, **where):

@@ -91,7 +91,10 @@ def test_any_entry_gives_rows_or_reasons(entries, labelled):
                 schema.parse_one(message.rows[at])
         else:
             clean = schema.parse_one(message.rows[at])
-            assert schema.flatten_one(clean.values) == schema.flatten(parsed.batch)[place]
+            for name, column in parsed.batch.features.items():
+                value = clean.values.get(name)
+                flat = None if value is None else schema.features[name].flatten(value)
+                assert flat == column.to_list()[place]
 
     if labelled:
         usable = Admission(CLASSIFIER).screen(parsed)

@@ -51,7 +51,7 @@ def runs(draw):
 def outcome(messages, schema):
     batch, rejected = parse_messages(messages, schema)
     rows = zip(
-        schema.flatten(batch),
+        zip(*(column.to_list() for column in batch.features.values()), strict=True),
         batch.labels.to_list(),
         batch.ids.to_list(),
         [sorted(names or ()) for names in batch.unknown.to_list()],

@@ -1,11 +1,8 @@
 """Rows, tuples and frames to a clean batch: which field is which."""
 
-import hashlib
-import json
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import chain, repeat
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -102,8 +99,6 @@ class CleanRow(NamedTuple):
 class Schema:
     """Reads the rows of one spec: events if `labelled`, else requests."""
 
-    FINGERPRINT_BYTES = 6
-
     def __init__(self, spec: Spec, *, labelled: bool, limits: ColumnLimits = Field.limits) -> None:
         self.spec = spec
         self.labelled = labelled
@@ -132,13 +127,6 @@ class Schema:
             length + len(last): [*list(spec.features)[:length], *last]
             for length in (*spec.earlier_lengths, len(spec.features))
         }
-
-    @cached_property
-    def fingerprint(self) -> bytes:
-        """Differs between two specs that would make different clean values of one row."""
-        stored = self.spec.stored()
-        text = json.dumps([stored[key] for key in ("features", "case_sensitive", "missing")])
-        return hashlib.blake2b(text.encode(), digest_size=self.FINGERPRINT_BYTES).digest()
 
     def parse(self, rows: Sequence[Any] | Frame, sent: list[RawColumns] | None = None) -> Parsed:
         """Clean many rows. A bad one costs only itself. Their raw columns join `sent`."""
@@ -173,27 +161,6 @@ class Schema:
         """One row's features and history fields, as they were sent."""
         known = self._sort_fields(self._as_row(row))[0]
         return {name: v for name, v in known.items() if v is not None and name != self._id.name}
-
-    def restore(self, rows: Sequence[Sequence[Any]], labels: Sequence[str | None]) -> Batch:
-        """Rebuild a batch from clean values in spec order, such as `flatten` gives."""
-        features = {
-            name: field.of([row[place] if place < len(row) else None for row in rows])
-            for place, (name, field) in enumerate(self.features.items())
-        }
-        nothing: DictionaryColumn[Any] = DictionaryColumn.repeat(None, len(rows))
-        return Batch(features, DictionaryColumn.of(labels), nothing, nothing)
-
-    def flatten(self, batch: Batch) -> list[tuple[Any, ...]]:
-        """Each row's clean values in spec order, with None for what was not counted."""
-        columns = [
-            batch.features[name].to_list() if name in batch.features else [None] * len(batch)
-            for name in self.features
-        ]
-        return list(zip(*columns, strict=True))
-
-    def flatten_one(self, values: Values) -> tuple[Any, ...]:
-        fields = self.features.items()
-        return tuple([f.flatten(values[name]) if name in values else None for name, f in fields])
 
     def _from_frame(
         self, frame: Frame, rejected: Rejections

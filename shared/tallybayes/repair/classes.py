@@ -17,7 +17,8 @@ from tallybayes.errors import SpecError
 from tallybayes.learning.classifier import Classifier
 from tallybayes.learning.cutoff import SUMMARY, Summary
 from tallybayes.repair.session import HeldModel, held_model
-from tallybayes.rows import history as records
+from tallybayes.rows import history
+from tallybayes.rows.records import pack_learned, unpack_learned
 from tallybayes.snapshot import cells
 from tallybayes.snapshot.parts import REPLICATED
 from tallybayes.snapshot.plain import IndexedRow, columns_of
@@ -27,7 +28,6 @@ from tallybayes.store.commit import Commit
 from tallybayes.store.database import Store
 from tallybayes.store.hold import interrupted
 from tallybayes.store.paging import IndexReader
-from tallybayes.store.rows import pack_learned, unpack_learned
 from tallybayes.store.staging import Staging
 from tallybayes.store.status import as_texts
 from tallybayes.values import quote, to_name
@@ -152,19 +152,21 @@ class Allow(ClassChange):
     def _unlabelled_versions(self, page: list[IndexedRow]) -> dict[str, bytes]:
         edits = {}
         for name, _, (record,) in page:
-            old = records.unpack(name, record)
+            old = history.unpack(name, record)
             new = [v._replace(label="") if self._rules.is_retired(v.label) else v for v in old]
             if new != old:
-                edits[name] = records.repack(name, new, record)
+                edits[name] = history.repack(name, new, record)
         return edits
 
     def _unlabelled_ids(self, page: list[IndexedRow]) -> dict[str, bytes]:
-        held = {
+        learned = {
             id: unpack_learned(old) for id, old in columns_of("id_times", page)["learned"].items()
         }
         retired = self._rules.is_retired
-        new = {id: old._replace(label="") for id, old in held.items() if retired(old.label or "")}
-        return dict(zip(new, pack_learned(new), strict=True))
+        new = {
+            id: old._replace(label="") for id, old in learned.items() if retired(old.label or "")
+        }
+        return pack_learned(new)
 
 
 def _take_out(tally: Tally, label: str, under: str) -> Tally:

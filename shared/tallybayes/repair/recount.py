@@ -1,4 +1,4 @@
-"""Counting a history's rows afresh, under any spec."""
+"""Reading a history back, and counting its rows afresh under any spec."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -7,19 +7,17 @@ from typing import NamedTuple
 import numpy as np
 
 from tallybayes.data.columns import Batch, Mask
-from tallybayes.data.parsers import NO_LIMITS, Rejections
-from tallybayes.data.schema import Schema
+from tallybayes.data.parsers import Rejections
 from tallybayes.errors import InputError, SpecError
 from tallybayes.factory import fit_spec, new_classifier
 from tallybayes.features.text.kind import without_encoders
 from tallybayes.learning.admission import Admission
 from tallybayes.learning.classifier import ModelUpdate
 from tallybayes.learning.outcomes import Outcomes
-from tallybayes.rows import history as batches
-from tallybayes.rows import history as records
-from tallybayes.rows.history import Arranger, Version, in_effect, named
+from tallybayes.rows import history
+from tallybayes.rows.history import Version, in_effect
+from tallybayes.rows.records import Layout, Row
 from tallybayes.spec import Spec, changes
-from tallybayes.spec.changes import FeatureMatch
 from tallybayes.spec.classes import ClassRules, check_class_changes, inherit_class_changes
 from tallybayes.store.catalog import Meta
 from tallybayes.store.database import Store
@@ -27,6 +25,9 @@ from tallybayes.store.hold import interrupted
 from tallybayes.store.paging import IndexReader, Spool
 from tallybayes.store.rows import Extent, require_history
 
+_SAMPLE_ROWS = 5000
+_CHUNK_ROWS = 4000
+_CHUNK_BYTES = 2**19
 _UNLABELLED = InputError("the row has no label")
 
 
@@ -34,20 +35,16 @@ class Converter:
     """Rewrites a version that one spec stored as another would have."""
 
     def __init__(self, old: Spec, new: Spec) -> None:
-        self._old, self._arrange = old, Arranger(new)
-        self._counted = ClassRules(old).counted
-        self._enabled = [own.enabled for own in new.features.values()]
+        self.old, self.new = Layout(old), Layout(new)
         self._same_places = list(old.features) == list(new.enabled) == list(new.features)
-        self.match = FeatureMatch(old, new)
 
     def __call__(self, version: Version) -> Version:
-        label, values, others = self._counted(version.label), version.values, version.others
-        if version.clean:
-            pairs = zip(self.match.convert(values), self._enabled, strict=True)
-            values = tuple(value if enabled else None for value, enabled in pairs)
-        elif others or not self._same_places:
-            values, others = self._arrange(named(self._old, values, others))
-        return Version(label, values, others, *version[3:])
+        return Version(self.old.rules.counted(version.label), self.row(version.row), *version[2:])
+
+    def row(self, row: Row) -> Row:
+        if self._same_places and not (row.others or row.clean):
+            return row
+        return self.new.arrange(*self.old.portable(row))
 
 
 class Screened(NamedTuple):
@@ -59,11 +56,11 @@ class Screened(NamedTuple):
 class Recount:
     def __init__(self, spec: Spec) -> None:
         self.classifier = new_classifier(spec)
-        self.schema = Schema(spec, labelled=True, limits=NO_LIMITS)
+        self.layout = Layout(spec)
 
     def screen(self, versions: Sequence[Version]) -> Screened:
         """Which of them the spec would take as events."""
-        parsed = batches.parse(self.schema, versions)
+        parsed = history.parse(self.layout, versions)
         unlabelled = [at for at, version in enumerate(versions) if not version.label]
         parsed.rejected.update(dict.fromkeys(unlabelled, _UNLABELLED))
         taken = Admission(self.classifier).screen(parsed)
@@ -78,7 +75,7 @@ class Recount:
 
     def take_back(self, versions: Sequence[Version]) -> None:
         update = ModelUpdate()
-        batches.revise(self.classifier, self.schema, batches.removals(versions), update)
+        history.revise(self.classifier, self.layout, [(v, Version()) for v in versions], update)
         self.classifier.add(update.added)
         self.classifier.add(-update.removed)
 
@@ -97,16 +94,9 @@ class Sample:
             self.versions, self._stride = self.versions[::2], 2 * self._stride
 
     def batch(self, spec: Spec, convert: Converter) -> Batch:
-        schema = Schema(without_encoders(spec), labelled=True, limits=NO_LIMITS)
-        converted = [version for version in map(convert, self.versions) if not version.clean]
-        batch, rejected = batches.parse(schema, converted)
+        converted = [v._replace(row=v.row._replace(clean=())) for v in map(convert, self.versions)]
+        batch, rejected = history.parse(Layout(without_encoders(spec)), converted)
         return batch.where(~np.isin(np.arange(len(batch)), list(rejected)))
-
-
-# From a spec file to the spec that a history is recounted under.
-
-
-_SAMPLE_ROWS = 5000
 
 
 class Plan(NamedTuple):
@@ -114,11 +104,11 @@ class Plan(NamedTuple):
     classes: Counter[str]  # the history's rows
 
 
-def plan(live: Spec, given: Spec, history: Iterable[Sequence[Version]]) -> Plan:
+def plan(live: Spec, given: Spec, pages: Iterable[Sequence[Version]]) -> Plan:
     """Bins and pairs are fitted on rows from all over the history."""
     spec, counted = _inherit(given, live), ClassRules(live).counted
     sample, labels = Sample(_SAMPLE_ROWS), Counter[str]()
-    for versions in history:
+    for versions in pages:
         sample.offer([version for version in versions if counted(version.label)])
         labels.update(version.label for version in versions)
     classes, shown = Counter[str](), dict[str, str]()
@@ -147,13 +137,6 @@ def _inherit(given: Spec, live: Spec) -> Spec:
     return spec
 
 
-# The rows that a history has in effect, for those who only read them.
-
-
-_CHUNK_ROWS = 4000
-_CHUNK_BYTES = 2**19
-
-
 class Chunk(NamedTuple):
     ids: list[str | None]
     versions: list[Version]
@@ -177,8 +160,8 @@ class HistoryRows:
         """In the order in which they were last written, without those of retired classes."""
         counted, chunk, size = ClassRules(self.spec).counted, Chunk([], []), 0
         for name, _, (record,) in self._spool:
-            found = [v for v in in_effect(records.unpack(name, record)) if counted(v.label)]
-            chunk.ids.extend([records.id_of(name)] * len(found))
+            found = [v for v in in_effect(history.unpack(name, record)) if counted(v.label)]
+            chunk.ids.extend([history.id_of(name)] * len(found))
             chunk.versions.extend(found)
             if (size := size + len(record)) > _CHUNK_BYTES or len(chunk.ids) >= _CHUNK_ROWS:
                 yield chunk

@@ -9,19 +9,17 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tallybayes.data.parsers import NO_LIMITS
-from tallybayes.data.schema import Schema
 from tallybayes.repair.session import HeldModel, Progress, held_model, no_progress
-from tallybayes.rows import history as batches
-from tallybayes.rows import history as records
+from tallybayes.rows import history
 from tallybayes.rows.history import Change, Span, Version, Where, by_row, without
+from tallybayes.rows.records import Layout, pack_learned, unpack_learned
 from tallybayes.snapshot.plain import IndexedRow
 from tallybayes.spec.classes import ClassRules
 from tallybayes.store.catalog import read_meta
 from tallybayes.store.commit import Commit
 from tallybayes.store.database import Store
 from tallybayes.store.paging import PAGE_ROWS, IndexReader
-from tallybayes.store.rows import Records, pack_learned, require_coverage, require_history
+from tallybayes.store.rows import require_coverage, require_history
 
 _COMMIT_CELLS = 10_000
 
@@ -59,7 +57,7 @@ class Undo:
         spec = self._meta.spec
         require_history(store, spec)
         self._where, self._rules = Where(spec, where), ClassRules(spec)
-        self._schema, self._step = Schema(spec, labelled=True, limits=NO_LIMITS), page_rows
+        self._layout, self._step = Layout(spec), page_rows
         self._shown: dict[str, str] = {}
         require_coverage(self._store, self._span.since_us)
 
@@ -88,8 +86,8 @@ class Undo:
             yield [edit for row in page if (edit := self._edit(row))]
 
     def _edit(self, row: IndexedRow) -> _Edit | None:
-        id, record = records.id_of(row.name), row.values[0]
-        if id is None and records.time_of(record) not in range(*self._span):
+        id, record = history.id_of(row.name), row.values[0]
+        if id is None and history.time_of(record) not in range(*self._span):
             return None
 
         def is_undone(version: Version) -> bool:
@@ -98,7 +96,7 @@ class Undo:
             )
 
         kept, changes, struck, changed = list[Version](), list[Change](), 0, False
-        for versions in by_row(records.unpack(row.name, record)):
+        for versions in by_row(history.unpack(row.name, record)):
             doomed = sum(map(is_undone, versions))
             kept += without(versions, is_undone) if doomed else versions
             if changed := bool(doomed) and is_undone(versions[-1]):
@@ -111,32 +109,33 @@ class Undo:
         while True:
             some, change = edits[: self._step], Commit()
             changes = [each for edit in some for each in edit.changes]
-            batches.revise(model.replica.classifier, self._schema, changes, change.update)
+            history.revise(model.replica.classifier, self._layout, changes, change.update)
             cells = change.cells + 3 * len(some)
             self._step = max(min(len(some) * _COMMIT_CELLS // cells, self._page_rows), 1)
             if cells <= 1.5 * _COMMIT_CELLS or len(some) == 1:
                 break
         for (name, _, (record,)), versions, *_ in some:
-            change.history_edits[name] = records.repack(name, versions, record)
+            change.history_edits[name] = history.repack(name, versions, record)
         change.learned = self._id_records(some)
         change.stats["undone"] = len(changes)
         model.commit(change)
         return len(some)
 
     def _id_records(self, edits: list[_Edit]) -> dict[str, bytes]:
-        """An id that is left with no label keeps its features, so the right one can be sent."""
+        """An id that is left with no label keeps its row, so the right one can be sent."""
         lasts = {
             id: edit.versions[-1]
             for edit in edits
-            if edit.last_changed and (id := records.id_of(edit.row.name))
+            if edit.last_changed and (id := history.id_of(edit.row.name))
         }
-        held = Records.read(self._store, list(lasts), 0).learned
-        features = self._schema.flatten(batches.parse(self._schema, [lasts[id] for id in held])[0])
-        learned = {
-            id: record._replace(label=lasts[id].label, features=own)
-            for (id, record), own in zip(held.items(), features, strict=True)
-        }
-        return dict(zip(learned, pack_learned(learned), strict=True))
+        live = self._store.link.call("HMGET", self._store.key("learned"), *lasts) if lasts else []
+        return pack_learned(
+            {
+                id: unpack_learned(record)._replace(label=last.label, row=last.row)
+                for (id, last), record in zip(lasts.items(), live, strict=True)
+                if record
+            }
+        )
 
     def _count(self, edits: list[_Edit], into: Undone) -> None:
         into.superseded += sum(edit.superseded for edit in edits)

@@ -1,148 +1,168 @@
-"""Ids: what a duplicate, a late label, a correction or a forget does to what was learned.
+"""What is held for an id, and what an event does to it: a first label, a repeat, a correction or
+a forget.
 
-Pure logic. The caller reads the ids' records, applies one batch here in stream order, and stores
-the new records in the same commit as the counts.
+The caller reads the ids' records, applies one batch here in stream order, and stores the new
+records in the same commit as the counts.
 """
 
 from collections import Counter
-from collections.abc import Callable, Container, Sequence
-from dataclasses import dataclass, field
-from itertools import chain, count, repeat
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import chain, count
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tallybayes.data.columns import Batch
+from tallybayes.data.columns import Batch, DictionaryColumn
 from tallybayes.data.parsers import Rejections
-from tallybayes.data.schema import Schema
 from tallybayes.errors import InputError
 from tallybayes.learning.admission import Admission
 from tallybayes.learning.class_codes import NO_CLASS
 from tallybayes.learning.classifier import Classifier, ModelUpdate, Revisions
 from tallybayes.learning.cutoff import Check
 from tallybayes.learning.outcomes import OUTCOME, Outcomes
+from tallybayes.rows import history
+from tallybayes.rows.history import Version
+from tallybayes.rows.records import DROPPED, Answer, Layout, Learned, Row, Served, unpack_learned
+from tallybayes.spec import seconds
 from tallybayes.values import quote
 
-UNANSWERED = ""  # in place of the answer, for a request that was too old to get one
 
-FeatureValues = tuple[Any, ...]  # clean values in spec order; None for what was not counted
-
-
-class Learned(NamedTuple):
-    """What the model holds under an id. With no label it is the mark that a forget leaves.
-
-    With an empty label nothing is counted, as after an undo, and the features await a new one.
-    """
-
-    label: str | None = None
-    features: FeatureValues = ()
-    sequence: int = 0  # in the order of learning
-    scored: bool = False  # an answer served for this id has met its label
-
-
-class Served(NamedTuple):
-    """A request that awaits its label."""
-
-    sent_ms: int  # zero if its entry id tells no time
-    features: FeatureValues
-    answer: str | None
-    scores: bytes = b""
-    status: str = "o"  # ok, audited, inconclusive or untrained, by its first letter
-    log_odds: float = 0.0  # these two make its check, where the spec has answers checked
-    weight: float = 0.0
-    sent: bytes = b""  # its values before they were cleaned, where there is a history
-
-
-class Operation(NamedTuple):
+class Event(NamedTuple):
     id: str | None
     label: str | None
-    features: FeatureValues | None  # None if the row brought none
+    row: Row
+    has_features: bool
     forget: bool
     sent_ms: int
 
-    @property
-    def needs_request(self) -> bool:
-        """Whether its effect depends on what an earlier request stored."""
-        return self.forget or self.features is None
-
-
-class Step(NamedTuple):
-    """An operation that changed what is counted, or a forget: what a history must know of it."""
-
-    row: int
-    id: str | None
-    old: Learned | None
-    new: Learned
-    request: Served | None = None
-    has_features: bool = True
-
 
 @dataclass
-class IdLedger:
-    """The records that a batch reads, and what the batch does to them."""
+class Records:
+    """What the store holds for some ids, with classes under their present names."""
 
-    classifier: Classifier
-    learned: dict[str, Learned]
-    served: dict[str, Served]
-    # Asked of each operation with an id, in order. It may also raise, to reject the row.
-    must_wait: Callable[[Operation], bool] | None = None
-    by_default: bool = False  # the labels are the spec's default, not anyone's judgement
-    in_history: Container[str] = ()  # ids that can be forgotten even if they have no record
+    learned: dict[str, Learned] = field(default_factory=dict)
+    served: dict[str, Served] = field(default_factory=dict)
+    versions: dict[str, list[Version]] = field(default_factory=dict)  # none if it was forgotten
+    served_bytes: dict[str, bytes] = field(default_factory=dict)
+    deferred: set[str] = field(default_factory=set)  # the ids that have deferred events
 
-    deferred: list[int] = field(default_factory=list)  # rows
-    written: dict[str, Learned] = field(default_factory=dict)
-    consumed: list[str] = field(default_factory=list)  # served records to delete
-    effects: Counter[str] = field(default_factory=Counter)
-    delays_ms: list[int] = field(default_factory=list)
-    steps: list[Step] = field(default_factory=list)  # only where there is a history
+    def add(
+        self,
+        layout: Layout,
+        id: str,
+        learned: bytes | None,
+        served: bytes | None,
+        versions: bytes | None,
+        now_ms: float,
+    ) -> None:
+        record = unpack_learned(learned) if learned else None
+        if versions:
+            self.versions[id] = history.unpack(history.name_for(id), versions)
+        if kept := self.versions.get(id):
+            last = kept[-1]
+            if not record:  # the history outlasts `remember`
+                record = Learned(last.label, last.row, last.sequence)
+            elif not record.row.is_as_sent:
+                record = record._replace(row=last.row._replace(clean=record.row.clean))
+        if record:
+            if record.label and layout.rules.are_set:
+                record = record._replace(label=layout.rules.counted(record.label))
+            self.learned[id] = record
+        if served:
+            self.served[id], self.served_bytes[id] = layout.unpack_served(served, now_ms), served
 
-    def __post_init__(self) -> None:
-        self._fold = self.classifier.spec.fold
-        self._admit = Admission(self.classifier).admit
-        self._next_sequence = self.classifier.next_sequence
-        self._new: list[tuple[int, Learned, bytes]] = []
-        self._old: list[Learned] = []
-        self._corrected: list[Learned] = []
-        self._sequences: dict[int, int | None] = {}
-        self._served_pairs: list[tuple[str, str]] = []
-        self._served_unsure: list[bool] = []
+
+class Ledger:
+    """Applies one batch to the records of its ids, and keeps account of what must be stored.
+
+    `must_wait` is asked of each event with an id, in order, and may raise to reject it. With
+    `by_default` the labels are the spec's default, and nobody's judgement.
+    """
+
+    def __init__(
+        self,
+        classifier: Classifier,
+        layout: Layout,
+        records: Records,
+        must_wait: Callable[[Event], bool] | None = None,
+        by_default: bool = False,
+    ) -> None:
+        self.update = ModelUpdate()
+        self.written: dict[str, Learned] = {}
+        self.consumed: dict[str, bytes] = {}  # served records to delete, as they were read
+        self.deferred: list[int] = []  # positions in the batch
+        self.stats = Counter[str]()
+
+        self._classifier, self._spec, self._layout = classifier, classifier.spec, layout
+        self._records, self._must_wait, self._by_default = records, must_wait, by_default
+        self._admit = Admission(classifier).admit
+        self._first_sequence = classifier.next_sequence
+        self._new: list[Learned] = []
+        self._scores: list[bytes] = []  # of those in `_new`
         self._checks: dict[int, Check] = {}  # by position in `_new`
-        self._restored = False
-        self._keeps_steps = bool(self.classifier.spec.history)
-        self._codes = self.classifier.codes
+        self._removed: list[Learned] = []
+        self._corrected: list[Learned] = []
+        self._sequences: dict[int, int | None] = {}  # as `Revisions` has them
+        self._scored: list[tuple[str, Answer]] = []  # labels, with the answers that were served
+        self._versions: dict[str, list[Version]] = {}  # those that have changed
+        self._without_ids: list[Version] = []
 
-    def settle(
-        self, schema: Schema, batch: Batch, forget: Sequence[bool], sent_ms: Sequence[int]
-    ) -> tuple[ModelUpdate, Rejections]:
-        """Apply every row in order. Returns what to count, and the rows that were rejected."""
-        if not any(forget) and self._are_new(batch):
-            return self._learn_new(schema, batch), {}
-        rows = zip(schema.flatten(batch), batch.has_features.tolist(), strict=True)
-        features = [row if given else None for row, given in rows]
-        operations = map(
-            Operation, batch.ids.to_list(), batch.labels.to_list(), features, forget, sent_ms
-        )
+    def apply(
+        self, batch: Batch, rows: list[Row], forgets: Sequence[bool], sent_ms: Sequence[int]
+    ) -> Rejections:
+        """`rows` are the batch's. Returns the reasons for those that were rejected."""
+        if not any(forgets) and self._are_new(batch):
+            self._learn_new(batch, rows)
+            return {}
+        self._pool = _Pool(self._layout, batch, rows, self._stored_rows())
+        ids, labels, has_features = batch.ids.to_list(), batch.labels.to_list(), batch.has_features
+        events = map(Event, ids, labels, rows, has_features.tolist(), forgets, sent_ms)
         rejected: Rejections = {}
-        for row, operation in enumerate(operations):
+        for at, event in enumerate(events):
             try:
-                self._apply(row, operation)
+                if event.id is not None and self._must_wait and self._must_wait(event):
+                    self.deferred.append(at)
+                else:
+                    self._apply(event)
             except InputError as error:
-                rejected[row] = error
-        return self._teach(schema, batch), rejected
+                rejected[at] = error
+        self._teach()
+        return rejected
 
-    @property
+    def forget(self, times_ms: dict[str, int]) -> None:
+        """Apply, in place of a batch, forgets that took effect elsewhere at those times."""
+        self._pool = _Pool(self._layout, self._layout.parse([]).batch, [], self._stored_rows())
+        for id, time_ms in times_ms.items():
+            self._erase(id)
+            self.written[id] = Learned(forgotten_ms=time_ms)
+        self._teach()
+
+    def history_records(self, now_ms: float) -> dict[str, bytes]:
+        """The history's new records."""
+        expired_us = 1000 * now_ms - 1e6 * seconds(self._spec.history or 0)
+        return history.pack_block(self._without_ids) | history.pack_ids(
+            {
+                id: versions if len(versions) < 3 else history.without_stale(versions, expired_us)
+                for id, versions in self._versions.items()
+            }
+        )
+
     def served_outcomes(self) -> Outcomes:
-        outcomes = np.zeros(len(self._served_pairs), OUTCOME)
-        codes = self._codes.including(filter(None, chain.from_iterable(self._served_pairs)))
-        outcomes["truth"] = [codes[truth] for truth, _ in self._served_pairs]
-        outcomes["answer"] = [codes.get(answer, NO_CLASS) for _, answer in self._served_pairs]
-        outcomes["correct"] = [truth == answer for truth, answer in self._served_pairs]
-        outcomes["inconclusive"] = self._served_unsure
+        fold, outcomes = self._spec.fold, np.zeros(len(self._scored), OUTCOME)
+        pairs = [(fold(label), fold(answer.label or "")) for label, answer in self._scored]
+        codes = self._classifier.codes_after(self.update)
+        codes = codes.including(filter(None, chain.from_iterable(pairs)))
+        outcomes["truth"] = [codes[truth] for truth, _ in pairs]
+        outcomes["answer"] = [codes.get(answer, NO_CLASS) for _, answer in pairs]
+        outcomes["correct"] = [truth == answer for truth, answer in pairs]
+        outcomes["inconclusive"] = [answer.status not in "oa" for _, answer in self._scored]
         return outcomes
 
     def _are_new(self, batch: Batch) -> bool:
         """Whether each row is whole, is admitted, and has an id that is met for the first time."""
-        if self.learned or self.served or self.must_wait or len(batch.ids.values) < len(batch):
+        if self._records != Records() or len(batch.ids.values) < len(batch):
             return False
         if not (batch.has_features & batch.ids.present).all():
             return False
@@ -153,140 +173,206 @@ class IdLedger:
             return False
         return True
 
-    def _learn_new(self, schema: Schema, batch: Batch) -> ModelUpdate:
+    def _learn_new(self, batch: Batch, rows: list[Row]) -> None:
         """What `_apply` and `_teach` would do with such rows, by the column."""
         ids: list[Any] = batch.ids.to_list()
-        sequences = count(self._next_sequence)
-        records = list(map(Learned, batch.labels.to_list(), schema.flatten(batch), sequences))
+        labels: list[Any] = batch.labels.to_list()
+        records = map(Learned, labels, rows, count(self._first_sequence))
         self.written = dict(zip(ids, records, strict=True))
-        self.learned |= self.written
-        if self._keeps_steps:
-            self.steps = list(map(Step, count(), ids, repeat(None), records))
-        return self.classifier.test_then_tally(batch, served_scores=[b""] * len(batch))
+        if self._spec.history:
+            versions = map(Version, labels, rows, count(self._first_sequence))
+            self._versions = {id: [first] for id, first in zip(ids, versions, strict=True)}
+        self.update = self._classifier.test_then_tally(batch, served_scores=[b""] * len(batch))
 
-    def _apply(self, row: int, operation: Operation) -> None:
-        key, label, features, forget, sent_ms = operation
-        if key is None:
-            if forget:
-                raise InputError(f"{self.classifier.spec.id_field}: forget needs an id")
-            self._admit(label or "")
-            new = Learned(label, features or (), self._next_sequence + len(self._new))
-            self._new.append((row, new, b""))
-            if self._keeps_steps:
-                self.steps.append(Step(row, None, None, new))
+    def _apply(self, event: Event) -> None:
+        id, records = event.id, self._records
+        if id is None:
+            if event.forget:
+                raise InputError(f"{self._spec.id_field}: forget needs an id")
+            self._admit(event.label or "")
+            new = self._learn(Learned(event.label, event.row))
+            self._without_ids.append(Version(event.label or "", event.row, new.sequence))
             return
-        if self.must_wait and self.must_wait(operation):
-            self.deferred.append(row)
-            return
-        old, served = self.learned.get(key), self.served.get(key)
-        held = old if old and old.label is not None else None
+        old, served = records.learned.get(id), records.served.get(id)
         # Only this trainer's lag lets it see a later request, whose record must stay. With nothing
         # else to go on, it stands in for the earlier one that it may have overwritten.
-        is_later = bool(served and served.sent_ms > sent_ms)
-        if is_later and (held or features):
+        is_later = bool(served and served.answer.sent_ms > event.sent_ms)
+        if is_later and (event.has_features or (old and old.label is not None)):
             served = None
-        if forget:
-            new = self._forget(key, old, served)
+        if event.forget:
+            new = self._forget(id, event, old, served)
         else:
-            new = self._label(row, operation, held, served)
-        if self._keeps_steps and (forget or not old or new[:3] != old[:3]):
-            self.steps.append(Step(row, key, old, new, served, features is not None))
+            new = self._label(id, event, old or Learned(), served)
         if served and not is_later:
-            self.consumed.append(key)
-            del self.served[key]
-        if new != old:
-            self.learned[key] = self.written[key] = new
+            self.consumed[id] = records.served_bytes[id]
+            del records.served[id]
+        # A write is also what tells an export or a rebuild that the served record has gone.
+        if new is not old or served:
+            records.learned[id] = self.written[id] = new
 
-    def _forget(self, key: str, old: Learned | None, served: Served | None) -> Learned:
-        if not old and not served and key not in self.in_history:
-            raise self._unknown(key)
-        if old and old.label:
-            self._old.append(old)
-            self._sequences[old.sequence] = None
-        self.effects["forgotten" if served or old != Learned() else "duplicate"] += 1
-        return Learned()
+    def _forget(self, id: str, event: Event, old: Learned | None, served: Served | None) -> Learned:
+        if not old and not served and id not in self._records.versions:
+            raise self._unknown(id)
+        if old and old.label is None and not served:
+            self.stats["duplicate"] += 1
+            return old
+        self.stats["forgotten"] += 1
+        self._erase(id)
+        return Learned(forgotten_ms=max(event.sent_ms, old.forgotten_ms + 1 if old else 1))
 
-    def _label(
-        self, row: int, operation: Operation, held: Learned | None, served: Served | None
-    ) -> Learned:
-        key, label, features = operation.id or "", operation.label or "", operation.features
-        if features is None:
-            source = served or held
-            if not source:
-                raise self._unknown(key)
-            features = source.features if source is held else self._enabled_only(source.features)
-            if all(value is None for value in features):
-                raise InputError("the request with this id had none of the spec's features")
+    def _erase(self, id: str) -> None:
+        """Take out all that was learned under the id, and drop its versions."""
+        old, versions = self._records.learned.get(id), self._records.versions.get(id, [])
+        earlier = [versions[at] for at in history.ends_of_rows(versions)[:-1]]
+        rows = [Learned(self._layout.rules.counted(v.label), v.row, v.sequence) for v in earlier]
+        for record in (*rows, old):
+            if record and record.label:
+                self._removed.append(record)
+                self._sequences[record.sequence] = None
+        if self._spec.history:
+            self._versions[id] = self._records.versions[id] = []
+
+    def _label(self, id: str, event: Event, old: Learned, served: Served | None) -> Learned:
+        if self._by_default and old.label is not None:  # only the history still knew of its label
+            return old
+        label, row = event.label or "", self._row(id, event, old, served)
         self._admit(label)
-        scored = bool(held and held.scored)
-        if served and not scored and served.answer != UNANSWERED:
-            self._score(served, label, operation.sent_ms)
-            scored = True
-        if not (held and held.label):
-            new = Learned(label, features, self._next_sequence + len(self._new), scored)
-            if served and served.answer != UNANSWERED and self.classifier.spec.checks_answers:
-                self._checks[len(self._new)] = self._check(served, label)
-            self._new.append((row, new, served.scores if served else b""))
-            self._restored |= operation.features is None
-            return new
-        if self._fold(label) == self._fold(held.label or "") and _same(features, held.features):
-            self.effects["duplicate"] += 1
-            return held._replace(scored=scored)
-        new = Learned(label, features, held.sequence, scored)
-        self._old.append(held)
-        self._sequences[held.sequence] = len(self._corrected)
-        self._corrected.append(new)
-        self.effects["corrected"] += 1
+        first = served if served and served.answer.status != DROPPED else None
+        if first and not old.answer:
+            self._score(first.answer, label, event.sent_ms)
+            old = old._replace(answer=first.answer)
+        new = old._replace(label=label, row=row)
+        if not old.label:
+            if first and self._spec.checks_answers:
+                self._checks[len(self._new)] = self._check(first.answer, label)
+            new = self._learn(new, served.scores if served else b"")
+        elif self._spec.fold(label) == self._spec.fold(old.label) and self._pool.same(row, old.row):
+            self.stats["duplicate"] += 1
+            return old
+        else:
+            self.stats["corrected"] += 1
+            self._sequences[old.sequence] = len(self._corrected)
+            self._removed.append(old)
+            self._corrected.append(new)
+        if self._spec.history:
+            self._add_version(id, old, new)
         return new
 
-    def _score(self, served: Served, label: str, sent_ms: int) -> None:
-        self._served_pairs.append((self._fold(label), self._fold(served.answer or "")))
-        self._served_unsure.append(served.status not in "oa")
-        self.delays_ms.append(max(sent_ms - (served.sent_ms or sent_ms), 0))
-        if served.status == "a" and not self.by_default:
-            self.effects.update(["audits_returned", "recent_audits_returned"])
+    def _row(self, id: str, event: Event, old: Learned, served: Served | None) -> Row:
+        """The row that the label is for: the event's, else the request's, else the learned one."""
+        if event.has_features:
+            return event.row
+        if not served and old.label is None:
+            raise self._unknown(id)
+        row = served.row if served else old.row
+        if not self._pool.has_features(row):
+            raise InputError("the request with this id had none of the spec's features")
+        extra = {name: v for name, v in (event.row.others or {}).items() if v is not None}
+        return self._pool.completed(row, extra)
 
-    def _check(self, served: Served, label: str) -> Check:
-        spec, answer = self.classifier.spec, self._fold(served.answer or "")
-        claim = self._fold(spec.positive or answer)
-        weight = 0.0 if self.by_default and served.status == "a" else served.weight
-        return (
-            served.log_odds,
-            weight,
-            claim == self._fold(label),
-            served.status in "oa" and answer == claim,
+    def _learn(self, record: Learned, scores: bytes = b"") -> Learned:
+        self._new.append(record._replace(sequence=self._first_sequence + len(self._new)))
+        self._scores.append(scores)
+        return self._new[-1]
+
+    def _add_version(self, id: str, old: Learned, new: Learned) -> None:
+        versions, corrects = self._records.versions.get(id, []), old.label is not None
+        if corrects and not versions:  # so that an undo can bring it back
+            versions = [Version(old.label or "", old.row, old.sequence, time_us=0)]
+        versions = [*versions, Version(new.label or "", new.row, new.sequence, None, corrects)]
+        self._versions[id] = self._records.versions[id] = versions
+
+    def _score(self, answer: Answer, label: str, sent_ms: int) -> None:
+        self._scored.append((label, answer))
+        self.stats["label_delay_ms"] += max(sent_ms - (answer.sent_ms or sent_ms), 0)
+        if answer.status == "a" and not self._by_default:
+            self.stats.update(["audits_returned", "recent_audits_returned"])
+
+    def _check(self, answer: Answer, label: str) -> Check:
+        fold = self._spec.fold
+        given = fold(answer.label or "")
+        claim = fold(self._spec.positive or given)
+        weight = 0.0 if self._by_default and answer.status == "a" else answer.weight
+        accepted = answer.status in "oa" and given == claim
+        return answer.log_odds, weight, claim == fold(label), accepted
+
+    def _teach(self) -> None:
+        batch_of = self._pool.batch_of
+        self.update = self._classifier.test_then_tally(
+            batch_of(self._new), served_scores=self._scores, served_checks=self._checks
         )
+        if self._removed:
+            old, new = batch_of(self._removed), batch_of(self._corrected)
+            self._classifier.revise(self.update, Revisions(old, new, self._sequences))
 
-    def _teach(self, schema: Schema, batch: Batch) -> ModelUpdate:
-        def restore(records: Sequence[Learned]) -> Batch:
-            return schema.restore([r.features for r in records], [r.label for r in records])
-
-        rows, records, served_scores = zip(*self._new, strict=True) if self._new else ((), (), ())
-        new = restore(records) if self._restored else batch.take(np.array(rows, np.intp))
-        update = self.classifier.test_then_tally(
-            new, served_scores=served_scores, served_checks=self._checks
+    def _stored_rows(self) -> list[Row]:
+        records = self._records
+        earlier = (
+            versions[at]
+            for versions in records.versions.values()
+            for at in history.ends_of_rows(versions)[:-1]
         )
-        if self._old:
-            revisions = Revisions(restore(self._old), restore(self._corrected), self._sequences)
-            self.classifier.revise(update, revisions)
-        self._codes = self.classifier.codes_after(update)
-        return update
+        stored: Iterable[Learned | Served | Version]
+        stored = chain(records.learned.values(), records.served.values(), earlier)
+        return [record.row for record in stored]
 
-    def _enabled_only(self, features: FeatureValues) -> FeatureValues:
-        """A feature may have been disabled since the request came."""
-        specs = self.classifier.spec.features.values()
-        return tuple(v if spec.enabled else None for v, spec in zip(features, specs, strict=False))
-
-    def _unknown(self, key: str) -> InputError:
+    def _unknown(self, id: str) -> InputError:
         return InputError(
-            f"{self.classifier.spec.id_field}: the id {quote(key)} is unknown; "
+            f"{self._spec.id_field}: the id {quote(id)} is unknown; "
             "it was never sent, or it has expired or been forgotten",
             "unknown_id",
         )
 
 
-def _same(one: FeatureValues, other: FeatureValues) -> bool:
-    """Equal, where features appended to the spec since count as missing."""
-    shared = min(len(one), len(other))
-    rest = one[shared:] + other[shared:]
-    return one[:shared] == other[:shared] and all(value is None for value in rest)
+class _Pool:
+    """A batch's rows and the stored ones, which are parsed together if any of them is needed."""
+
+    def __init__(self, layout: Layout, batch: Batch, rows: list[Row], stored: list[Row]) -> None:
+        self._layout, self._batch, self._stored = layout, batch, stored
+        # A row may hold an array, and then has no hash. The list keeps each `id` in use.
+        self._rows = [*rows, *stored]
+        self._places = dict(zip(map(id, self._rows), count()))
+
+    def has_features(self, row: Row) -> bool:
+        place = self._places[id(row)]
+        return place < len(self._batch) or self._has_features[place]
+
+    def same(self, one: Row, other: Row) -> bool:
+        """Whether they count alike, however they were written."""
+        # To Python, True is 1; to a model they differ.
+        if one.values == other.values != () and [*map(type, one.values)] == [
+            *map(type, other.values)
+        ]:
+            return True
+        return self._clean[self._places[id(one)]] == self._clean[self._places[id(other)]]
+
+    def completed(self, row: Row, others: dict[str, Any]) -> Row:
+        """With the fields that its label brought, and with vectors if a rebuild dropped them."""
+        place, new = self._places[id(row)], row
+        if others:
+            new = new._replace(others=(row.others or {}) | others)
+        if self._layout.lacks_vectors(row):
+            (new,) = self._layout.with_vectors([new], self._all.take(np.array([place])))
+        self._rows.append(new)
+        self._places[id(new)] = place
+        return new
+
+    def batch_of(self, records: Sequence[Learned]) -> Batch:
+        places = np.array([self._places[id(record.row)] for record in records], np.intp)
+        source = self._batch if places.max(initial=-1) < len(self._batch) else self._all
+        labels: DictionaryColumn[str] = DictionaryColumn.of([record.label for record in records])
+        return replace(source.take(places), labels=labels)
+
+    @cached_property
+    def _all(self) -> Batch:
+        stored = self._layout.parse(self._stored).batch
+        return Batch.concat([self._layout.widen(self._batch), stored])
+
+    @cached_property
+    def _has_features(self) -> list[bool]:
+        found: list[bool] = self._all.has_features.tolist()
+        return found
+
+    @cached_property
+    def _clean(self) -> list[tuple[Any, ...]]:
+        return list(zip(*(column.to_list() for column in self._all.features.values()), strict=True))

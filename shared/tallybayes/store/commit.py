@@ -22,13 +22,14 @@ from typing import Any, NamedTuple
 from tallybayes.counts.tally import Cell, Tally
 from tallybayes.learning.classifier import ModelUpdate
 from tallybayes.learning.outcomes import OUTCOME
+from tallybayes.rows.deferred import DeferredEvent
 from tallybayes.snapshot import cells
 from tallybayes.snapshot.parts import PARTS, REPLICATED, Merge
 from tallybayes.spec import Spec
 from tallybayes.store.catalog import LOG_LIMITS, LogLimits, new_token
 from tallybayes.store.database import Store
 from tallybayes.store.replica import Replica
-from tallybayes.store.rows import DeferredEvent, history_limits, retention
+from tallybayes.store.rows import history_limits, retention
 from tallybayes.store.script import Argument, Command, Script
 from tallybayes.wire import codec
 from tallybayes.wire.dead_letters import DeadLetter

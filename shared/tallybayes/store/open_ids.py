@@ -3,13 +3,11 @@
 from collections.abc import Container
 from dataclasses import dataclass, field
 
-from tallybayes.rows.ids import UNANSWERED, Served
+from tallybayes.rows.records import DROPPED, Answer, Layout, Served, unpack_learned
 from tallybayes.snapshot.parts import INDEXES
 from tallybayes.snapshot.plain import IndexedRow
 from tallybayes.spec import Spec
-from tallybayes.spec.changes import FeatureMatch
 from tallybayes.store.paging import IndexReader
-from tallybayes.store.rows import pack_served, unpack_learned, with_features
 from tallybayes.store.staging import Staging
 
 
@@ -25,7 +23,7 @@ class Kept:
 
 
 class OpenIds:
-    """Stages the ids that were served since an export, with their features in its spec's order.
+    """Stages the ids that were served since an export.
 
     One that was labelled since is opened again, so that its label can be sent once more.
     """
@@ -33,8 +31,7 @@ class OpenIds:
     def __init__(self, staging: Staging, old: Spec, new: Spec, exported: Container[str]) -> None:
         self._staging, self._exported = staging, exported
         self._reader = IndexReader(staging.store, "id_times")
-        self._match, self._new = FeatureMatch(old, new), new
-        self._as_is = self._match.is_identity and bool(new.history or not old.history)
+        self._old, self._new = Layout(old), Layout(new)
         self.kept = Kept()
 
     def stage(self) -> dict[str, object] | None:
@@ -43,26 +40,27 @@ class OpenIds:
             records = {row.name: record for row in page if (record := self._record(row))}
             times = {row.name: row.time_us for row in page if row.name in records}
             self._staging.write({"served": records, "id_times": times})
-        if not self._new.id_field:
+        if not self._new.spec.id_field:
             return None
-        return self._reader.next_page(["served"]) | {"as_is": self._as_is}
+        return self._reader.next_page(["served"]) | {"as_is": True}
 
     def _record(self, row: IndexedRow) -> bytes | None:
-        parts = dict(zip(INDEXES["id_times"], row.values, strict=True))
-        if not (record := parts["served"] or self._reopened(row, parts["learned"])):
+        parts, spec = dict(zip(INDEXES["id_times"], row.values, strict=True)), self._new.spec
+        record = parts["served"] and self._old.portable_served(parts["served"])
+        if not (record := record or self._reopened(row, parts["learned"])):
             return None
-        if not self._new.id_field:
-            record = None
-        elif not self._as_is:
-            record = with_features(record, self._match.convert, bool(self._new.history))
-            self.kept.unmatched_features = self._match.dropped
-        (self.kept.ids if record else self.kept.lost_ids).add(row.name)
-        return record
+        values, _, clean = self._new.unpack_served(record, 0).row
+        is_usable = spec.id_field and any(value is not None for value in (*values, *clean))
+        (self.kept.ids if is_usable else self.kept.lost_ids).add(row.name)
+        if spec.id_field and not self.kept.unmatched_features:
+            names = {*map(spec.fold, spec.features)}
+            lacking = [name for name in self._old.spec.features if spec.fold(name) not in names]
+            self.kept.unmatched_features = lacking
+        return record if is_usable else None
 
     def _reopened(self, row: IndexedRow, record: bytes | None) -> bytes | None:
         if not record or row.name in self._exported:
             return None
         learned, entry = unpack_learned(record), b"%d-0" % (row.time_us // 1000)
-        return (
-            pack_served(entry, Served(0, learned.features, UNANSWERED)) if learned.scored else None
-        )
+        request = Served(learned.row, Answer(None, DROPPED))
+        return self._old.pack_served(entry, request) if learned.answer else None

@@ -8,6 +8,7 @@ from itertools import chain
 from typing import Any
 
 from tallybayes.errors import SpecError
+from tallybayes.rows.deferred import DeferredEvent
 from tallybayes.snapshot.parts import INDEXES, PARTS, REPLICATED
 from tallybayes.snapshot.plain import IndexedRow, Snapshot, columns_of
 from tallybayes.store import catalog
@@ -16,10 +17,9 @@ from tallybayes.store.hold import holding
 from tallybayes.store.open_ids import Kept, OpenIds
 from tallybayes.store.paging import PAGE_ROWS, IndexReader, Spool
 from tallybayes.store.replica import Replica
-from tallybayes.store.rows import DeferredEvent, Extent, server_time_us
+from tallybayes.store.rows import Extent, server_time_us
 from tallybayes.store.script import Script
 from tallybayes.store.staging import Replaced, Staging
-from tallybayes.wire import codec
 
 _SNAPSHOT = Script("snapshot", "paging")
 _PAGED = {*INDEXES, *chain.from_iterable(INDEXES.values())}
@@ -84,7 +84,7 @@ def _keep_deferred(staging: Staging, snapshot: Snapshot, kept: Kept) -> None:
         return
     kept.deferred = len(live["deferred"])
     events = (snapshot.parts.get("deferred", {}) | live["deferred"]).values()
-    ids = Counter(DeferredEvent(*codec.unpack_own(event)).id for event in events)
+    ids = Counter(DeferredEvent.unpack(event).id for event in events)
     staging.write(live | {"deferred_ids": ids})
 
 

@@ -1,14 +1,13 @@
 """JSON and msgpack. Bytes that are not UTF-8 survive decoding, so that only their row is lost."""
 
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from itertools import count
 from typing import Any, cast
 
 import msgpack
-import msgspec
 from pydantic_core import from_json
 
 from tallybayes import limits
@@ -31,11 +30,6 @@ def packer() -> Callable[[object], bytes]:
     """`pack` for many values that have been read from the wire, so none can fail."""
     packing = msgpack.Packer(default=_plain, unicode_errors="surrogatepass")
     return cast(Callable[[object], bytes], packing.pack)
-
-
-def pack_each(values: Iterable[object]) -> list[bytes]:
-    """Pack many clean values."""
-    return list(map(msgspec.msgpack.encode, values))
 
 
 def unpack(data: bytes) -> Any:

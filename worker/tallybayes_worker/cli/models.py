@@ -169,7 +169,7 @@ def _report(model: str, file: Path, copy: Snapshot) -> dict[str, object]:
 def _losses(kept: Kept, copy: Snapshot) -> Iterator[str]:
     if kept.unmatched_features:
         names = ", ".join(kept.unmatched_features)
-        yield f"open ids lose their values of {names}: the import has none of that name and kind"
+        yield f"open ids lose their values of {names}: the import has no feature of that name"
     why = "none of their features is left" if copy.spec.id_field else "the spec has no id_field"
     if kept.lost_ids:
         yield f"{len(kept.lost_ids):,} ids that awaited a label are dropped, as {why}"

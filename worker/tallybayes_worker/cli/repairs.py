@@ -17,7 +17,8 @@ from tallybayes.repair.classes import Allow, ClassChange, Rename, Retire
 from tallybayes.repair.rebuild import Rebuild
 from tallybayes.repair.recount import HistoryRows, plan
 from tallybayes.repair.undo import Undo, Undone
-from tallybayes.rows.history import RowMaker, Span, show_time
+from tallybayes.rows.history import Span, as_event, show_time
+from tallybayes.rows.records import Layout
 from tallybayes.spec import Spec, changes
 from tallybayes.store.catalog import read_meta
 from tallybayes.store.database import Store
@@ -151,7 +152,7 @@ def history(
     rows = HistoryRows(store, read_meta(store), span.since_us)
     if since or until:
         require_coverage(store, span.since_us if since else span.until_us)
-    as_row, written = RowMaker(rows.spec), 0
+    layout, written = Layout(rows.spec), 0
     with (
         output.open("w", encoding="utf-8") if output else nullcontext(sys.stdout) as out,
         counting("writing", rows.extent.rows, shown=not out.isatty()) as advance,
@@ -160,7 +161,7 @@ def history(
             for id, version in zip(*chunk, strict=True):
                 if span.holds(version) or not (since or until):
                     when = {"_time": show_time(version.time_us or 0)} if times else {}
-                    out.write(json.dumps(as_row(id, version) | when) + "\n")
+                    out.write(json.dumps(as_event(layout, id, version) | when) + "\n")
                     written += 1
             advance(len(chunk.ids))
     note(f"wrote {written:,} rows", *([] if since else _gaps(rows)))

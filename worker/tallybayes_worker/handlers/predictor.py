@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import repeat
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,10 +22,8 @@ from tallybayes.errors import InputError
 from tallybayes.learning.classifier import Classifier
 from tallybayes.learning.cutoff import is_audited, log_odds
 from tallybayes.learning.prediction import Answers, Prediction
-from tallybayes.rows.history import SentRows, named, pack_fields
-from tallybayes.rows.ids import UNANSWERED, Served
+from tallybayes.rows.records import DROPPED, Answer, Layout, Row, Served
 from tallybayes.spec import Spec
-from tallybayes.store.rows import pack_served
 from tallybayes.store.streams import Reply, delivery
 from tallybayes.wire.entries import Message, parse_messages, sent_ms
 from tallybayes.wire.replies import Explanations, encode
@@ -52,8 +50,7 @@ class Scored(NamedTuple):
     label: str | None
     log_odds: float
     scores: bytes
-    features: Any  # these two matter only if it has an id
-    sent: bytes
+    sent: Row  # it matters only if it has an id
 
 
 class PredictionBatch:
@@ -63,6 +60,7 @@ class PredictionBatch:
         self,
         classifier: Classifier,
         schema: Schema,
+        layout: Layout,
         live: list[Message],
         stale: list[Message],
         slices: Slices,
@@ -71,6 +69,7 @@ class PredictionBatch:
         self.singles: list[tuple[CleanRow, Prediction]] = []
         self.parts: list[tuple[Batch, Answers]] = []
         self._classifier, self._schema, self._spec = classifier, schema, schema.spec
+        self._layout = layout
         self._is_tracked = bool(self._spec.id_field or self._spec.checks_answers)
         self._explained: list[Batch] = []
         # By request: each row's id and then its record; a letter for each answer's status.
@@ -112,11 +111,11 @@ class PredictionBatch:
 
     def _keep_features(self, requests: list[Message]) -> None:
         batch, rejected, sent = self._parse(requests)
-        rows = zip(_owners(requests), batch.ids.to_list(), self._schema.flatten(batch), strict=True)
-        for row, (request, id, features) in enumerate(rows):
+        rows = zip(_owners(requests), batch.ids.to_list(), sent, strict=False)
+        for row, (request, id, values) in enumerate(rows):
             if id and row not in rejected:
-                served = Served(0, features, UNANSWERED, sent=sent[row])
-                self._records[request.id] += id, pack_served(request.id, served)
+                served = Served(values, Answer(None, DROPPED))
+                self._records[request.id] += id, self._layout.pack_served(request.id, served)
 
     # One row at a time.
 
@@ -136,27 +135,24 @@ class PredictionBatch:
             self.singles.append((row, answer))
             if not (self._is_tracked and request.keep):
                 continue
-            odds, features, sent = 0.0, schema.flatten_one(row.values) if row.id else (), b""
+            odds, sent = 0.0, Row()
             if self._spec.checks_answers:
                 shown, shares = [*answer.probabilities], [*answer.probabilities.values()]
                 code = MISSING if answer.label is None else shown.index(answer.label)
                 (odds,) = self._log_odds(np.array([shares]), np.array([code]))
-            if self._spec.history and row.id:
-                sent = pack_fields(schema, schema.sent_one(request.rows[at]))
-            scored = Scored(row.id, answer.status, answer.label, odds, scores, features, sent)
+            if row.id:
+                sent = self._layout.row(schema.sent_one(request.rows[at]), row.values)
+            scored = Scored(row.id, answer.status, answer.label, odds, scores, sent)
             answer.audit = self._track(request, scored)
         return answers
 
     # Many rows together.
 
-    def _parse(self, requests: list[Message]) -> tuple[Batch, Rejections, list[bytes]]:
-        """Also gives each row's `Served.sent`."""
-        schema, spec, raw = self._schema, self._spec, list[RawColumns]()
-        batch, rejected = parse_messages(requests, schema, raw)
-        if not (spec.history and spec.id_field):
-            return batch, rejected, [b""] * len(batch)
-        rows = SentRows(spec, raw).rows(np.arange(len(batch)))
-        return batch, rejected, [pack_fields(schema, named(spec, *row)) for row in rows]
+    def _parse(self, requests: list[Message]) -> tuple[Batch, Rejections, list[Row]]:
+        """If any has an id, it also gives the rows as they were sent."""
+        raw = list[RawColumns]()
+        batch, rejected = parse_messages(requests, self._schema, raw)
+        return batch, rejected, self._layout.rows(raw, batch) if batch.ids.values else []
 
     def _score_together(self, requests: list[Message]) -> None:
         batch, rejected, sent = self._parse(requests)
@@ -177,8 +173,7 @@ class PredictionBatch:
             answers.label.to_list(),
             self._log_odds(answers.probabilities, answers.label.codes) if checked else repeat(0.0),
             scores or repeat(b""),
-            self._schema.flatten(batch) if batch.ids.present.any() else repeat(()),
-            sent,
+            sent or repeat(Row()),
         )
         if any(audits := list(map(self._track, _owners(requests), rows))):
             answers.audit = DictionaryColumn.of([audit or None for audit in audits])
@@ -197,14 +192,15 @@ class PredictionBatch:
         share = self._spec.audit
         audit = bool(row.status == "ok" and share and row.id and is_audited(row.id, share))
         status = "a" if audit else str(row.status)[0]
-        served = Served(0, row.features, row.label, row.scores, status, sent=row.sent)
+        answer = Answer(row.label, status)
         if self._spec.checks_answers:
             self._statuses[request.id].append(status)
             # Under audit, the `ok` answers that are checked stand for those that are not.
             weight = {"i": 1.0, "o": float(not share), "a": 1 / (share or 1)}.get(status, 0.0)
-            served = served._replace(log_odds=row.log_odds, weight=weight)
+            answer = answer._replace(log_odds=row.log_odds, weight=weight)
         if row.id:
-            self._records[request.id] += row.id, pack_served(request.id, served)
+            served = Served(row.sent, answer, row.scores)
+            self._records[request.id] += row.id, self._layout.pack_served(request.id, served)
         return audit
 
     def _reply(
@@ -237,6 +233,7 @@ class Predictor(Handler[PredictionBatch]):
         self._slice_bytes = 0.0  # of requests, that took about one turn's time to score
 
     def new_schema(self, spec: Spec) -> Schema:
+        self._layout = Layout(spec)
         return Schema(spec, labelled=False)
 
     def handle(self, others_wait: bool) -> Outcome:
@@ -263,8 +260,10 @@ class Predictor(Handler[PredictionBatch]):
                 size = len(classifier.class_counts) * (_EXPLANATION_SIZE if request.explain else 1)
                 room -= len(request.rows) * size
         if self.shares_worker and self._may_slice and not model.buffer.suspects:
-            return PredictionBatch(classifier, self.schema, live, stale, self._in_slices)
-        work = PredictionBatch(classifier, self.schema, live, stale, _at_once)
+            return PredictionBatch(
+                classifier, self.schema, self._layout, live, stale, self._in_slices
+            )
+        work = PredictionBatch(classifier, self.schema, self._layout, live, stale, _at_once)
         for _ in work.steps:
             pass
         return work

@@ -1,19 +1,29 @@
 """The trainer: score and sum events, and commit. `store/commit.py` says why that is safe."""
 
+from collections import Counter
+from collections.abc import Sequence
 from functools import partial
-from itertools import islice, takewhile
+from itertools import accumulate, islice, takewhile
 
+import numpy as np
+
+from tallybayes import limits
 from tallybayes.counts.tally import Cell
-from tallybayes.data.schema import Schema
+from tallybayes.data.columns import Batch
+from tallybayes.data.schema import RawColumns, Schema
+from tallybayes.learning.admission import Admission
+from tallybayes.learning.classifier import Classifier
+from tallybayes.rows import history
+from tallybayes.rows.deferred import DeferredEvent, Queue
+from tallybayes.rows.ids import Ledger, Records
+from tallybayes.rows.records import Layout, pack_learned
 from tallybayes.spec import Spec
-from tallybayes.store.commit import Commit, HeldEntries, in_stream_order
+from tallybayes.store.commit import DEAD_LETTERS, Commit, HeldEntries, in_stream_order
+from tallybayes.store.rows import read_records
 from tallybayes.store.streams import Backlog, MaintenanceReport
-from tallybayes.wire.entries import Entry, Message, position, sent_ms
-from tallybayes_worker.handlers.history_keeping import keep_rows
-from tallybayes_worker.handlers.id_chores import IdChores
-from tallybayes_worker.handlers.id_settlement import Origin, settle_ids
-from tallybayes_worker.handlers.training_batch import TrainingBatch
-from tallybayes_worker.handlers.waiting_requests import WaitingRequests
+from tallybayes.wire.dead_letters import DeadLetter, pack_row
+from tallybayes.wire.entries import Entry, Message, parse_messages, position, sent_ms
+from tallybayes_worker.handlers.due import Due, DueEvents, WaitingRequests
 from tallybayes_worker.runtime.handle import ModelHandle, ReadState
 from tallybayes_worker.runtime.handler import Handler, Outcome
 from tallybayes_worker.runtime.logs import log
@@ -23,6 +33,119 @@ _CELLS_PER_FEATURE = 50  # in a commit, at least, since each feature has a fixed
 _REQUESTS_ARE_RECENT_MS = 10_000
 _LOOK_AT_REQUESTS_S = 0.1
 _REPORT_EVERY_S = 10.0
+
+
+class TrainingBatch:
+    """Some events, read against one state of the model, and the commit that stores them."""
+
+    def __init__(self, messages: list[Message], schema: Schema, classifier: Classifier) -> None:
+        self.messages = messages
+        self.commit = Commit([message.id for message in messages])
+        self.kinds = Counter[str]()  # of the reasons for rejecting
+        self._classifier, self._raw = classifier, list[RawColumns]()
+        self._sizes = [len(message.rows) for message in messages]
+
+        parsed, admission = parse_messages(messages, schema, self._raw), Admission(classifier)
+        if schema.spec.id_field:  # whether a row may add a class is known only once its id is
+            forgets = np.repeat([m.forget for m in messages], self._sizes).astype(bool)
+            usable = admission.complete(parsed, exempt=forgets)
+            self._forgets = forgets[usable]
+        else:
+            usable = admission.screen(parsed)
+        self.rows: Batch = parsed.batch.where(usable)
+        self._positions = np.flatnonzero(usable)  # of those rows among all
+        self._rejected = parsed.rejected
+
+    @property
+    def needs_requests(self) -> bool:
+        """Whether an event's effect depends on what an earlier request stored."""
+        return bool((self._forgets | ~self.rows.has_features).any())
+
+    def learn(self, layout: Layout) -> None:
+        """Fill in the commit, for a model without ids."""
+        self.commit.update = self._classifier.test_then_tally(self.rows)
+        if layout.spec.history:
+            first = self._classifier.next_sequence
+            self.commit.history = history.pack_raw_blocks(
+                layout, self._raw, self._positions, self.rows.labels, first
+            )
+        self._conclude()
+
+    def settle(
+        self,
+        layout: Layout,
+        records: Records,
+        requests: WaitingRequests,
+        now_ms: float,
+        due: Due | None,
+    ) -> None:
+        """Fill in the commit, for a model with ids."""
+        change, by_default = self.commit, bool(due and due.by_default)
+        known = (due.retried.get((m.id, m.first_row)) for m in self.messages) if due else ()
+        retried = list(filter(None, known))
+        times = [event.sent_ms for event in retried] or [
+            sent_ms(message.id, now_ms) or int(now_ms) for message in self.messages
+        ]
+        sent = np.repeat(np.array(times, np.int64), self._sizes).take(self._positions).tolist()
+        # Deferred events are retried from the oldest on, so none of theirs stands before them.
+        queue = Queue(layout.spec, set() if due else records.deferred, requests.includes, now_ms)
+        must_wait = None if by_default else queue.must_wait
+        ledger = Ledger(self._classifier, layout, records, must_wait, by_default)
+        rows = layout.rows(self._raw, self.rows, self._positions)
+        rejected = ledger.apply(self.rows, rows, self._forgets.tolist(), sent)
+        self._rejected.update({int(self._positions[at]): error for at, error in rejected.items()})
+
+        served = ledger.served_outcomes()
+        change.update, change.served_outcomes = ledger.update, served.tobytes()
+        change.learned, change.consumed = pack_learned(ledger.written), ledger.consumed
+        change.history = ledger.history_records(now_ms) if layout.spec.history else {}
+        change.stats.update(
+            ledger.stats, served_scored=len(served), served_correct=int(served["correct"].sum())
+        )
+        if by_default:  # also those that were rejected, or they would be due for ever
+            change.consumed = records.served_bytes
+            change.stats["defaulted"] = len(change.update.outcomes)
+
+        waiting = self._locate(self._positions[ledger.deferred].tolist())
+        staying = {at for at, _ in waiting}
+        change.released = [event for at, event in enumerate(retried) if at not in staying]
+        for row, (at, offset) in zip([] if retried else ledger.deferred, waiting, strict=False):
+            message, id = self.messages[at], self.rows.ids[row] or ""
+            place, payload = message.first_row + offset, pack_row(message, offset)
+            change.deferred.append(
+                DeferredEvent(message.id, place, id, sent[row], message.forget, payload)
+            )
+        self._conclude()
+
+    def _conclude(self) -> None:
+        self._write_letters()
+        outcomes = self.commit.update.outcomes
+        self.commit.stats.update(scored=len(outcomes), correct=int(outcomes["correct"].sum()))
+
+    def _write_letters(self) -> None:
+        rows = sorted(self._rejected)
+        faults = [(at, -1, m.error) for at, m in enumerate(self.messages) if m.error]
+        faults += [
+            (*owner, self._rejected[row])
+            for owner, row in zip(self._locate(rows), rows, strict=True)
+        ]
+        self.kinds.update(error.kind for _, _, error in faults)
+        self.commit.stats["rejected"] = len(faults)
+        kept = sorted(faults, key=lambda fault: fault[:2])[-DEAD_LETTERS:]
+        # A packed column can repeat one long value in every row.
+        room = 2 * limits.ENTRY_BYTES // max(len(kept), 1)
+        self.commit.letters = [
+            DeadLetter.of(self.messages[at], error, None if row < 0 else row, room)
+            for at, row, error in kept
+        ]
+
+    def _locate(self, rows: Sequence[int]) -> list[tuple[int, int]]:
+        """For each of those rows, its message and its position there."""
+        if not rows:
+            return []
+        starts = [0, *accumulate(self._sizes)]
+        owners = (np.searchsorted(starts, rows, side="right") - 1).tolist()
+        return [(at, row - starts[at]) for at, row in zip(owners, rows, strict=True)]
 
 
 class Trainer(Handler[TrainingBatch]):
@@ -38,10 +161,10 @@ class Trainer(Handler[TrainingBatch]):
         self._surplus: dict[Cell, int] = {}  # cells that are still to be pruned
         self._is_held = False
         self._read_ahead = ReadAhead(model)
-        self._requests = WaitingRequests(model.store)
-        self._id_chores = IdChores(model, self._requests, self._learn_without_entries)
+        self._due = DueEvents(model, self._learn_due)
 
     def new_schema(self, spec: Spec) -> Schema:
+        self._layout = Layout(spec)
         return Schema(spec, labelled=True)
 
     def handle(self, others_wait: bool) -> Outcome:
@@ -75,7 +198,7 @@ class Trainer(Handler[TrainingBatch]):
         return 0
 
     def prepare(self, messages: list[Message]) -> TrainingBatch:
-        batch = self._work_out(messages, Origin())
+        batch = self._work_out(messages)
         if (cells := batch.commit.cells) > 2 * self._target_cells and len(messages) > 1:
             return self.prepare(messages[: max(len(messages) * self._target_cells // cells, 1)])
         return batch
@@ -95,28 +218,29 @@ class Trainer(Handler[TrainingBatch]):
         return len(work.messages) * self._target_cells / max(work.commit.cells, 1)
 
     def on_visit(self, report: MaintenanceReport) -> None:
-        self._id_chores.deferred = report.deferred
-        self._id_chores.defaults_due = bool(report.defaults_due)
+        self._due.deferred = report.deferred
+        self._due.defaults_due = bool(report.defaults_due)
 
     @property
     def due_at(self) -> float:
-        return 0.0 if self._surplus else self._id_chores.due_at
+        return 0.0 if self._surplus else self._due.due_at
 
     def run_due(self) -> Outcome:
         self._surplus = self._surplus or self.model.classifier.overflow()
         if self._surplus:
             return self._prune()
-        return Outcome(self._id_chores.do(self.schema.spec))
+        return Outcome(self._due.run(self.schema.spec))
 
-    def _work_out(self, messages: list[Message], origin: Origin) -> TrainingBatch:
-        batch = TrainingBatch(messages, self.schema, self.model.classifier)
-        if self.schema.spec.id_field:
-            settle_ids(batch, self.model, self.schema, self._requests, origin)
-        else:
-            batch.commit.update = self.model.classifier.test_then_tally(batch.rows)
-            if self.schema.spec.history:
-                keep_rows(batch, self.model.classifier)
-        batch.conclude(self.schema)
+    def _work_out(self, messages: list[Message], due: Due | None = None) -> TrainingBatch:
+        model, layout, requests = self.model, self._layout, self._due.requests
+        batch = TrainingBatch(messages, self.schema, model.classifier)
+        if not layout.spec.id_field:
+            batch.learn(layout)
+            return batch
+        if not due and batch.needs_requests:
+            requests.refresh(layout.spec)
+        records, _ = read_records(model.store, layout, batch.rows.ids.values, model.now_ms, 2**53)
+        batch.settle(layout, records, requests, model.now_ms, due)
         return batch
 
     def _commit(self, change: Commit) -> str:
@@ -134,7 +258,7 @@ class Trainer(Handler[TrainingBatch]):
         model.meters.seconds.observe(model.changed_at - started)
         verdict: str = reply.decode()
         if verdict == "ok":
-            self._id_chores.deferred += len(change.deferred) - len(change.released)
+            self._due.deferred += len(change.deferred) - len(change.released)
         else:
             model.meters.refusals[verdict] += 1
         self._is_held = verdict == "held"
@@ -148,8 +272,8 @@ class Trainer(Handler[TrainingBatch]):
             self._surplus = {}
         return Outcome(1)
 
-    def _learn_without_entries(self, messages: list[Message], origin: Origin) -> int:
-        batch = self.isolation.prepare(messages, partial(self._work_out, origin=origin))
+    def _learn_due(self, messages: list[Message], due: Due) -> int:
+        batch = self.isolation.prepare(messages, partial(self._work_out, due=due))
         batch.commit.entries = []
         done = len(batch.commit.released or batch.commit.consumed)
         return done if done and self.finish(batch).done else 0

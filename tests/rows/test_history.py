@@ -89,15 +89,28 @@ def test_a_forget_erases_every_version_even_after_remember(real_rig):
     rig.assert_holds([T[3]])
 
 
-def test_an_id_that_is_used_again_after_remember_is_another_row(real_rig):
+@pytest.mark.parametrize("again", [T[3], {"y": "B"}], ids=["a whole row", "a label alone"])
+def test_a_correction_replaces_its_row_even_after_remember(real_rig, again):
     rig = real_rig(WITH_IDS | {"max_ids": 1})
     rig.learn({"id": 1, **T[0]})
     rig.learn({"id": 2, **T[0]})
+    rig.learn({"id": 1, **T[0]})
     since = now(rig)
-    rig.learn({"id": 1, **T[3]})
+    rig.learn({"id": 1, **again})
+    rig.assert_holds([T[0], T[0] | again])
+    assert (rig.status["duplicate"], rig.status["corrected"]) == (1, 1)
     rebuild(rig, rig.spec)
-    rig.assert_holds([T[0], T[0], T[3]])
+    rig.assert_holds([T[0], T[0] | again])
     undo(rig, since)
+    rig.assert_holds([T[0], T[0]])
+
+
+def test_a_default_label_never_replaces_one_that_only_the_history_remembers(real_rig):
+    rig = real_rig(WITH_IDS | {"max_ids": 1, "default_label": "B", "default_after": 0.05})
+    rig.learn({"id": 1, **T[0]})
+    rig.learn({"id": 2, **T[0]})
+    rig.ask({"id": 1, "color": "red"})
+    until(lambda: (rig.trainer.step(), not rig.call("EXISTS", "served"))[1])
     rig.assert_holds([T[0], T[0]])
 
 

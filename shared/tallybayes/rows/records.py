@@ -1,0 +1,284 @@
+"""A row as it was sent, and the two records that an id can have: a request, and a learned row.
+
+A record holds no tokens. Its row is parsed again whenever it is counted or taken out.
+"""
+
+import hashlib
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from itertools import chain, repeat, zip_longest
+from typing import Any, NamedTuple, Self
+
+import msgpack
+import numpy as np
+
+from tallybayes.data.columns import Batch, Column, DictionaryColumn, Ints
+from tallybayes.data.parsers import NO_LIMITS, Field, RawColumn, Rejections
+from tallybayes.data.schema import Parsed, RawColumns, Schema
+from tallybayes.spec import FeatureSpec, Spec
+from tallybayes.spec.classes import ClassRules
+from tallybayes.wire import codec
+from tallybayes.wire.entries import sent_ms
+
+DROPPED = "d"  # the status of a request that was too old to answer
+
+
+class Row(NamedTuple):
+    """`values` and `clean` are in spec order, with None for a feature that was not counted."""
+
+    values: tuple[Any, ...] = ()  # as sent
+    others: dict[str, Any] | None = None  # as sent, of `history_fields` and of disabled features
+    # Counted in place of `values`: vectors, so that they subtract exactly and are embedded once.
+    # Formats 1 and 2 kept an id's clean values and nothing else.
+    clean: tuple[Any, ...] = ()
+
+    @property
+    def is_as_sent(self) -> bool:
+        return not self.clean or any(value is not None for value in self.values)
+
+
+class Answer(NamedTuple):
+    """What was served for a request."""
+
+    label: str | None
+    status: str  # ok, audited, inconclusive or untrained, by its first letter; or DROPPED
+    sent_ms: int = 0  # of the request; zero if its entry id tells no time
+    log_odds: float = 0.0  # these two make its check, where the spec has answers checked
+    weight: float = 0.0
+    check: Any = None
+
+
+class Served(NamedTuple):
+    """A request that awaits its label."""
+
+    row: Row
+    answer: Answer
+    scores: bytes = b""  # what the scorer wants back with the label
+
+
+class Learned(NamedTuple):
+    """What the model holds under an id. With no label it is the mark that a forget leaves.
+
+    With an empty label nothing is counted, as after an undo, and the row awaits a new one.
+    """
+
+    label: str | None = None
+    row: Row = Row()
+    sequence: int = 0  # in the order of learning
+    answer: Answer | None = None  # the served answer that has been scored against a label
+    forgotten_ms: int = 0  # when the id was last forgotten, so that a restore can do so again
+
+
+class Layout:
+    """One spec's rows: from raw columns, to a batch again, and to and from bytes."""
+
+    def __init__(self, spec: Spec) -> None:
+        self.spec, self.rules = spec, ClassRules(spec)
+        self._counted = [name if f.enabled else None for name, f in spec.features.items()]
+        self._others = [n for n in (*spec.features, *spec.extra_fields) if n not in self._counted]
+        self._places = {spec.fold(name): at for at, name in enumerate(self._counted) if name}
+        self._vectors = [name for name, feature in spec.enabled.items() if feature.has_vector]
+
+    def columns(
+        self, parts: Sequence[RawColumns], positions: Ints
+    ) -> Iterator[tuple[int, list[RawColumn | None], dict[str, RawColumn]]]:
+        """For each part: how many of those rows it has, and their `values` and `others`."""
+        start = 0
+        for part in parts:
+            low, high = np.searchsorted(positions, [start, start + part.rows]).tolist()
+            if low < high:
+                found = part.columns
+                if high - low < part.rows:
+                    found = {n: _take(c, positions[low:high] - start) for n, c in found.items()}
+                others = {name: found[name] for name in self._others if name in found}
+                yield high - low, [found.get(name or "") for name in self._counted], others
+            start += part.rows
+
+    def rows(
+        self, parts: Sequence[RawColumns], batch: Batch, positions: Ints | None = None
+    ) -> list[Row]:
+        """The rows of a batch, which was parsed from those parts, or from those of their rows."""
+        chosen = np.arange(len(batch)) if positions is None else positions
+        rows = chain.from_iterable(rows_of(*part) for part in self.columns(parts, chosen))
+        return self.with_vectors(list(rows), batch)
+
+    def row(self, fields: Mapping[str, Any], parsed: Mapping[str, Any]) -> Row:
+        """One row, from `Schema.sent_one` and the values of `Schema.parse_one`."""
+        if not self._vectors:
+            return self.arrange(fields)
+        vectors = (name for name in self._vectors if name in parsed)
+        clean = {self._keys[name]: self._fields[name].flatten(parsed[name]) for name in vectors}
+        return self.arrange(fields, clean)
+
+    def with_vectors(self, rows: list[Row], batch: Batch) -> list[Row]:
+        """Those rows, each with the vectors that it has in the batch."""
+        if not self._vectors:
+            return rows
+        columns = [
+            batch.features[name].to_list() if name in self._vectors else kept
+            for name, kept in zip(self.spec.features, self._by_feature(rows, "clean"), strict=True)
+        ]
+        return [Row(*row[:2], tuple(clean)) for row, *clean in zip(rows, *columns, strict=True)]
+
+    def lacks_vectors(self, row: Row) -> bool:
+        places = (self._places[self.spec.fold(name)] for name in self._vectors)
+        pairs = list(zip_longest(row.values, row.clean)) if self._vectors else []
+        return any(at < len(pairs) and pairs[at][0] and not pairs[at][1] for at in places)
+
+    def parse(self, rows: Sequence[Row], labels: Sequence[str | None] = ()) -> Parsed:
+        """With every feature, disabled or not. A value that cannot be read is left missing."""
+        rejected: Rejections = {}
+        pairs = zip(self._by_feature(rows, "values"), self._by_feature(rows, "clean"), strict=True)
+        features = {
+            name: _column(field, *pair, rejected)
+            for (name, field), pair in zip(self._fields.items(), pairs, strict=True)
+        }
+        nothing: DictionaryColumn[Any] = DictionaryColumn.repeat(None, len(rows))
+        named = DictionaryColumn.of(labels).map(self.rules.present) if labels else nothing
+        return Parsed(Batch(features, named, nothing, nothing), rejected)
+
+    def widen(self, batch: Batch) -> Batch:
+        """With empty columns for the disabled features, as `parse` gives."""
+        features = {
+            name: batch.features[name] if name in batch.features else field.of([None] * len(batch))
+            for name, field in self._fields.items()
+        }
+        return replace(batch, features=features)
+
+    def fields(self, row: Row) -> dict[str, Any]:
+        """What was sent, by name."""
+        pairs = chain(zip(self.spec.features, row.values, strict=False), (row.others or {}).items())
+        return {name: value for name, value in pairs if value is not None}
+
+    def portable(self, row: Row) -> tuple[dict[str, Any], dict[bytes, Any]]:
+        """The row in a form that the layout of any spec can `arrange`."""
+        fields, features, clean = self.fields(row), self.spec.features.items(), {}
+        for (name, feature), value in zip(features, row.clean, strict=False):
+            if value is not None and (feature.has_vector or name not in fields):
+                clean[self._keys[name]] = value
+        return fields, clean
+
+    def arrange(self, fields: Mapping[str, Any], clean: Mapping[bytes, Any] | None = None) -> Row:
+        """A clean value is kept only if this spec would have made the same one."""
+        values, others = tuple(map(fields.get, self._counted)), {}  # type: ignore[arg-type]
+        if len(fields) + values.count(None) > len(values):
+            places = [None] * len(values)
+            for name, value in fields.items():
+                if (at := self._places.get(self.spec.fold(name))) is None:
+                    others[name] = value
+                else:
+                    places[at] = value
+            values = tuple(places)
+        kept = [name and clean.get(self._keys[name]) for name in self._counted] if clean else []
+        return Row(values, others or None, tuple(kept) if kept.count(None) < len(kept) else ())
+
+    def features_unlike(self, other: Self) -> list[str]:
+        """The enabled features that can use none of the other spec's clean values."""
+        return [name for name in self.spec.enabled if self._keys[name] not in other._keys.values()]
+
+    def pack_served(self, entry: bytes, served: Served) -> bytes:
+        """The request's entry id and its status as text, for scripts, then msgpack.
+
+        The row is portable, since a request can be answered by a model that is being replaced.
+        """
+        body = codec.pack((*self.portable(served.row), served.answer, served.scores))
+        return b"%b,%b %b" % (entry, served.answer.status.encode(), body)
+
+    def unpack_served(self, record: bytes, now_ms: float) -> Served:
+        header, _, body = record.partition(b" ")
+        entry, *details = header.split(b",")
+        if not isinstance((items := unpack(body))[0], dict):
+            items = self._from_format_2(details, *items)
+        fields, clean, (label, status, _, *rest), scores = items
+        label = label and self.rules.present(label)
+        answer = Answer(label, status, sent_ms(entry, now_ms) or 0, *rest)
+        return Served(self.arrange(fields, clean), answer, scores)
+
+    def portable_served(self, record: bytes) -> bytes:
+        """A served record of any format, in the one that another spec can read."""
+        return self.pack_served(
+            record.split(b" ", 1)[0].split(b",")[0], self.unpack_served(record, 0)
+        )
+
+    def _from_format_2(
+        self, details: list[bytes], clean: Any, label: str | None, scores: bytes, sent: bytes = b""
+    ) -> tuple[Any, ...]:
+        """Formats 1 and 2 kept clean values, and with a history a stamp and the fields."""
+        status, *check = details or [b"o"]
+        letter = DROPPED if label == "" else status.decode()
+        row = (unpack(sent[6:]), None) if sent else self.portable(Row(clean=clean))
+        return *row, Answer(label or None, letter, 0, *map(float, check)), scores
+
+    def _by_feature(self, rows: Sequence[Row], part: str) -> list[Sequence[Any]]:
+        """Features that were appended since a row was stored count as missing."""
+        columns: list[Sequence[Any]] = list(zip_longest(*(getattr(row, part) for row in rows)))
+        return columns + [(None,) * len(rows)] * (len(self._counted) - len(columns))
+
+    @cached_property
+    def _fields(self) -> dict[str, Field[Any, Any]]:
+        return Schema(self.spec, labelled=True, limits=NO_LIMITS).features
+
+    @cached_property
+    def _keys(self) -> dict[str, bytes]:
+        return {name: _key(self.spec, name, f) for name, f in self.spec.features.items()}
+
+
+def rows_of(
+    count: int, values: Sequence[RawColumn | None], others: Mapping[str, RawColumn]
+) -> Iterator[Row]:
+    def listed(column: RawColumn | None) -> list[Any]:
+        if column is None:
+            return [None] * count
+        return column if isinstance(column, list) else column.to_list()
+
+    extra = zip(*map(listed, others.values()), strict=True)
+    named = (dict(zip(others, row, strict=True)) for row in extra) if others else repeat(None)
+    return map(Row, zip(*map(listed, values), strict=True), named)
+
+
+def pack_learned(records: Mapping[str, Learned]) -> dict[str, bytes]:
+    """Scripts know the mark of a forget by the nil in its second byte."""
+    return dict(zip(records, map(codec.packer(), records.values()), strict=True))
+
+
+def unpack_learned(record: bytes) -> Learned:
+    label, row, sequence, answer, *forgotten = unpack(record)
+    if not forgotten:  # formats 1 and 2: clean values, and whether an answer had been scored
+        scored = Answer(None, "") if answer else None
+        return Learned(label, Row(clean=row), sequence, scored, int(label is None))
+    return Learned(label, Row(*row), sequence, answer and Answer(*answer), *forgotten)
+
+
+def unpack(body: bytes, use_list: bool = False) -> Any:
+    """Values that were never cleaned may hold any text and any keys."""
+    return msgpack.unpackb(
+        body, use_list=use_list, unicode_errors="surrogatepass", strict_map_key=False
+    )
+
+
+def _take(column: RawColumn, rows: Ints) -> RawColumn:
+    return [column[at] for at in rows.tolist()] if isinstance(column, list) else column.take(rows)
+
+
+def _column(
+    field: Field[Any, Any], values: Sequence[Any], clean: Sequence[Any], rejected: Rejections
+) -> Column:
+    column: Any
+    if clean.count(None) == len(clean):
+        column = field.column(list(values), rejected)
+    else:
+        raw = [value if kept is None else None for value, kept in zip(values, clean, strict=True)]
+        parsed, is_clean = field.column(raw, rejected), [kept is not None for kept in clean]
+        both = parsed.concat([parsed, field.of(list(clean))])
+        column = both.take(np.arange(len(raw)) + len(raw) * np.array(is_clean))
+    return column  # type: ignore[no-any-return]
+
+
+def _key(spec: Spec, name: str, feature: FeatureSpec) -> bytes:
+    """The same for two features that make the same clean value of one field."""
+    options = feature.model_dump(mode="json", include={*feature.needing_recount()})
+    how = [] if feature.numeric else [spec.case_sensitive, options]
+    text = json.dumps([spec.fold(name), feature.kind, *how], sort_keys=True)
+    return hashlib.blake2b(text.encode(), digest_size=8).digest()
