@@ -103,7 +103,8 @@ def test_a_live_model_is_scored_and_left_as_it_is(cli, write, spec_file, real_ri
     rig.learn(rows[:80])
     held = cli("evaluate", write(rows), "--spec", spec_file, "--holdout", 0.2, "--json").json
     live = cli(*command, "--json").json
-    assert (live["confusion"], live["spec"]) == (held["confusion"], held["spec"])
+    assert live["confusion"] == held["confusion"]
+    assert Spec.of(tomllib.loads(live["spec"])) == Spec.of(tomllib.loads(held["spec"]))
     assert live["log_loss"] == pytest.approx(held["log_loss"])
     assert "tested" in cli(*command).out
     assert "--model" in cli(*command, "--holdout", 0.2).error

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any
 
 from rich.console import RenderableType
 from typer import BadParameter, Option
@@ -102,12 +102,10 @@ def evaluate(
         return
     if not spec and not model:
         say(*report["spec"].splitlines(), "")
-    show(*summary(report))
+    show(*_summary(report))
 
 
-class _Result(NamedTuple):
-    board: Scoreboard
-    report: dict[str, Any]
+_Result = tuple[Scoreboard, dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -137,24 +135,24 @@ class _Plan:
         board, rejected = self._test_on(file, trial)
         return self._result(trial, board, {"model": name, "rejected": rejected})
 
-    def try_spec(self, file: str, origin: SpecSource) -> _Result:
+    def try_spec(self, file: str, source: SpecSource) -> _Result:
         rejects, extra = Rejects(), dict[str, Any]()
-        with open_table(file, self.layout, origin.wanted, note, passes=True) as table:
-            spec, training, held_out = self._prepare(table, origin)
+        with open_table(file, self.layout, source.wanted, note, passes=True) as table:
+            spec, training, testing = self._prepare(table, source)
             check_columns(table, next(chunks(training), []), spec, labelled=True)
             if self.precision:
                 positive = self.positive or spec.positive
                 spec = spec.but(precision=self.precision, positive=positive, threshold=None)
             trial = Trial(spec, training, self.positive)
-            if held_out or self.test:
+            if testing or self.test:
                 trial.train(training, rejects)
                 board = trial.test(training, Rejects())
                 extra["train_rows"] = board.rows
                 extra["train_accuracy"] = board.correct / max(board.rows, 1)
             else:
                 board = trial.test_then_train(training, rejects, self.delay)
-            if held_out and board.rows:
-                board = trial.test(held_out, rejects)
+            if testing and board.rows:
+                board = trial.test(testing, rejects)
             _require_rows(board, rejects)
             note_labels(table, trial.class_counts, board.positive)
             if trial.sorted_by_class and not self.test:
@@ -179,19 +177,19 @@ class _Plan:
         learned_first = "model" in extra or "train_rows" in extra
         majority = max(sorted(counts), key=counts.__getitem__) if learned_first else None
         report = board.report(trial.names, majority) | extra
-        return _Result(board, report | {"spec": trial.classifier.spec.to_toml()})
+        return board, report | {"spec": trial.classifier.spec.to_toml()}
 
     def _prepare(
-        self, table: TableFile, origin: SpecSource
+        self, table: TableFile, source: SpecSource
     ) -> tuple[Spec, Iterable[Record], _Span | None]:
         """The spec, the rows to train on, and those held out."""
-        training, held_out = self._split(table)
+        training, testing = self._split(table)
         if self.seed is None:
-            return origin.spec(table, training, warn_of_labels=False), training, held_out
+            return source.spec(table, training, warn_of_labels=False), training, testing
         # Ids show by their order in the file. The spec then decides how numbers are read.
         in_order = sorted(training, key=lambda record: record.line)
-        spec = origin.spec(table, in_order, warn_of_labels=False)
-        del training, held_out, in_order
+        spec = source.spec(table, in_order, warn_of_labels=False)
+        del training, testing, in_order
         return spec, *self._split(table)
 
     def _split(self, records: Iterable[Record]) -> tuple[Iterable[Record], _Span | None]:
@@ -220,7 +218,7 @@ _MATRIX_CLASSES = 10
 _LISTED_CLASSES = 30
 
 
-def summary(report: dict[str, Any]) -> Iterator[RenderableType]:
+def _summary(report: dict[str, Any]) -> Iterator[RenderableType]:
     yield from (grid(_headlines(report)), "")
     classes = sorted(report["classes"].items(), key=lambda item: -item[1]["rows"])
     yield table(
@@ -258,8 +256,8 @@ def _headlines(report: dict[str, Any]) -> Iterator[tuple[object, ...]]:
     yield "log loss", f"{report['log_loss']:.4f}", ""
     yield "inconclusive", f"{report['inconclusive']:.2%}", ""
     if "train_accuracy" in report:
-        own = f"on its own {report['train_rows']:,} training rows"
-        yield "train accuracy", f"{report['train_accuracy']:.2%}", own
+        about = f"on its own {report['train_rows']:,} training rows"
+        yield "train accuracy", f"{report['train_accuracy']:.2%}", about
 
 
 def _thresholds(report: dict[str, Any]) -> Iterator[RenderableType]:

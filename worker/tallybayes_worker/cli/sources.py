@@ -88,7 +88,7 @@ class SpecSource:
             raise FileError(str(error)) from None
         today = ENCODERS.trust(_embedded(found.spec, self.embed))
         embedded = {
-            name for name, own in today.features.items() if own != found.spec.features[name]
+            name for name, feature in today.features.items() if feature != found.spec.features[name]
         }
         found = replace(found, spec=today, debatable=(found.debatable | rewritten) - embedded)
         spec = found.agreeing_with(stored) if stored else today
@@ -132,7 +132,7 @@ def check_columns(table: TableFile, head: list[Record], spec: Spec, labelled: bo
 
 def _refuse_wrapped(head: list[Record], label: str) -> None:
     """Such as `{"data": [...]}`, or an object that holds the table by its columns."""
-    if len(head) != 1 or not any(isinstance(own, list | dict) for own in head[0].row.values()):
+    if len(head) != 1 or not any(isinstance(value, list | dict) for value in head[0].row.values()):
         return
     found = {fold(name): value for name, value in flatten(head[0].row)}
     if isinstance(found.get(fold(label), found.get(LABEL_ALIAS, [])), list):
@@ -146,10 +146,10 @@ def _embedded(spec: Spec, encoder: str | None) -> Spec:
     if not encoder:
         return spec
     texts = {
-        name: own.given()
+        name: feature.given()
         | {"kind": "text", "model": "weighted", "embed": encoder, "embed_sha256": None}
-        for name, own in spec.features.items()
-        if isinstance(own, TextSpec) and own.model == "weighted"
+        for name, feature in spec.features.items()
+        if isinstance(feature, TextSpec) and feature.model == "weighted"
     }
     if not texts:
         raise BadParameter('no feature is text with model = "weighted"', param_hint="--embed")

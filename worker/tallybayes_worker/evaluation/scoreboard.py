@@ -1,4 +1,4 @@
-"""How well scores rank the rows: what each threshold would let through, and how much is right."""
+"""The figures of an evaluation, summed up as rows come, in memory that does not grow with them."""
 
 from collections import Counter
 from typing import Any, NamedTuple
@@ -11,6 +11,11 @@ from tallybayes.learning.outcomes import ClassQuality, Outcomes, ratio
 from tallybayes.spec import Spec
 from tallybayes.values import to_name
 
+_CURVE_POINTS = 128  # at most; the stretch that each covers doubles as needed
+_CONFIDENCE_BINS = 10
+_CONFIDENCES = (0.5, 0.7, 0.8, 0.9, 0.95, 0.99, 0.999)
+_POSITIVE_THRESHOLDS = (0.01, 0.05, 0.1, 0.25, 0.5, 0.75, 0.9, 0.99)
+_TOP = 3
 _DISTINCT_SCORES = 2**18  # beyond so many, close ones are merged, so that memory stays flat
 
 
@@ -64,7 +69,7 @@ class Ranking:
             fractions, exponents = np.frexp(self._scores)
             rounded = np.ldexp(np.round(np.ldexp(fractions, self._bits)), exponents - self._bits)
             self._scores, places = np.unique(rounded, return_inverse=True)
-            self._counts = np.array([np.bincount(places, own) for own in self._counts])
+            self._counts = np.array([np.bincount(places, sums) for sums in self._counts])
             if len(self._scores) <= self._distinct:
                 return
             self._bits = min(self._bits - 1, self._distinct.bit_length())
@@ -72,21 +77,11 @@ class Ranking:
 
 def log_odds(log_scores: Floats, chosen: Mask) -> Floats:
     """Of each row's chosen class against the rest. Both arguments are by class and row."""
-    own = np.where(chosen, log_scores, -np.inf).max(axis=0)
+    best = np.where(chosen, log_scores, -np.inf).max(axis=0)
     rest = np.logaddexp.reduce(np.where(chosen, -np.inf, log_scores), axis=0)
     with np.errstate(invalid="ignore"):
-        odds: Floats = np.where(own == rest, 0.0, own - rest)
+        odds: Floats = np.where(best == rest, 0.0, best - rest)
     return odds
-
-
-# Outcomes summed up as they come, in memory that does not grow with their number.
-
-
-_CURVE_POINTS = 128  # at most; the stretch that each covers doubles as needed
-_CONFIDENCE_BINS = 10
-_CONFIDENCES = (0.5, 0.7, 0.8, 0.9, 0.95, 0.99, 0.999)
-_POSITIVE_THRESHOLDS = (0.01, 0.05, 0.1, 0.25, 0.5, 0.75, 0.9, 0.99)
-_TOP = 3
 
 
 class Scoreboard:
