@@ -3,13 +3,13 @@
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import chain
+from itertools import chain, islice
 from typing import Annotated
 
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 from typer import Argument, Option
 
-from tallybayes.client.core import BlockingChannel, Bulk, Publisher, run_blocking
+from tallybayes.client.core import BlockingChannel, Bulk, Publisher, RejectedRows, run_blocking
 from tallybayes.data.parsers import NO_LIMITS
 from tallybayes.data.schema import Schema
 from tallybayes.errors import InputError, NoSuchModel, PublishError, TallybayesError, Timeout
@@ -26,6 +26,8 @@ from tallybayes_worker.tables.reader import Rejects, TableFile, chunks, open_tab
 from tallybayes_worker.tables.records import Record, Wanted
 
 Id = Annotated[str, Argument(metavar="ID", help="The value of the spec's id_field.")]
+
+_SHOWN_REASONS = 10
 
 
 def publish(
@@ -49,7 +51,7 @@ def publish(
         o.layout(encoding, delimiter, columns, decimal, sheet),
     )
     spec, publisher, rejects = _spec_if_any(store), Publisher(BlockingChannel(store)), Rejects()
-    bulk = Bulk(publisher)
+    bulk, unreadable = Bulk(publisher), 0
     with (
         _interrupted_by_signals(),
         _saying_how_far(bulk, skip),
@@ -58,18 +60,23 @@ def publish(
     ):
         bar = progress.add_task("sending", total=table.size)
         for chunk in _screened(table, spec, rejects, skip):
-            run_blocking(bulk.send([record.row for record in chunk]))
+            rows = [record.row for record in chunk if not record.error]
+            unreadable += len(chunk) - len(rows)
+            run_blocking(bulk.send(rows))
             progress.update(bar, completed=table.position, description=f"{bulk.sent:,} rows sent")
     with _saying_all_was_sent(bulk.sent), _interrupted_by_signals():
         note(*rejects.summary())
-        if wait:
-            run_blocking(publisher.wait(None))
-    if rejects.count and not rejects.passed:
+        rejected = run_blocking(publisher.wait(None)) if wait else RejectedRows()
+    if rejects.count and not rejects.passed and not wait:
         raise InputError(f"{file}: every row was rejected")
+    count = max(rejects.count, unreadable + len(rejected))
     if as_json:
-        emit({"model": model, "sent": bulk.sent, "rejected": rejects.count})
+        emit({"model": model, "sent": bulk.sent, "rejected": count})
     else:
-        say(f"sent {bulk.sent:,} rows to {model}" + (", and all are committed" if wait else ""))
+        is_whole = wait and not (count or rejected.incomplete)
+        say(f"sent {bulk.sent:,} rows to {model}" + (", and all are committed" if is_whole else ""))
+    if wait:
+        _fail_if_rejected(rejected, count, bulk.sent + unreadable)
 
 
 def label(
@@ -82,14 +89,14 @@ def label(
     with o.open_client(redis, model) as client:
         client.label(id, label)
         if wait:
-            client.wait()
+            _fail_if_rejected(client.wait())
 
 
 def forget(model: o.ModelName, id: Id, wait: o.Wait = False, redis: o.Redis = None) -> None:
     with o.open_client(redis, model) as client:
         client.forget(id)
         if wait:
-            client.wait()
+            _fail_if_rejected(client.wait())
 
 
 def dead(
@@ -118,6 +125,22 @@ def dead(
     note(f"dead letters: {len(letters):,}")
 
 
+def _fail_if_rejected(rejected: RejectedRows, count: int = 0, rows: int = 1) -> None:
+    """`count` also covers the rows that could not be sent."""
+    count, reasons = max(count, len(rejected)), rejected.reasons
+    if not count and not rejected.incomplete:
+        return
+    if rows == 1 and rejected:
+        raise InputError(f"1 row was rejected: {rejected[0].reason}")
+    if reasons:
+        note("the trainer's reasons, with how many rows had each:")
+        note(*(f"  {n:,}: {reason}" for reason, n in islice(reasons.items(), _SHOWN_REASONS)))
+    if len(reasons) > _SHOWN_REASONS:
+        note(f"  and {len(reasons) - _SHOWN_REASONS:,} more, which `tallybayes dead` shows")
+    doubt = ", and perhaps more: only the latest rejections are kept" if rejected.incomplete else ""
+    raise InputError(f"{count:,} of {rows:,} rows were rejected{doubt}")
+
+
 def _spec_if_any(store: Store) -> Spec | None:
     try:
         return read_meta(store).spec
@@ -129,7 +152,7 @@ def _spec_if_any(store: Store) -> Spec | None:
 def _screened(
     table: TableFile, spec: Spec | None, rejects: Rejects, skip: int
 ) -> Iterator[list[Record]]:
-    """The records that are rows. Bad ones are counted here, where their lines are known."""
+    """The file's records. Bad ones are counted here, where their lines are known."""
     parts = chunks(table)
     first = next(parts, [])
     if spec:
@@ -145,7 +168,7 @@ def _screened(
         else:
             rejects.add((record.line, record.error) for record in chunk if record.error)
             rejects.passed += sum(not record.error for record in chunk)
-        yield [record for record in chunk if not record.error]
+        yield chunk
 
 
 @contextmanager

@@ -26,7 +26,7 @@ SINCE = Option("--since", metavar="TIME", help="From then on: ISO 8601, or an ag
 Since = Annotated[str | None, SINCE]
 Until = Annotated[str | None, Option("--until", metavar="TIME", help="Up to then, and not to now.")]
 Yes = Annotated[bool, Option("--yes", "-y", help="Do not ask first.")]
-Wait = Annotated[bool, Option("--wait", help="Return only once a trainer has committed it.")]
+Wait = Annotated[bool, Option("--wait", help="Wait for a trainer; fail if it rejects a row.")]
 
 Label = Annotated[
     str | None, Option("--label", metavar="COLUMN", help="Infer a spec that predicts this column.")
