@@ -201,6 +201,16 @@ def test_bad_input_is_refused_with_its_cause(call, real_rig, method, path, body,
     assert rig.call("XLEN", "events") + rig.call("XLEN", "requests") == 0
 
 
+def test_a_wrong_method_is_told_the_right_ones(call):
+    with call.connect() as connection:
+        connection.request("POST", "/v1/models/m")
+        assert {*connection.getresponse().getheader("Allow").split(", ")} >= {
+            "GET",
+            "PUT",
+            "DELETE",
+        }
+
+
 def test_what_the_model_cannot_do_is_refused(call, real_rig):
     rig = real_rig(COLOR)
     assert "no id_field" in call("DELETE", f"{rig.model}/ids/1").json["error"]

@@ -5,7 +5,7 @@ import ipaddress
 import re
 from functools import lru_cache
 
-from fastapi import Request
+from fastapi.requests import HTTPConnection
 from fastapi.security import HTTPBearer
 from pydantic import SecretStr
 
@@ -45,7 +45,7 @@ class Permission(HTTPBearer):
         super().__init__(scheme_name="token", description="Needed once the front has one.")
         self._admin = admin
 
-    async def __call__(self, request: Request) -> None:
+    async def __call__(self, request: HTTPConnection) -> None:
         request.app.state.access.check(dict(request.scope["headers"]), self._admin)
 
 

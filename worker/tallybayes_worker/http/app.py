@@ -7,10 +7,11 @@ import threading
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from importlib.metadata import version
-from typing import Self
+from typing import Self, cast
 
 import uvicorn
 from fastapi import FastAPI, Request, Response
+from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
 
 from tallybayes.errors import SetupError, TallybayesError
@@ -53,10 +54,14 @@ async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
 
 
 async def _no_route(request: Request, error: HTTPException) -> Response:
-    cause = "there is no such route"
+    cause, headers = "there is no such route", None
     if error.status_code == 405:
         cause = f"this route does not take {request.method}"
-    return reply({"error": f"{cause}; /openapi.json lists them"}, error.status_code, error.headers)
+        # Each method of a path is a route of its own, and the router has only named the first.
+        routes = cast(list[APIRoute], router.routes)
+        alike = [route for route in routes if route.path_regex.match(request.scope["path"])]
+        headers = {"Allow": ", ".join(m for route in alike for m in route.methods or ()) or "GET"}
+    return reply({"error": f"{cause}; /openapi.json lists them"}, error.status_code, headers)
 
 
 class HttpServer:

@@ -61,6 +61,13 @@ class HttpError(TallybayesError):
             status = _INPUT_STATUSES.get(error.kind, status)
         return cls(status, str(error), **details)
 
+    @classmethod
+    def for_model(cls, error: TallybayesError, model: str) -> "HttpError":
+        """The library's advice for a missing model names a command, which this caller lacks."""
+        if isinstance(error, NoSuchModel):
+            return cls(404, f"there is no model {model}; PUT its spec to /v1/models/{model}")
+        return cls.of(error)
+
     def response(self) -> Response:
         return reply({"error": str(self), **self.details}, self.status)
 

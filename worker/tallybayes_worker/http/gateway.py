@@ -170,6 +170,8 @@ class Gateway:
         self.spec, self._decoder, self._read_at = spec, Decoder(spec), time.monotonic()
 
     async def _admit(self, rows: int) -> None:
+        if not rows:
+            return
         limit = self._settings.http_max_backlog
         if self._waiting + rows > limit or time.monotonic() > self._counted_at + _FRESH_S:
             self._waiting = await self._counter.rows_in(await read_backlog(self.channel), self.spec)

@@ -10,7 +10,6 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.routing import APIRoute
 from starlette.convertors import PathConvertor, register_url_convertor
 
-from tallybayes import Prediction
 from tallybayes.client.asynchronous import AsyncChannel
 from tallybayes.client.core import (
     RequestOptions,
@@ -27,7 +26,7 @@ from tallybayes.store.database import Store
 from tallybayes.store.status import ModelStatus
 from tallybayes.values import quote, to_name, to_text
 from tallybayes.wire.codec import parse_json
-from tallybayes_worker.http import schemas
+from tallybayes_worker.http import schemas, several
 from tallybayes_worker.http.access import Permission
 from tallybayes_worker.http.bodies import HttpError, read_body, reply
 from tallybayes_worker.http.gateway import Entry, Front, Gateway, work_on
@@ -50,7 +49,7 @@ class _Route(APIRoute):
             except RequestValidationError as error:
                 return HttpError(400, _parameter_fault(error.errors()[0])).response()
             except TallybayesError as error:
-                return _failure(error, request.path_params.get("model", "")).response()
+                return HttpError.for_model(error, request.path_params.get("model", "")).response()
             except Exception as error:  # its message is kept out of the log, as it may quote a row
                 log.error("%s %s failed: %s", request.method, self.path_format, origin(error))
                 return HttpError(500, "the front failed; its log says where").response()
@@ -69,44 +68,54 @@ router = APIRouter(
 )
 
 Name = Annotated[str, Path(description="The model's name.")]
+Names = Annotated[str, Path(description="A model's name, or several with commas between.")]
 Id = Annotated[str, Path(description="A value of the model's id_field, percent-encoded.")]
 NoQuery = Annotated[schemas.Parameters, Query()]
 EventQuery = Annotated[schemas.EventParameters, Query()]
 IdQuery = Annotated[schemas.IdParameters, Query()]
 
 _ADMIN = [Depends(Permission(admin=True))]
-_SENDS: dict[str, Any] = {
-    "status_code": 202,
-    "response_model": schemas.Sent,
-    "responses": {200: {"model": schemas.Sent, "description": "With `wait`: the rows are stored"}},
-}
+
+
+def _sends(report: Any = schemas.Sent) -> dict[str, Any]:
+    """The responses of a route that sends events."""
+    stored = {"model": report, "description": "With `wait`: the rows are stored"}
+    return {"status_code": 202, "response_model": report, "responses": {200: stored}}
 
 
 @router.post(
     "/{model}/predict",
-    response_model=Prediction | list[Prediction],
+    response_model=schemas.Answers | dict[str, schemas.Answers | schemas.Failure],
     openapi_extra=schemas.ROWS_BODY,
 )
 async def predict(
-    request: Request, model: Name, query: Annotated[schemas.PredictParameters, Query()]
+    request: Request, model: Names, query: Annotated[schemas.PredictParameters, Query()]
 ) -> Response:
-    """Classify a row, or an array of rows."""
+    """Classify a row, or an array of rows. Several models respond in an object, by name."""
     front, body = _front(request), await _body(request)
     options = RequestOptions(query.explain, front.settings.http_timeout, query.top, query.keep)
+    if "," in model:
+        return await several.predict(front, model, body, options)
     status, answer = await (await front.gateway(model)).predict(body, options)
     return reply(answer, status)
 
 
-@router.post("/{model}/events", **_SENDS, openapi_extra=schemas.ROWS_BODY)
-async def send_events(request: Request, model: Name, query: EventQuery) -> Response:
-    """Teach the model a labelled row, or an array of them."""
+@router.post(
+    "/{model}/events",
+    **_sends(schemas.Sent | dict[str, schemas.Sent]),
+    openapi_extra=schemas.ROWS_BODY,
+)
+async def send_events(request: Request, model: Names, query: EventQuery) -> Response:
+    """Teach a labelled row, or an array. Of several models, each gets the rows with its label."""
     body = await _body(request)
+    if "," in model:
+        return await several.send_events(_front(request), model, body, query.wait)
     gateway = await _front(request).gateway(model)
     entries = await work_on(body, lambda: gateway.entries(gateway.decode(body).rows))
     return await _send(gateway, entries, query.wait)
 
 
-@router.put("/{model}/ids/{id:any_text}", **_SENDS, openapi_extra=schemas.LABEL_BODY)
+@router.put("/{model}/ids/{id:any_text}", **_sends(), openapi_extra=schemas.LABEL_BODY)
 async def label(request: Request, model: Name, id: Id, query: EventQuery) -> Response:
     """Give or correct the label of an id."""
     fields = await _json_object(request, '{"label": "billing"}')
@@ -117,7 +126,7 @@ async def label(request: Request, model: Name, id: Id, query: EventQuery) -> Res
     return await _send(gateway, [(event, 1)], query.wait)
 
 
-@router.delete("/{model}/ids/{id:any_text}", **_SENDS)
+@router.delete("/{model}/ids/{id:any_text}", **_sends())
 async def forget(request: Request, model: Name, id: Id, query: EventQuery) -> Response:
     """Take the row of an id out of the model, and erase it."""
     gateway = await _front(request).gateway(model)
@@ -125,13 +134,13 @@ async def forget(request: Request, model: Name, id: Id, query: EventQuery) -> Re
     return await _send(gateway, [(event, 1)], query.wait)
 
 
-@router.put("/{model}/ids", **_SENDS, openapi_extra=schemas.LABEL_BODY)
+@router.put("/{model}/ids", **_sends(), openapi_extra=schemas.LABEL_BODY)
 async def label_by_query(request: Request, model: Name, query: IdQuery) -> Response:
     """Give or correct the label of any id, even `.` or `..`, which a path cannot hold."""
     return await label(request, model, query.id, query)
 
 
-@router.delete("/{model}/ids", **_SENDS)
+@router.delete("/{model}/ids", **_sends())
 async def forget_by_query(request: Request, model: Name, query: IdQuery) -> Response:
     """Erase the row of any id, even `.` or `..`, which a path cannot hold."""
     return await forget(request, model, query.id, query)
@@ -151,7 +160,7 @@ async def create(request: Request, model: Name, _: NoQuery) -> Response:
     channel = _front(request).channel(model, status_if_invalid=400)
     stored, is_new = await channel.in_thread(lambda store: _create(store, Spec.of(fields)))
     _front(request).drop_gateway(model)
-    report = schemas.Created(model=model, created=is_new, spec=stored.stored())
+    report = {"model": model, "created": is_new, "spec": stored.stored()}
     return reply(report, 201 if is_new else 200)
 
 
@@ -176,7 +185,7 @@ async def delete(
         )
     await channel.in_thread(catalog.delete)
     _front(request).drop_gateway(model)
-    return reply(schemas.Deleted(model=model, deleted=True))
+    return reply({"model": model, "deleted": True})
 
 
 @router.get("", response_model=list[schemas.Status])
@@ -235,12 +244,6 @@ def _create(store: Store, spec: Spec) -> tuple[Spec, bool]:
         except SetupError as error:  # not Redis's, then: it names an encoder that is not allowed
             raise HttpError(422, str(error)) from None
         raise
-
-
-def _failure(error: TallybayesError, model: str) -> HttpError:
-    if isinstance(error, NoSuchModel):
-        return HttpError(404, f"there is no model {model}; PUT its spec to /v1/models/{model}")
-    return HttpError.of(error)
 
 
 def _parameter_fault(fault: dict[str, Any]) -> str:

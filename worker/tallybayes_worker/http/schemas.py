@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, NotRequired
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, create_model
 from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
 
-from tallybayes import Spec
+from tallybayes import Prediction, Spec
 from tallybayes.errors import Kind
 from tallybayes.spec.kinds import KINDS
 from tallybayes.values import quote
@@ -68,7 +68,7 @@ class Label(TypedDict):
 
 
 # `Spec` finds a feature's options through the registry of kinds, which its own schema cannot show.
-_Feature = reduce(operator.or_, KINDS.values(), Literal[*KINDS])  # type: ignore[valid-type]
+_Feature = reduce(operator.or_, KINDS.values(), Literal[*KINDS])
 ModelSpec = create_model(
     "ModelSpec",
     __base__=Spec,
@@ -93,10 +93,18 @@ class Sent(TypedDict):
     incomplete: NotRequired[bool]
 
 
+class Failure(TypedDict):
+    """In place of one model's answer, while other models have answered."""
+
+    status: Literal["error"]
+    error: str
+    http_status: int
+
+
 class Created(TypedDict):
     model: str
     created: bool
-    spec: ModelSpec  # type: ignore[valid-type]
+    spec: ModelSpec
 
 
 class Deleted(TypedDict):
@@ -134,6 +142,10 @@ class Error(TypedDict):
     sent: NotRequired[int]
     in_doubt: NotRequired[int]
     differences: NotRequired[list[str]]
+    models: NotRequired[dict[str, Any]]  # of a call to several: each one's own response
+
+
+Answers = Prediction | list[Prediction]
 
 
 def _request_body(schema: dict[str, Any]) -> dict[str, Any]:
