@@ -68,7 +68,7 @@ WORDS = {"features": {"note": "text", "size": "gaussian"}, "id_field": "id"}
 
 def notes(count):
     return [
-        {"id": n, "note": " ".join(f"w{n * m % 97}" for m in range(20)), "size": n % 7}
+        {"id": n, "note": " ".join(f"w{(n + m) % 9}" for m in range(2)), "size": n % 7}
         for n in range(count)
     ]
 
@@ -121,7 +121,7 @@ def test_a_table_that_is_scored_in_slices(real_rig, monkeypatch):
     for worker in shared, large.predictor:
         with large.running(worker) as client:
             found.append(client.predict_many(rows))
-    assert (max(sizes[:-1]) < 30, sum(sizes[:-1]), sizes[-1]) == (True, 300, 300)
+    assert (max(sizes[:-1]) < 100, sum(sizes[:-1]), sizes[-1]) == (True, 300, 300)
     for ours, theirs in zip(*found, strict=True):
         assert (ours.id, ours.label, ours.ignored) == (theirs.id, theirs.label, ["extra"])
         assert ours.probabilities == pytest.approx(theirs.probabilities)

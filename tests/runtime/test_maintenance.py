@@ -80,3 +80,25 @@ def test_entries_whose_ids_lie_in_the_future_are_trimmed_too(rig):
     assert rig.status["backlog_age_seconds"] == 0
     rig.drain()
     rig.assert_holds([T[0], *T, T[0]])
+
+
+def test_predictions_keeps_the_newest_replies_and_all_that_a_group_has_not_acknowledged(real_rig):
+    rig = real_rig(COLOR)
+    link, key = rig.store.link, rig.store.key("predictions")
+
+    def answer(count):
+        link.pipeline([("XADD", rig.store.key("requests"), "*", "color", "red")] * count)
+        rig.drain(rig.predictor)
+        return rig.call("XLEN", "predictions"), rig.status["held_back_by"]
+
+    link.call("XGROUP", "CREATE", key, "pipeline", "0", "MKSTREAM")
+    assert answer(5) == (5, {})
+    assert answer(10_995) == (11_000, {"predictions": "pipeline"})
+    entries = [entry for entry, _ in take_and_die(rig, "predictions", "pipeline")[0][1]]
+    rig.call("XACK", "predictions", "pipeline", *entries[:333], *entries[334:])
+    assert answer(0) == (11_000 - 333, {"predictions": "pipeline"})
+    rig.call("XACK", "predictions", "pipeline", entries[333])
+    assert answer(0) == (10_000, {})
+    link.call("XGROUP", "DESTROY", key, "pipeline")
+    assert answer(7) == (10_000, {})
+    assert rig.call("XRANGE", "predictions", "-", "+", "COUNT", 1)[0][0] == entries[1007]

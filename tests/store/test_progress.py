@@ -1,10 +1,13 @@
 """The model knows what it has learned, whatever an operator does to the consumer group."""
 
+import json
+
 import pytest
 
 from support.data import COLOR, T
 from support.mishaps import take_and_die
-from support.rig import until
+from support.rig import as_spec, until
+from tallybayes.store import catalog
 from tallybayes_worker.handlers.trainer import Trainer
 
 MISHAPS = {
@@ -79,3 +82,38 @@ def test_answered_requests_are_not_answered_again(real_rig):
     rig.store.link.call("XGROUP", "DESTROY", rig.store.key("requests"), "predictors")
     assert rig.ask(["red"])["status"] == "untrained"
     assert rig.call("XLEN", "predictions") == 1
+
+
+def test_also_after_an_update(real_rig, meddle):
+    rig = real_rig(COLOR)
+    rig.learn(T[0])
+    rig.send(*T[1:])
+    assert catalog.update(rig.store, as_spec(COLOR | {"min_confidence": 0.6}))
+    meddle(rig)
+    learned(rig, T)
+
+
+def test_also_before_any_trainer_has_run(real_rig, meddle):
+    rig = real_rig(COLOR)
+    rig.send(*T)
+    meddle(rig)
+    learned(rig, T)
+
+
+@pytest.mark.parametrize("record", [None, {"believed": "0-0", "stamp": "1f 0"}])
+def test_where_earlier_releases_kept_no_whole_record_the_group_is_trusted_once(real_rig, record):
+    rig = real_rig(COLOR)
+    rig.learn(T[0])
+    rig.send(T[1])
+    take_and_die(rig)
+    rig.send(T[2])
+    until(rig.trainer.step)
+    rig.call("HDEL", "meta", "progress_trainers")
+    if record:
+        stale = json.dumps(record | {"done": [["0-0", "0-0"]]})
+        rig.call("HSET", "meta", "progress_trainers", stale)
+    rig.trainer = rig.worker(Trainer, reclaim_after=0.001)
+    learned(rig, T[:3])
+    rig.send(T[3])
+    rig.store.link.call("XGROUP", "SETID", rig.store.key("events"), "trainers", "$")
+    learned(rig, T)

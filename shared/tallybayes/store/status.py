@@ -32,6 +32,7 @@ from tallybayes.store.streams import (
     live_workers,
     pause_commands,
     pause_reasons,
+    slow_reader,
 )
 
 _STREAMS: tuple[Stream, ...] = ("events", "requests")
@@ -92,6 +93,7 @@ class ModelStatus:
     served: Quality
     routing: Routing
     backlogs: dict[Stream, Backlog]
+    slow_groups: dict[str, str]  # by stream, a user's group that keeps it from being trimmed
     workers: dict[Stream, int]
     dead: int
     cells: int
@@ -175,11 +177,7 @@ class ModelStatus:
             "backlog_age_seconds": events.age_s,
             "requests_waiting": self.backlogs["requests"].unread
             + self.backlogs["requests"].pending,
-            "held_back_by": {
-                stream: backlog.behind.decode(errors="replace")
-                for stream, backlog in self.backlogs.items()
-                if backlog.behind
-            },
+            "held_back_by": self.slow_groups,
             "dead": self.dead,
             "trainers": self.workers["events"],
             "predictors": self.workers["requests"],
@@ -257,6 +255,7 @@ def _commands(store: Store, spec: Spec, exact: bool) -> list[Command]:
         *(("HGETALL", key) for key in store.keys("classes", "names", "stats", "paused")),
         *(Backlog.command(store, stream, exact) for stream in _STREAMS),
         heartbeats(store),
+        slow_reader(store),
         ("HMGET", store.key("memory"), BLEND, CODES),
         *(("GETRANGE", key, tail, -1) for key in store.keys("window", "served_window")),
         ("XLEN", store.key("dead")),
@@ -272,6 +271,7 @@ def _status(store: Store, spec: Spec, replies: list[Any], size: int | None) -> M
     reply = iter(replies).__next__
     counts, names, stats, paused = as_texts(reply()), as_texts(reply()), as_texts(reply()), reply()
     backlogs, beats = {stream: Backlog(*reply()) for stream in _STREAMS}, reply()
+    slow_groups = {stream: b.behind for stream, b in backlogs.items()} | {"predictions": reply()}
     blend, exceptions = ((cell or b"").decode() for cell in reply())
     classes, now_ms = {c: int(n) for c, n in sorted(counts.items())}, backlogs["events"].now_ms
     codes = ClassCodes(classes, exceptions, ClassRules(spec).folded_aliases)
@@ -284,6 +284,7 @@ def _status(store: Store, spec: Spec, replies: list[Any], size: int | None) -> M
         names={label: label for label in classes} | names,
         stats=totals,
         backlogs=backlogs,
+        slow_groups={s: name.decode(errors="replace") for s, name in slow_groups.items() if name},
         workers={stream: live_workers(beats, stream, now_ms) for stream in _STREAMS},
         paused=pause_reasons(paused, now_ms),
         rolling=rolling,

@@ -5,6 +5,7 @@ import re
 import secrets
 import socket
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any, Literal, NamedTuple
 
 from tallybayes.errors import SetupError
@@ -26,14 +27,21 @@ _NEARLY_FULL = 0.9  # of maxmemory
 _BACKLOG = Script("backlog", "clock", "groups")
 _READ = Script("read", "sizes")
 _MAINTENANCE = Script(
-    "maintenance", "clock", "groups", "progress", "defaults", "ids", "deferred", "history"
+    "maintenance",
+    "clock",
+    "groups",
+    "progress",
+    "predictions",
+    "defaults",
+    "ids",
+    "deferred",
+    "history",
 )
-_MAINTAINED = (*ID_KEYS, *HISTORY_KEYS, "workers", "deferred_order")
+_MAINTAINED = (*ID_KEYS, *HISTORY_KEYS, "workers", "predictions", "deferred_order")
 _LEAVE = Script("leave", "groups")
 _PAUSE = Script("pause", "clock")
 _TRY = Script("try")
-_ANSWER = Script("answer")  # each library adds to the time of every call
-_ANSWER_AND_RECORD = Script("answer", "clock", "defaults", "ids", "served")
+_SLOW_READER = Script("slow_reader", "groups", "predictions")
 
 
 # How far a group has come, and who works in it.
@@ -69,6 +77,11 @@ class Backlog(NamedTuple):
 def bounded_read(store: Store, stream: Stream, count: int, after: str, **group: str) -> Command:
     """Read a few megabytes at most. The reply is the entries, and whether more may be waiting."""
     return _READ(store.keys(stream), count=count, bytes=READ_BYTES, after=after, **group)
+
+
+def slow_reader(store: Store) -> Command:
+    """The reply names the group that keeps `predictions` from being trimmed, or is empty."""
+    return _SLOW_READER(store.keys("predictions"))
 
 
 def heartbeats(store: Store) -> Command:
@@ -233,8 +246,16 @@ def delivery(store: Store, spec: Spec, replies: Sequence[Reply]) -> Command:
     if spec.checks_answers:
         keys += store.keys("statuses", "stats")
         options["window"] = spec.window
-    command = (_ANSWER_AND_RECORD if options else _ANSWER)(keys, *lists, **options)
+    streams = any(not reply.token for reply in replies)
+    command = _answer_script(bool(options), streams)(keys, *lists, **options)
     return BulkyCommand(command) if any(type(r.body) is memoryview for r in replies) else command
+
+
+@cache
+def _answer_script(records: bool, streams: bool) -> Script:
+    """Each library adds to the time of every call, so it has only those that it needs."""
+    for_records = ("clock", "defaults", "ids", "served") if records else ()
+    return Script("answer", *for_records, *(("groups", "predictions") if streams else ()))
 
 
 # Whether a server is fit to hold a model. Uses INFO alone, as managed services forbid CONFIG.

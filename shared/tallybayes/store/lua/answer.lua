@@ -1,5 +1,5 @@
 -- Acknowledges requests and delivers their replies, each at most once.
--- It needs the `served` library only if it is given options.
+-- It needs the `served` library only if it is given options, and `predictions` only to reply there.
 --
 -- KEYS     requests, predictions, the reply lists; with ids, those of touch_ids; with `window`,
 --          statuses and stats
@@ -7,9 +7,12 @@
 -- lists    for each request: its entry id, the position of its reply's key (0 for no reply),
 --          the reply, a letter for each answer's status, then each row's id and served record
 
+local streamed = false
+
 local function send(entry, target, reply)
   if target == KEYS[2] then
-    call('XADD', target, 'MAXLEN', 10000, '*', 'request', entry, 'reply', reply)
+    call('XADD', target, '*', 'request', entry, 'reply', reply)
+    streamed = true
   elseif pcall(function() call('RPUSH', target, reply) end) then -- the caller's key may be no list
     call('EXPIRE', target, 60)
   end
@@ -33,5 +36,6 @@ while cursor < #ARGV do
   end
 end
 
+if streamed then trim_predictions() end
 if options.window and #statuses > 0 then note_statuses(table.concat(statuses)) end
 if #ids > 0 then count_served(ids, answered) end

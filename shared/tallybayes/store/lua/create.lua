@@ -8,7 +8,10 @@ check_before_writing({meta = 'hash', events = 'stream', requests = 'stream'})
 if exists(key.meta) then return 0 end
 
 for stream, group in pairs({[key.events] = 'trainers', [key.requests] = 'predictors'}) do
-  if not groups_of(stream)[group] then call('XGROUP', 'CREATE', stream, group, '0', 'MKSTREAM') end
+  if not groups_of(stream)[group] then
+    call('XGROUP', 'CREATE', stream, group, '0', 'MKSTREAM')
+    call('HSET', key.meta, 'progress_' .. group, NO_PROGRESS)
+  end
 end
 call('UNLINK', unpack(KEYS, 4))
 -- The new head follows from no logged change, so every replica reloads.

@@ -30,7 +30,10 @@ if open_ids then
 end
 
 for stream, group in pairs(revision and {} or {[key.events] = 'trainers', [key.requests] = 'predictors'}) do
-  if not groups_of(stream)[group] then call('XGROUP', 'CREATE', stream, group, '0', 'MKSTREAM') end
+  if not groups_of(stream)[group] then
+    call('XGROUP', 'CREATE', stream, group, '0', 'MKSTREAM')
+    call('HSET', key.meta, 'progress_' .. group, NO_PROGRESS)
+  end
 end
 -- The new head follows from no logged change, so every replica reloads.
 call('UNLINK', key.changes)

@@ -1,6 +1,6 @@
 -- A worker's visit to one stream: mend the group, send a heartbeat, claim stale entries, trim.
 --
--- KEYS     the stream, workers, deferred_order, and those of touch_ids and the history
+-- KEYS     the stream, workers, predictions, deferred_order, and those of touch_ids and the history
 -- options  group, consumer, lease_ms (how long the heartbeat is good for beyond the usual),
 --          reclaim_ms, claim (how many at most), retain_ms, dead_after_ms,
 --          revision, and those of touch_ids and the history, if the model has them
@@ -70,7 +70,7 @@ end
 
 local revision, head = unpack(call('HMGET', key.meta, 'revision', 'head'))
 if not revision then return nil end
-check_before_writing({workers = 'zset', deferred_order = 'zset'})
+check_before_writing({predictions = name == 'predictors' and 'stream' or nil, workers = 'zset', deferred_order = 'zset'})
 check_types(ID_TYPES)
 if options.max_history then check_types(HISTORY_TYPES) end
 local now = math.floor(now_us() / 1000)
@@ -84,6 +84,7 @@ call('ZREMRANGEBYSCORE', key.workers, '-inf', whole(now - options.dead_after_ms)
 local claimed = options.claim > 0 and claim(10) or 0
 if claimed > 0 then claimed = claimed + claim(options.claim) end
 trim(now)
+if name == 'predictors' then trim_predictions() end
 remove_dead_consumers()
 
 if options.max_history and revision == options.revision then trim_history(0, 0) end
