@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from http.server import ThreadingHTTPServer
 from socket import AF_INET, AF_INET6
 from time import monotonic
+from typing import Any
 
 from prometheus_client import MetricsHandler
 from prometheus_client.core import Metric
@@ -17,7 +18,7 @@ from tallybayes.errors import NoSuchModel, SetupError, TallybayesError, Unavaila
 from tallybayes.store import catalog
 from tallybayes.store.database import Store
 from tallybayes.store.status import ModelStatus, read_statuses
-from tallybayes_worker.metrics.families import DETAILS, OVERVIEW, PROCESS, Process, Served
+from tallybayes_worker.metrics.families import DETAILS, OVERVIEW, PROCESS, Family, Process, Served
 from tallybayes_worker.runtime.handle import ModelHandle
 from tallybayes_worker.runtime.logs import log
 from tallybayes_worker.runtime.scheduler import Scheduler
@@ -102,14 +103,15 @@ class WorkerCollector(Collector):
                 models.setdefault(name, {})[worker.role] = model
         self._detailed = detailed = self._choose_detailed(models)
         reading = self._read(list(models))
-        metrics = {family.name: family.empty() for family in (*PROCESS, *OVERVIEW, *DETAILS)}
+        families: list[Family[Any]] = [*PROCESS, *OVERVIEW, *DETAILS]
+        metrics = {family.name: family.empty() for family in families}
         process = Process(self._workers, self._selection, reading[_NO_MODEL] is None)
         for of_process in PROCESS:
             of_process.add(metrics[of_process.name], process, {}, brief=False)
         for name in sorted(models.keys() & reading.keys()):
-            model = self._served(name, models[name], reading[name], name in detailed)
-            for family in OVERVIEW + DETAILS if model.detailed else OVERVIEW:
-                family.add(metrics[family.name], model, {"model": name}, brief=not model.detailed)
+            served = self._served(name, models[name], reading[name], name in detailed)
+            for family in OVERVIEW + DETAILS if served.detailed else OVERVIEW:
+                family.add(metrics[family.name], served, {"model": name}, brief=not served.detailed)
         return list(metrics.values())
 
     def _served(self, name: str, handles: Handles, found: object, detailed: bool) -> Served:
