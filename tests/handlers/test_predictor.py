@@ -141,3 +141,16 @@ def test_an_exception_in_a_late_slice_costs_only_its_row(real_rig, monkeypatch):
     statuses = [reply["status"] for reply in json.loads(large.call("LPOP", "reply:r"))]
     assert [n for n, status in enumerate(statuses) if status == "error"] == [250]
     assert len(statuses) == 300
+
+
+def test_one_row_and_a_batch_give_the_same_ignored(real_rig):
+    rig = real_rig(COLOR)
+    rig.learn(T)
+    rows = [{"color": "pink", " size ": 1, "age": 2}, {"age": 2, "color": "pink", " size ": 1}] * 50
+    key = rig.store.key("requests")
+    rig.store.link.pipeline([("XADD", key, "*", "_json", json.dumps(row)) for row in rows])
+    with rig.running(rig.predictor) as client:
+        found = [client.predict(rows[0]).ignored, *(p.ignored for p in client.predict_many(rows))]
+    found += [reply["ignored"] for reply in rig.ask(rows)]
+    found += [json.loads(f[3])["ignored"] for _, f in rig.call("XRANGE", "predictions", "-", "+")]
+    assert found == [["age", "size", "color"]] * 301

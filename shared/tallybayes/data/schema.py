@@ -168,7 +168,7 @@ class Schema:
         keys = self._plain_keys(frame.columns)
         if keys is None:
             return self._from_rows([frame[row] for row in range(len(frame))], rejected)
-        unknown = tuple(_printable(key) for key in frame.columns if key not in keys)
+        unknown = _unknown(frame.columns, keys)
         columns = {name: frame.columns[key] for key, name in keys.items()}
         return columns, DictionaryColumn.repeat(unknown or None, len(frame))
 
@@ -193,9 +193,7 @@ class Schema:
         if len(seen) == len(keys):
             return columns, DictionaryColumn.repeat(None, len(rows))
         shapes: DictionaryColumn[tuple[Any, ...]] = DictionaryColumn.of(list(map(tuple, rows)))
-        return columns, shapes.map(
-            lambda shape: tuple(_printable(key) for key in shape if key not in keys) or None
-        )
+        return columns, shapes.map(lambda shape: _unknown(shape, keys) or None)
 
     def _from_irregular_rows(
         self, rows: Sequence[Row], rejected: Rejections
@@ -250,11 +248,11 @@ class Schema:
             return known, []
         known, unknown = {}, list[str]()
         self._walk(row, "", known, unknown)
-        return known, unknown
+        return known, sorted(unknown)
 
     def _walk(self, row: Row, parent: str, known: Row, unknown: list[str]) -> None:
         for key, value in row.items():
-            path = parent + _printable(key).strip()
+            path = parent + _printable(key)
             folded = self.spec.fold(path)
             if isinstance(value, dict) and folded in self._parents:
                 self._walk(value, path + ".", known, unknown)
@@ -275,9 +273,14 @@ def _pick(rows: Sequence[Row], keys: list[object]) -> list[list[Any]]:
     return [list(map(dict.get, rows, repeat(key))) for key in keys]
 
 
+def _unknown(keys: Iterable[object], known: Mapping[object, str]) -> tuple[str, ...]:
+    """Sorted, since a table keeps no order of fields for each row."""
+    return tuple(sorted(_printable(key) for key in keys if key not in known))
+
+
 def _printable(key: object) -> str:
     raw = key if isinstance(key, bytes) else str(key).encode(errors="replace")
-    return raw[: 4 * VALUE_CHARS].decode(errors="replace")
+    return raw[: 4 * VALUE_CHARS].decode(errors="replace").strip()
 
 
 def as_row(x: Any) -> dict[str, Any] | list[Any]:
