@@ -5,6 +5,7 @@ from support.mishaps import take_and_die
 from support.rig import until
 from tallybayes.store.commit import Commit
 from tallybayes_worker.handlers.trainer import Trainer
+from tallybayes_worker.runtime.handler import Outcome
 
 
 def test_trimming_waits_for_every_group(rig):
@@ -102,3 +103,16 @@ def test_predictions_keeps_the_newest_replies_and_all_that_a_group_has_not_ackno
     link.call("XGROUP", "DESTROY", key, "pipeline")
     assert answer(7) == (10_000, {})
     assert rig.call("XRANGE", "predictions", "-", "+", "COUNT", 1)[0][0] == entries[1007]
+
+
+def test_a_model_that_keeps_asking_to_wait_is_visited_all_the_same(real_rig):
+    class Waiting(Trainer):
+        def handle(self, others_wait):
+            return Outcome(retry_in=60)
+
+    rig = real_rig(COLOR)
+    trainer = rig.worker(Waiting)
+    trainer.step()
+    rig.call("DEL", "workers")
+    trainer.step()
+    assert rig.status["trainers"] == 1

@@ -283,7 +283,7 @@ class ModelHandle:
     # Turns and faults.
 
     def rest(self, seconds: float) -> None:
-        """Take no turn for that long."""
+        """Take no turn for that long. Maintenance visits go on."""
         self.resume_at = self.clock.now() + seconds
 
     def wait_out(self, outage: Exception) -> None:
@@ -312,5 +312,5 @@ class ModelHandle:
 
     def _back_off(self, state: State, first_s: float, longest_s: float) -> None:
         self.reset(state)
-        self.rest(backoff_s(self._failures, first_s, longest_s))
+        self.visit_at = self.clock.now() + backoff_s(self._failures, first_s, longest_s)
         self._failures += 1

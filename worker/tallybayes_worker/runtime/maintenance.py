@@ -38,7 +38,7 @@ class Maintenance:
         """Visit some of those that are due."""
         now, tuning = self._clock.now(), self._tuning
         interval = max(tuning.maintenance_s, (len(models) - 1) / tuning.maintenance_per_s)
-        due = [m for m in models if m.visit_at <= now and m.resume_at <= now][:_MOST_AT_ONCE]
+        due = [m for m in models if m.visit_at <= now][:_MOST_AT_ONCE]
 
         def take(model: ModelHandle, reply: Any) -> None:
             on_report(model, model.visited(reply, interval))
@@ -52,7 +52,7 @@ class Maintenance:
             else:
                 calls.append(Call([model], [command], partial(take, model)))
         run_calls(self._database, calls, on_fault)
-        due_at = min((max(m.visit_at, m.resume_at) for m in models), default=now + 1)
+        due_at = min((m.visit_at for m in models), default=now + 1)
         # Those that are nearly due can wait for each other.
         self.due_at = due_at if due_at <= now else max(due_at, now + tuning.maintenance_s / 10)
 

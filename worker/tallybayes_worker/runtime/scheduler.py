@@ -264,7 +264,7 @@ class Scheduler:
                 lapses_in = int(2 * self._tuning.longest_pause_s) + 10
                 model.store.link.run(model.consumer.pause(reason, lapses_in))
         self._wake(model)
-        self._maintenance.hasten(model.resume_at)
+        self._maintenance.hasten(model.visit_at)
 
     def _succeeded(self, model: ModelHandle, made_progress: bool) -> None:
         self._outages.resumed(self._who(model))
