@@ -54,7 +54,7 @@ class Address:
         self._slots: list[tuple[int, int, Node]] = []  # of a cluster: first, last and primary
         try:
             self._options = self._read(url)
-            self._options.pop("timeout", None)  # of redis-py's pools, which are not used
+            self._options.pop("timeout", None)  # of redis-py's blocking pool, which is not used
             self.max_connections: int | None = self._options.pop("max_connections", None)
             self.socket_timeout: float = self._options.setdefault("socket_timeout", 5.0)
             self._class = self._options.pop("connection_class", Connection)
@@ -81,11 +81,10 @@ class Address:
 
     def async_pool(self, node: Node) -> redis.asyncio.ConnectionPool:
         """The same for asyncio. Its user times each round trip, which is cheaper than each read."""
-        options = self._options_for(node) | {"retry": AsyncRetry(NoBackoff(), 0)}
+        options = self._options_for(node)
+        options.update(retry=AsyncRetry(NoBackoff(), 0), socket_timeout=None)
         try:
-            pool = redis.asyncio.ConnectionPool(
-                _ASYNC_CLASSES[self._class], **options | {"socket_timeout": None}
-            )
+            pool = redis.asyncio.ConnectionPool(_ASYNC_CLASSES[self._class], **options)
             pool.make_connection()
         except TypeError as error:
             raise SetupError(f"an option of the Redis URL is not for asyncio: {error}") from None
