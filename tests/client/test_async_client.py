@@ -5,6 +5,7 @@ import inspect
 
 import pytest
 
+from support.clients import using
 from support.data import COLOR, T
 from support.rig import Rig
 from tallybayes import AsyncClient, Client, InputError, SetupError, Timeout, Unavailable
@@ -14,14 +15,6 @@ from tallybayes.store.streams import read_info
 from tallybayes_worker.runtime.local_redis import free_port
 
 WITH_IDS = {**COLOR, "id_field": "id"}
-
-
-def using(url, model, use, **options):
-    async def main():
-        async with AsyncClient(url, model, **options) as client:
-            return await use(client)
-
-    return asyncio.run(main())
 
 
 def connections(rig):

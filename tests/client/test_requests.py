@@ -5,22 +5,15 @@ import json
 
 import pytest
 
+from support.clients import using
 from support.data import COLOR, T
 from support.mishaps import take_and_die
 from support.rig import Rig
 from support.topologies import admin, producer_url
-from tallybayes import AsyncClient, Client, InputError, Timeout, limits
+from tallybayes import Client, InputError, Timeout, limits
 from tallybayes.errors import BacklogFull
 
 WITH_IDS = {**COLOR, "id_field": "id"}
-
-
-def using(url, model, use, **options):
-    async def main():
-        async with AsyncClient(url, model, **options) as client:
-            return await use(client)
-
-    return asyncio.run(main())
 
 
 @pytest.mark.faults

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from support.data import MIXED, mixed_rows
 from tallybayes.data.schema import Schema
 from tallybayes.wire.dead_letters import DeadLetter
-from tallybayes.wire.entries import Decoder, parse_messages
+from tallybayes.wire.entries import parse_messages
+from tallybayes.wire.uniform import UniformDecoder
 
 SPEC = MIXED.but(id_field="id", features={**MIXED.features, "a.b": "categorical"})
 NAMES = [*SPEC.features, "y", "Y", "_label", "id", "a", "other", "_op", "_columns", 'quo"te', "é"]
@@ -65,7 +66,7 @@ def outcome(messages, schema):
 @settings(max_examples=300)
 @given(runs(), runs(), st.booleans())
 def test_both_ways_give_the_same_batch(earlier, entries, requests):
-    decoder, schema = Decoder(SPEC, requests), Schema(SPEC, labelled=not requests)
+    decoder, schema = UniformDecoder(SPEC, requests), Schema(SPEC, labelled=not requests)
     decoder.decode_run(earlier)  # whose decoder is tried first
     if messages := decoder.decode_run(entries):
         one_by_one = list(map(decoder.decode, entries))
@@ -81,12 +82,12 @@ def test_ordinary_events_take_the_shorter_way(form):
     if form != "plain":
         del rows[0][names[0]], rows[5][names[1]]
     entries = [(b"1-1", FORMS[form](row)) for row in rows]
-    assert len(Decoder(MIXED).decode_run(entries)) == 20
+    assert len(UniformDecoder(MIXED).decode_run(entries)) == 20
 
 
 @pytest.mark.parametrize("form", ["json", "msgpack"])
 def test_long_runs_whose_values_change_give_the_same_batch(form):
-    decoder, schema = Decoder(SPEC), Schema(SPEC, labelled=True)
+    decoder, schema = UniformDecoder(SPEC), Schema(SPEC, labelled=True)
     strangers = [None, True, 1, 1.5, "", "new", " Red "]
     for turn in range(4):
         rows = [{"a.b": f"v{turn}-{n % 3}", "id": f"i{n}", "y": "AB"[n % 2]} for n in range(1500)]

@@ -24,7 +24,7 @@ class DeferredEvent(NamedTuple):
 
     @classmethod
     def unpack(cls, record: bytes) -> Self:
-        return cls(*codec.unpack_own(record))
+        return cls(*codec.unpack_stored(record))
 
     @property
     def name(self) -> str:

@@ -54,7 +54,7 @@ def unpack(data: bytes) -> Any:
         raise InputError(f"the payload is not valid msgpack: {cause}", "malformed") from None
 
 
-def unpack_own(data: bytes) -> Any:
+def unpack_stored(data: bytes) -> Any:
     """Decode what `pack` wrote, with arrays as tuples."""
     return msgpack.unpackb(data, use_list=False)
 

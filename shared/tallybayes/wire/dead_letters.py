@@ -115,7 +115,7 @@ class DeadLetter:
     def as_event(self) -> list[bytes]:
         """The fields of an entry that sends it again; none if too little of it was kept."""
         if self.cut:
-            return list(codec.unpack_own(self.whole)) if self.whole else []
+            return list(codec.unpack_stored(self.whole)) if self.whole else []
         if self.row is None:
             return [text.encode(errors="surrogateescape") for text in json.loads(self.original)]
         op = [b"_op", self.op.encode()] if self.op else []

@@ -8,8 +8,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import groupby, islice, repeat
-from operator import itemgetter
+from itertools import groupby, islice
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -30,10 +29,9 @@ from tallybayes.data.schema import (
     dict_of_columns,
 )
 from tallybayes.errors import InputError
-from tallybayes.spec import LABEL_ALIAS, Spec
+from tallybayes.spec import Spec
 from tallybayes.values import quote
 from tallybayes.wire import codec
-from tallybayes.wire.uniform import PayloadDecoder, PlainDecoder, RunDecoder
 
 Position = tuple[int, int]
 
@@ -109,10 +107,8 @@ Shape = Literal["row", "array", "packed"]
 _TOKEN = re.compile(rb"[A-Za-z0-9_.:=+@-]{1,128}")
 _FLAGS = {b"1": True, b"true": True, b"0": False, b"false": False}
 _LISTED_FIELDS = 20  # beside a payload; every row's answer repeats them
-_SHORTEST_RUN = 16  # entries that are worth building a decoder for
-_LARGEST_IN_RUN = 2**14  # bytes; larger entries gain nothing
-_PAYLOADS = (b"_msgpack", b"_json")
-_PROTOCOL = frozenset({b"_reply", b"_op", *_PAYLOADS})
+PAYLOAD_FIELDS = (b"_msgpack", b"_json")
+_PROTOCOL = frozenset({b"_reply", b"_op", *PAYLOAD_FIELDS})
 
 
 @dataclass(slots=True)
@@ -145,7 +141,7 @@ class Message:
             row = row.row
         if not isinstance(row, UniformRow):
             return row
-        return _payload(self, self.fields[1]) if self.fields[0] in _PAYLOADS else row.to_dict()
+        return _payload(self, self.fields[1]) if self.fields[0] in PAYLOAD_FIELDS else row.to_dict()
 
 
 class Decoder:
@@ -161,13 +157,12 @@ class Decoder:
         self._payload_field = spec.fold(spec.payload_field or "")
         self._arrays = {at for at, f in enumerate(spec.features.values()) if f.takes_arrays}
         self._max_rows = min(limits.ENTRY_ROWS, limits.ENTRY_VALUES // len(spec.features))
-        self._run_decoder: RunDecoder | None = None
 
     def decode(self, entry: Entry) -> Message:
         entry_id, fields = entry
         message = Message(entry_id, fields or [])
         try:
-            if fields and len(fields) == 2 and fields[0] in _PAYLOADS:
+            if fields and len(fields) == 2 and fields[0] in PAYLOAD_FIELDS:
                 message.msgpack, message.size = fields[0] == b"_msgpack", len(fields[1])
                 self._read_payload(message, fields[1])
             else:
@@ -176,49 +171,11 @@ class Decoder:
             message.fail(error)
         return message
 
-    def decode_run(self, entries: Sequence[Entry]) -> list[Message] | None:
-        """What `decode` gives, but sooner. None unless each is one row, with the same fields."""
-        fields = [entry[1] for entry in entries]
-        if not (fields and all(fields) and (self._run_decoder or len(fields) >= _SHORTEST_RUN)):
-            return None
-        first = fields[0][0]
-        contents = map(itemgetter(-1) if first in _PAYLOADS else b"".join, fields)
-        sizes = list(map(len, contents))
-        if max(sizes) > _LARGEST_IN_RUN:
-            return None
-        rows = self._run_decoder and self._run_decoder.rows(fields)
-        if not rows and len(fields) >= _SHORTEST_RUN:
-            self._run_decoder = self._run_decoder_like(self.decode(entries[0]))
-            rows = self._run_decoder and self._run_decoder.rows(fields)
-        if not rows:
-            return None
-        ids, form = [entry[0] for entry in entries], (repeat("row"), repeat(first == b"_msgpack"))
-        return list(map(Message, ids, fields, zip(rows), sizes, *form))
-
     def address(self, message: Message) -> None:
         """Read where the reply goes, and leave the payload untouched."""
         flat = iter(message.fields)
         with suppress(InputError):
             self._read_protocol(message, dict(zip(flat, flat, strict=True)))
-
-    def _run_decoder_like(self, model: Message) -> RunDecoder | None:
-        row = model.rows[0] if model.shape == "row" and not model.error else None
-        if type(row) is not dict:
-            return None
-        names = model.fields[::2]
-        if names == list(row) and not self._protocol.intersection(names):
-            return PlainDecoder(names)
-        if len(names) > 1 or names[0] not in _PAYLOADS or {*map(type, row)} != {str}:
-            return None
-        # A known field that is absent counts as null. An unknown one is reported, so it may not be.
-        spec = self._spec
-        label = None if self._requests or LABEL_ALIAS in row else spec.label
-        known = [*spec.features, *spec.extra_fields, *filter(None, [label, spec.id_field])]
-        spelt = {spec.fold(name): name for name in [*known, *row]}
-        optional = [spelt[folded] for folded in dict.fromkeys(map(spec.fold, known))]
-        with suppress(ValueError):  # a name that JSON would have to escape
-            return PayloadDecoder(names[0], [n for n in row if n not in optional], optional)
-        return None
 
     def _read_fields(self, message: Message) -> None:
         if not message.fields:
@@ -264,7 +221,7 @@ class Decoder:
             message.forget = op.lower() == b"forget"
             if message.forget and not self._spec.id_field:
                 raise InputError("_op: forget needs a model with an id_field", "malformed")
-        return [row.pop(name) for name in _PAYLOADS if name in row]
+        return [row.pop(name) for name in PAYLOAD_FIELDS if name in row]
 
     def _read_payload(self, message: Message, data: bytes) -> None:
         _check_size(message)

@@ -12,7 +12,8 @@ from tallybayes.store.catalog import Meta, read_meta
 from tallybayes.store.replica import Freshness, Replica
 from tallybayes.store.script import Command
 from tallybayes.store.streams import GroupConsumer, MaintenanceReport, VisitOptions
-from tallybayes.wire.entries import Decoder, Entry, Message
+from tallybayes.wire.entries import Entry, Message
+from tallybayes.wire.uniform import UniformDecoder
 from tallybayes_worker.runtime.faults import backoff_s
 from tallybayes_worker.runtime.meters import Meters
 from tallybayes_worker.runtime.settings import Clock, Settings, Tuning
@@ -44,7 +45,7 @@ class EntryBuffer:
         return self.state is ReadState.BEHIND
 
     def configure(self, spec: Spec, requests: bool) -> None:
-        self.decoder = Decoder(spec, requests)
+        self.decoder = UniformDecoder(spec, requests)
         self._max_rows = min(_BATCH_VALUES // len(spec.features), _BATCH_ROWS)
         self._messages = []
 
