@@ -14,7 +14,7 @@ from tallybayes import Unavailable
 
 pytestmark = [pytest.mark.faults, pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")]
 
-TEXT = {"features": {"note": {"kind": "text", "ngrams": 5}}}
+TEXT = {"features": {"note": {"kind": "text", "model": "multinomial", "ngrams": 5}}}
 
 
 @pytest.fixture
@@ -57,7 +57,7 @@ def test_an_entry_of_too_many_counters_is_refused_before_it_is_scored(real_rig, 
 
 
 def test_explanations_take_little_more_memory_than_their_reply(real_rig, capped):
-    rig = real_rig({"features": {"note": "text"}})
+    rig = real_rig({"features": {"note": {"kind": "text", "model": "multinomial"}}})
     rig.learn(
         *(
             [[f"w{n} a b c d e f g h i", n] for n in range(start, start + 100)]
