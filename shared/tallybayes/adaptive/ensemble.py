@@ -25,8 +25,8 @@ from tallybayes.counts.tally import Tally
 from tallybayes.data.columns import Batch, DictionaryColumn, Floats, Ints
 from tallybayes.data.schema import CleanRow
 from tallybayes.features.base import as_row_scores
-from tallybayes.learning import explanation
 from tallybayes.learning.class_codes import CODES, ClassCodes
+from tallybayes.learning.explanation import by_class
 from tallybayes.learning.naive_bayes import NaiveBayes, Revisions, RowScores, Scores
 from tallybayes.learning.state import State
 
@@ -45,18 +45,19 @@ class _Question(NamedTuple):
     rows: Rows
 
 
-class Ensemble:
-    """A `Scorer` whose answers depend on the state alone: whatever else it holds is a cache."""
-
-    learns_from_scores = True
+class Ensemble(NaiveBayes):
+    """Its answers depend on the state alone: whatever else it holds is a cache."""
 
     def __init__(self, state: State) -> None:
-        self._state, self._plain = state, NaiveBayes(state)
         pairs = state.features.setdefault(PAIRS, Pairs(state.spec, state.features))
         assert isinstance(pairs, Pairs)
-        self._pairs, self._recent, self._blend = pairs, RecentRows(), Blend.decode("")
-        self.configure()
+        self._pairs, self._recent, self._blend = pairs, RecentRows(), Blend("")
+        super().__init__(state)
         self.follow(state.memory)
+
+    @property
+    def learns_from_scores(self) -> bool:
+        return True
 
     @property
     def next_sequence(self) -> int:
@@ -67,7 +68,7 @@ class Ensemble:
         return self._recent.nbytes + self._geometry.nbytes
 
     def configure(self) -> None:
-        self._plain.configure()
+        super().configure()
         self._encoder = RowEncoder(self._state.spec, self._state.features)
         self._geometry = Geometry(self._encoder)
         self._at_rest: ShortMemoriesAtRest | None = None
@@ -76,19 +77,19 @@ class Ensemble:
         self._recent.set(memory)
         self._at_rest = None
         if BLEND in memory:
-            self._blend = Blend.decode(memory[BLEND])
+            self._blend = Blend(memory[BLEND])
 
     def working_set(self, batch: Batch, classes: int) -> Ints:
-        plain = self._plain.working_set(batch, 1)  # the short memories lay out every token
+        plain = super().working_set(batch, 1)  # the short memories lay out every token
         return (plain + len(batch.features) + self._pairs.width + len(NAMES)) // _LARGER_PARTS + 1
 
     def score(self, batch: Batch, timeline: Timeline, codes: ClassCodes) -> Scores:
-        plain = self._plain.score(batch, timeline)
-        total, served = self._answer(self._question(batch, plain, timeline, codes))
+        plain, question = self._question(batch, timeline, codes)
+        total, served = self._answer(question)
         return plain._replace(total=total, served_scores=served)
 
     def tally(self, batch: Batch, timeline: Timeline) -> Tally:
-        tally = self._plain.tally(batch, timeline)
+        tally = super().tally(batch, timeline)
         self._pairs.count(self._pairs.values(batch), timeline, tally)
         return tally
 
@@ -97,34 +98,36 @@ class Ensemble:
     ) -> tuple[Scores, Tally]:
         if not timeline.learns:
             return self.score(batch, timeline, codes), Tally()
-        plain, tally = self._plain.test_then_tally(batch, timeline, codes, ())
-        question = self._question(batch, plain, timeline, codes)
+        (plain, question), tally = (
+            self._question(batch, timeline, codes),
+            super().tally(batch, timeline),
+        )
         total, served = self._teach(question, served_scores, tally)
         return plain._replace(total=total, served_scores=served), tally
 
     def revise(self, revisions: Revisions, labels: Ints, codes: ClassCodes, into: Tally) -> None:
         """Rewrite or erase those among the recent rows. The blend's weights stay."""
-        blend = Blend.decode(into.memory[BLEND]) if BLEND in into.memory else self._blend
+        blend = Blend(into.memory[BLEND]) if BLEND in into.memory else self._blend
         cells = recent_rows.encode(self._encoder.rows(revisions.new, labels), codes)
         for sequence, row in revisions.sequences.items():
             if 0 < blend.next_sequence - sequence <= recent_rows.SLOTS:
                 into.memory[recent_rows.key(sequence)] = "" if row is None else cells[row]
 
     def score_one(self, row: CleanRow) -> RowScores:
-        codes, (prior, events) = self._state.codes, self._plain.prior_and_events()
-        terms, unseen = self._plain.evidence_of_one(row, codes.names)
+        codes, (prior, events, *_) = self._state.codes, self._priors_of_one()
+        _, terms, unseen = self._evidence_of_one(row, codes.names)
         with np.errstate(all="ignore"):
             question = self._question_of_one(row, terms, Timeline.still(codes.names, 1), codes)
             total, served = self._answer(question)
-        scores, novelty = as_row_scores(total[:, 0]), self._plain.novelty_of_one(row)
+        scores, novelty = as_row_scores(total[:, 0]), self._novelty_of_one(row)
         return RowScores(scores, prior, events, bool(terms), unseen, served[0], novelty)
 
     def tally_one(self, row: CleanRow, label: str) -> Tally:
-        tally, folded = self._plain.tally_one(row, label), self._state.spec.fold(label)
+        tally, folded = super().tally_one(row, label), self._state.spec.fold(label)
         codes = self._state.codes.including([folded])
         timeline = Timeline(codes.names, np.array([codes.positions[folded]]))
         with np.errstate(all="ignore"):
-            terms, _ = self._plain.evidence_of_one(row, codes.names)
+            terms = self._evidence_of_one(row, codes.names)[1]
             self._teach(self._question_of_one(row, terms, timeline, codes), (), tally)
         if codes.cell:
             tally.memory[CODES] = codes.cell
@@ -132,34 +135,32 @@ class Ensemble:
 
     def explain(self, batch: Batch) -> Iterator[dict[str, Any]]:
         """Naive Bayes's terms and one for the blend; and the same score, expert by expert."""
-        state = self._state
-        if not state.classes:
-            yield from self._plain.explain(batch)
-            return
+        classes, plain = self._state.classes, super().explain(batch)
+        if not classes:
+            return plain
         with np.errstate(all="ignore"):
-            timeline = Timeline.still(state.classes, len(batch))
-            plain = self._plain.score(batch, timeline)
-            question = self._question(batch, plain, timeline, state.codes)
-            terms = self._ask(question).scores * self._blend.weights[:, None]
-            terms[:, NAMES.index("prior")] += self._prior_correction(question).T
-        blended = plain._replace(total=terms.sum(axis=1).T)
-        for found, by_expert in zip(explanation.explain(state, batch, blended), terms, strict=True):
-            yield _with_experts(found, by_expert)
+            timeline = Timeline.still(classes, len(batch))
+            _, question = self._question(batch, timeline, self._state.codes)
+            terms = self._ask(question).scores * self._blend.weights[:, None, None]
+            terms[NAMES.index("prior")] += self._prior.split(question.events, classes)[1]
+        return map(_with_experts, plain, terms.transpose(2, 0, 1))
 
     def describe(self, top: int) -> dict[str, Any]:
         possible = max(math.comb(len(discrete(self._state.spec)), 2), self._pairs.kept)
-        return self._plain.describe(top) | {
+        return super().describe(top) | {
             "members": [expert._asdict() for expert in members(self._state.memory.get(BLEND, ""))],
             "pairs": {"kept": self._pairs.kept, "possible": possible},
         }
 
     def _question(
-        self, batch: Batch, plain: Scores, timeline: Timeline, codes: ClassCodes
-    ) -> _Question:
+        self, batch: Batch, timeline: Timeline, codes: ClassCodes
+    ) -> tuple[Scores, _Question]:
+        plain = self._score_equally(batch, timeline)
         terms = (evidence.log_likelihood for evidence in plain.evidence.values())
         evidence = sum(terms, np.zeros(plain.total.shape))
         rows = self._encoder.rows(batch, timeline.labels)
-        return _Question(timeline, codes, plain.events, evidence, self._pairs.values(batch), rows)
+        pairs = self._pairs.values(batch)
+        return plain, _Question(timeline, codes, plain.events, evidence, pairs, rows)
 
     def _question_of_one(
         self, row: CleanRow, terms: list[Any], timeline: Timeline, codes: ClassCodes
@@ -181,7 +182,7 @@ class Ensemble:
         timeline = question.timeline
         cells = recent_rows.encode(question.rows[timeline.learned], question.codes)
         by_expert = self._ask(question, cells)
-        blend = Blend.decode(self._state.memory.get(BLEND, ""))  # a copy
+        blend = Blend(self._state.memory.get(BLEND, ""))  # a copy
         as_served = read_served(served, by_expert, question.codes)
         total = blend.test_then_train(by_expert, as_served, timeline.labels)
         self._pairs.count(question.pairs, timeline, into)
@@ -194,7 +195,7 @@ class Ensemble:
         self, question: _Question, by_expert: ExpertScores, total: Floats
     ) -> tuple[Floats, list[bytes]]:
         served = write_served(by_expert, total, question.codes)
-        return total + self._prior_correction(question), served
+        return total + self._prior.split(question.events, question.codes.names)[1], served
 
     def _ask(self, question: _Question, cells: Sequence[str] = ()) -> ExpertScores:
         """What each expert says. `cells` are the rows that the question learns, encoded."""
@@ -220,26 +221,16 @@ class Ensemble:
             }
         return ExpertScores.of(scores, np.broadcast_to(events > 0, evidence.shape))
 
-    def _prior_correction(self, question: _Question) -> Floats:
-        """The blend learns under the classes' true shares; this swaps in the spec's own prior."""
-        events = question.events
-        if self._state.spec.prior in (None, "learned"):
-            return np.zeros((len(events), 1))
-        wanted = self._plain.prior.log(events, question.codes.names)
-        return np.where(events > 0, wanted - np.log(events / events.sum(axis=0)), 0)
-
 
 def _with_experts(found: dict[str, Any], by_expert: Floats) -> dict[str, Any]:
     """Add the term that makes the others add up. One that rules a class out is left out of it."""
     if not found["features"]:  # with no evidence the answer is the prior
-        return found | {"score": found["prior"], "members": {}}
-    terms = [found["prior"], *found["features"].values()]
+        return found | {"members": {}}
+    shown, terms = list(found["score"]), [found["prior"], *found["features"].values()]
+    found["score"] = by_class(shown, by_expert.sum(axis=0))
     found["features"][BLENDED] = {
         label: None if score is None else score - sum(term[label] or 0 for term in terms)
         for label, score in found["score"].items()
     }
-    found["members"] = {
-        name: dict(zip(found["score"], own, strict=True))
-        for name, own in zip(NAMES, by_expert.tolist(), strict=True)
-    }
-    return found
+    members = zip(NAMES, by_expert, strict=True)
+    return found | {"members": {name: by_class(shown, scores) for name, scores in members}}

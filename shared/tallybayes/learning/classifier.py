@@ -16,7 +16,7 @@ from tallybayes.learning import outcomes
 from tallybayes.learning.class_codes import CODES, ClassCodes
 from tallybayes.learning.cutoff import Check, CheckWindow, Label
 from tallybayes.learning.decision import Decision
-from tallybayes.learning.naive_bayes import Revisions, Scorer
+from tallybayes.learning.naive_bayes import NaiveBayes, Revisions
 from tallybayes.learning.outcomes import OUTCOME, Outcomes
 from tallybayes.learning.prediction import STATUSES, Answers, Prediction
 from tallybayes.learning.state import State
@@ -46,7 +46,7 @@ class Classifier:
     """Only `configure`, `set`, `add`, `prune` and the two `learn` methods change it."""
 
     def __init__(
-        self, state: State, new_scorer: Callable[[State], Scorer], working_set: int = WORKING_SET
+        self, state: State, new_scorer: type[NaiveBayes], working_set: int = WORKING_SET
     ) -> None:
         self.state, self.scorer, self.decision = state, new_scorer(state), Decision(state)
         self.class_counts, self.names = state.class_counts, state.names

@@ -2,47 +2,59 @@
 
 import heapq
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from tallybayes.data.columns import Batch, Floats
+from tallybayes.data.columns import Batch, Floats, Mask
 from tallybayes.features.base import Feature
 from tallybayes.learning.state import State
 
 _TOP_TOKENS = 10
 
 
-def explain(state: State, batch: Batch, scores: Any) -> Iterator[dict[str, Any]]:
-    """Each row's log scores by class, and the terms that add up to them."""
-    shown, prior = state.shown(state.classes), np.broadcast_to(scores.prior, scores.total.shape)
+def explain(
+    state: State,
+    batch: Batch,
+    prior: Floats,
+    features: Mapping[str, Floats],
+    given: Mapping[str, Mask],
+    weights: Mapping[str, float],
+) -> Iterator[dict[str, Any]]:
+    """Each row's log scores by class, and the terms that add up to them.
+
+    The prior and the features' terms, by class and row, have their weights already. Tokens do not.
+    """
+    shown, score = state.shown(state.classes), sum(features.values(), prior)
+    prior = np.broadcast_to(prior, score.shape)
     values = {name: column.to_list() for name, column in batch.features.items()}
     for row in range(len(batch)):
         tokens = {
-            name: _top_tokens(state.features[name], own[row], state.classes)
-            for name, own in values.items()
-            if own[row] is not None
+            name: _top_tokens(state.features[name], column[row], state.classes)
+            for name, column in values.items()
+            if column[row] is not None
         }
         yield {
-            "score": by_class(shown, scores.total[:, row]),
+            "score": by_class(shown, score[:, row]),
             "prior": by_class(shown, prior[:, row]),
             "features": {
-                name: by_class(shown, evidence.log_likelihood[:, row])
-                for name, evidence in scores.evidence.items()
-                if evidence.given[row]
+                name: by_class(shown, terms[:, row])
+                for name, terms in features.items()
+                if given[name][row]
             },
             "tokens": {
-                name: {token: by_class(shown, terms) for token, terms in found}
+                name: {token: by_class(shown, terms, weights[name]) for token, terms in found}
                 for name, found in tokens.items()
                 if found
             },
         }
 
 
-def by_class(shown: list[str], scores: Floats) -> dict[str, float | None]:
+def by_class(shown: list[str], scores: Floats, weight: float = 1.0) -> dict[str, float | None]:
     """JSON has no infinity, so a class that is ruled out gets None."""
-    return dict(zip(shown, np.where(np.isfinite(scores), scores, None).tolist(), strict=True))  # type: ignore[call-overload]
+    pairs = zip(shown, scores.tolist(), strict=True)
+    return {label: weight * score if math.isfinite(score) else None for label, score in pairs}
 
 
 def describe(state: State, log_prior: Floats, top: int) -> dict[str, Any]:
@@ -50,9 +62,9 @@ def describe(state: State, log_prior: Floats, top: int) -> dict[str, Any]:
     classes, shown = state.classes, state.shown(state.classes)
     with np.errstate(all="ignore"):
         features: dict[str, dict[str, Any]] = {
-            name: {"kind": own.kind, "enabled": own.enabled}
+            name: {"kind": feature.kind, "enabled": feature.enabled}
             | (state.features[name].describe(classes, top) if classes else {})
-            for name, own in state.spec.features.items()
+            for name, feature in state.spec.features.items()
         }
     for feature in features.values():
         for item in feature.get("telling", ()):

@@ -1,7 +1,7 @@
-"""What a classifier asks of its scorer: naive Bayes, or an ensemble that holds one."""
+"""Naive Bayes: a class scores its log prior plus each feature's log likelihood, each weighted."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,7 +12,15 @@ from tallybayes.data.schema import CleanRow
 from tallybayes.features.base import FEW_CLASSES, Evidence, as_row_scores
 from tallybayes.learning import explanation
 from tallybayes.learning.class_codes import ClassCodes
+from tallybayes.learning.newton import weighted_sum
 from tallybayes.learning.state import State
+from tallybayes.learning.weights import (
+    PRIOR,
+    WEIGHTS,
+    FeatureWeights,
+    report,
+    soften,
+)
 from tallybayes.spec import Spec
 
 
@@ -48,56 +56,13 @@ class Revisions(NamedTuple):
     sequences: dict[int, int | None]  # a row's sequence number -> its row in `new`, if it has one
 
 
-class Scorer(Protocol):
-    """Reads a `State`, and never changes it: what it learns goes out in a tally."""
-
-    learns_from_scores: bool  # so `tally` alone would not teach it all
-
-    @property
-    def next_sequence(self) -> int:
-        """The number of the next new row in the order of learning, if it keeps that order."""
-
-    @property
-    def nbytes(self) -> int:
-        """Roughly the memory that it takes, beside the state."""
-
-    def configure(self) -> None:
-        """The state has a new spec."""
-
-    def follow(self, memory: Mapping[str, str]) -> None:
-        """The state has new values in those memory cells."""
-
-    def working_set(self, batch: Batch, classes: int) -> Ints:
-        """By row: how many numbers for each class are held while it is scored."""
-
-    def score(self, batch: Batch, timeline: Timeline, codes: ClassCodes) -> Scores: ...
-
-    def tally(self, batch: Batch, timeline: Timeline) -> Tally:
-        """The sums that a correction can take back."""
-
-    def test_then_tally(
-        self, batch: Batch, timeline: Timeline, codes: ClassCodes, served_scores: Sequence[bytes]
-    ) -> tuple[Scores, Tally]: ...
-
-    def revise(self, revisions: Revisions, labels: Ints, codes: ClassCodes, into: Tally) -> None:
-        """Do for those corrections whatever their tallies do not."""
-
-    def score_one(self, row: CleanRow) -> RowScores: ...
-
-    def tally_one(self, row: CleanRow, label: str) -> Tally: ...
-
-    def explain(self, batch: Batch) -> Iterator[dict[str, Any]]: ...
-
-    def describe(self, top: int) -> dict[str, Any]: ...
-
-
-# How likely each class is before any feature is read.
-
-
 class Prior:
+    """How likely each class is before any feature is read."""
+
     def __init__(self, spec: Spec) -> None:
         features = list(spec.enabled.values())
         prior = spec.prior or (features[0].default_prior if len(features) == 1 else "learned")
+        self._is_imposed = spec.prior not in (None, "learned")
         self._uniform = prior == "uniform"
         self._extra = spec.alpha * len(features) if spec.smoothing == "feature_count" else 0.0
         self.weights = (
@@ -113,53 +78,69 @@ class Prior:
         prior: Floats = np.log(weights / np.maximum(weights.sum(axis=0), 1e-300))
         return prior
 
-
-# The plain scorer: a class's log prior, plus each feature's log likelihood.
+    def split(self, events: Floats, classes: list[str]) -> tuple[Floats, Floats]:
+        """`log` as a sum: the prior that weights are fitted under, and the swap to the spec's."""
+        prior = self.log(events, classes)
+        if not self._is_imposed:
+            return prior, np.zeros((len(events), 1))
+        shares = np.log(events / events.sum(axis=0))
+        return shares, np.where(events > 0, prior - shares, 0)
 
 
 class NaiveBayes:
-    """A `Scorer` whose answers do not depend on the order of learning."""
+    """The plain scorer, which the others extend.
 
-    learns_from_scores = False
-    next_sequence = 0
-    nbytes = 0
+    A scorer reads a `State` and never changes it: what it learns goes out in a tally.
+    """
 
     def __init__(self, state: State) -> None:
         self._state = state
-        self._cached: tuple[int, Any, Any] = -1, [], []  # as of that version of the state
+        self._cached: tuple[int, tuple[Any, ...]] = -1, ()  # as of that version of the state
         self.configure()
 
+    @property
+    def learns_from_scores(self) -> bool:
+        """Whether `tally` alone would not teach it all."""
+        return self._weights is not None
+
+    @property
+    def next_sequence(self) -> int:
+        """The number of the next new row in the order of learning, if it keeps that order."""
+        return 0
+
+    @property
+    def nbytes(self) -> int:
+        """Roughly the memory that it takes, beside the state."""
+        return 3 * len(self._state.memory.get(WEIGHTS, ""))
+
     def configure(self) -> None:
-        self.prior = Prior(self._state.spec)
-        self._vectors = [name for name, own in self._state.spec.enabled.items() if own.has_vector]
+        """The state has a new spec."""
+        spec = self._state.spec
+        self._prior = Prior(spec)
+        self._weights = FeatureWeights(self._state) if spec.learns_weights else None
+        self._vectors = [name for name, feature in spec.enabled.items() if feature.has_vector]
 
     def follow(self, memory: Mapping[str, str]) -> None:
-        """It keeps nothing there."""
+        """The state has new values in those memory cells."""
 
     def revise(self, revisions: Revisions, labels: Ints, codes: ClassCodes, into: Tally) -> None:
-        """The tallies do it all."""
+        """Do for those corrections whatever their tallies do not."""
 
     def working_set(self, batch: Batch, classes: int) -> Ints:
+        """By row: how many numbers for each class are held while it is scored."""
         features = self._state.features
         sizes = (features[name].working_set(c, classes) for name, c in batch.features.items())
         return np.broadcast_to(np.ceil(sum(sizes)).astype(np.intp), len(batch))
 
-    def score(self, batch: Batch, timeline: Timeline, codes: ClassCodes | None = None) -> Scores:
-        events = timeline.running(self._state.events_by_class(timeline.classes))
-        prior = self.prior.log(events, timeline.classes)
-        total = np.broadcast_to(prior, (len(prior), len(batch))).copy()
-        evidence = {}
-        for name, column in batch.features.items():
-            evidence[name] = self._state.features[name].score(column, timeline)
-            total += evidence[name].log_likelihood
-        given = np.logical_or.reduce([own.given for own in evidence.values()])
-        scores = Scores(total, prior, events, given, evidence)
-        if not self._vectors:
+    def score(self, batch: Batch, timeline: Timeline, codes: ClassCodes) -> Scores:
+        scores = self._score_equally(batch, timeline)
+        if not (self._weights and self._weights.in_use):
             return scores
-        found = [own.novelty for own in evidence.values() if own.novelty is not None]
-        return scores._replace(novelty=np.fmax.reduce([np.full(len(batch), np.nan), *found]))
+        terms, offset = self._terms(self._weights, scores, timeline.classes)
+        return scores._replace(total=weighted_sum(self._weights.vector, terms) + offset)
 
     def tally(self, batch: Batch, timeline: Timeline) -> Tally:
+        """The sums that a correction can take back."""
         counts = np.bincount(timeline.labels + 1, minlength=len(timeline.classes) + 1)[1:].tolist()
         tally = Tally({label: n for label, n in zip(timeline.classes, counts, strict=True) if n})
         if timeline.learns:
@@ -170,18 +151,109 @@ class NaiveBayes:
     def test_then_tally(
         self, batch: Batch, timeline: Timeline, codes: ClassCodes, served_scores: Sequence[bytes]
     ) -> tuple[Scores, Tally]:
-        return self.score(batch, timeline), self.tally(batch, timeline)
+        tally = self.tally(batch, timeline)
+        if not (self._weights and timeline.learns):
+            return self.score(batch, timeline, codes), tally
+        scores = self._score_equally(batch, timeline)
+        terms, offset = self._terms(self._weights, scores, timeline.classes)
+        total, cell = self._weights.test_then_train(terms, scores.events, timeline, codes)
+        weighted = slice(len(batch) - total.shape[1], None)
+        scores.total[:, weighted] = total + offset[:, weighted]
+        tally.memory[WEIGHTS] = cell
+        return scores, tally
 
     def score_one(self, row: CleanRow) -> RowScores:
-        classes, (prior, events) = self._state.classes, self.prior_and_events()
-        terms, unseen = self.evidence_of_one(row, classes)
-        if len(classes) > FEW_CLASSES:
-            total = sum(terms, prior)
+        classes, (prior, events, fitted_prior, offset) = self._state.classes, self._priors_of_one()
+        names, terms, unseen = self._evidence_of_one(row, classes)
+        if terms and self._weights and self._weights.in_use:
+            total = self._weights.score_one([PRIOR, *names], [fitted_prior, *terms])
+            total = total if offset is None else _add(total, [offset])
         else:
-            total = list(map(sum, zip(prior, *terms, strict=True)))
-        return RowScores(total, prior, events, bool(terms), unseen, b"", self.novelty_of_one(row))
+            total = _add(prior, terms)
+        return RowScores(total, prior, events, bool(terms), unseen, b"", self._novelty_of_one(row))
 
-    def novelty_of_one(self, row: CleanRow) -> float | None:
+    def tally_one(self, row: CleanRow, label: str) -> Tally:
+        folded = self._state.spec.fold(label)
+        tally = Tally({folded: 1}, {folded: label})
+        for name, value in row.values.items():
+            self._state.features[name].tally_one(value, folded, tally)
+        if weights := self._weights:
+            tally.memory[WEIGHTS] = weights.train_one(folded, lambda: self._terms_of_one(row))
+        return tally
+
+    def explain(self, batch: Batch) -> Iterator[dict[str, Any]]:
+        """Each row's scores, and the terms that add up to them."""
+        state, weights = self._state, self._weights
+        with np.errstate(all="ignore"):
+            scores = self._score_equally(batch, Timeline.still(state.classes, len(batch)))
+            prior, scales = scores.prior, dict.fromkeys(scores.evidence, 1.0)
+            features = {name: found.log_likelihood for name, found in scores.evidence.items()}
+            if weights and weights.in_use:
+                terms, offset = self._terms(weights, scores, state.classes)
+                terms *= weights.vector[:, None, None]
+                features = {name: terms[weights.places[name]].sum(axis=0) for name in features}
+                scales = {
+                    name: float(weights.vector[weights.places[name]].mean()) for name in features
+                }
+                prior = np.where(scores.given, terms[0] + offset, prior)
+        given = {name: found.given for name, found in scores.evidence.items()}
+        return explanation.explain(state, batch, prior, features, given, scales)
+
+    def describe(self, top: int) -> dict[str, Any]:
+        state = self._state
+        found = explanation.describe(state, self._priors_of_one()[0], top)
+        return found | report(state.spec, state.memory.get(WEIGHTS, ""))
+
+    def _score_equally(self, batch: Batch, timeline: Timeline) -> Scores:
+        """The textbook's scores."""
+        events = timeline.running(self._state.events_by_class(timeline.classes))
+        prior = self._prior.log(events, timeline.classes)
+        total = np.broadcast_to(prior, (len(prior), len(batch))).copy()
+        evidence = {}
+        for name, column in batch.features.items():
+            evidence[name] = self._state.features[name].score(column, timeline)
+            total += evidence[name].log_likelihood
+        given = np.logical_or.reduce([found.given for found in evidence.values()])
+        scores = Scores(total, prior, events, given, evidence)
+        if not self._vectors:
+            return scores
+        novelty = [found.novelty for found in evidence.values() if found.novelty is not None]
+        return scores._replace(novelty=np.fmax.reduce([np.full(len(batch), np.nan), *novelty]))
+
+    def _terms(
+        self, weights: FeatureWeights, scores: Scores, classes: list[str]
+    ) -> tuple[Floats, Floats]:
+        """The softened terms, and what is added to their weighted sum by class and row."""
+        terms = np.empty((weights.size, *scores.total.shape))
+        terms[0], swap = self._prior.split(scores.events, classes)
+        for name, found in scores.evidence.items():
+            terms[weights.places[name]] = (
+                found.log_likelihood if found.terms is None else found.terms
+            )
+        barred = np.where(scores.events > 0, 0, -np.inf)
+        return soften(terms, barred), swap + barred
+
+    def _terms_of_one(self, row: CleanRow) -> tuple[list[str], list[Any]]:
+        names, terms, _ = self._evidence_of_one(row, self._state.classes)
+        return [PRIOR, *names], [self._priors_of_one()[2], *terms]
+
+    def _evidence_of_one(
+        self, row: CleanRow, classes: list[str]
+    ) -> tuple[list[str], list[Any], list[str]]:
+        """The features that gave evidence, their terms, and the features with an unseen value."""
+        features, names, terms, unseen = self._state.features, [], [], []
+        for name, value in row.values.items():
+            feature = features[name]
+            several = feature.term_names and self._weights
+            found, is_new = (feature.terms_one if several else feature.score_one)(value, classes)
+            if found is not None:
+                names.append(name)
+                terms += found if several else (found,)
+            if is_new:
+                unseen.append(name)
+        return names, terms, unseen
+
+    def _novelty_of_one(self, row: CleanRow) -> float | None:
         """Of several vectors, the most novel one counts."""
         if not self._vectors:
             return None
@@ -189,38 +261,22 @@ class NaiveBayes:
         found = (features[n].novelty_one(values[n], classes) for n in self._vectors if n in values)
         return max((novelty for novelty in found if novelty is not None), default=None)
 
-    def evidence_of_one(self, row: CleanRow, classes: list[str]) -> tuple[list[Any], list[str]]:
-        """The log likelihoods of each feature that gave any, and those with an unseen value."""
-        features, terms, unseen = self._state.features, [], []
-        for name, value in row.values.items():
-            scores, is_new = features[name].score_one(value, classes)
-            if scores is not None:
-                terms.append(scores)
-            if is_new:
-                unseen.append(name)
-        return terms, unseen
-
-    def tally_one(self, row: CleanRow, label: str) -> Tally:
-        folded = self._state.spec.fold(label)
-        tally = Tally({folded: 1}, {folded: label})
-        for name, value in row.values.items():
-            self._state.features[name].tally_one(value, folded, tally)
-        return tally
-
-    def explain(self, batch: Batch) -> Iterator[dict[str, Any]]:
-        with np.errstate(all="ignore"):
-            scores = self.score(batch, Timeline.still(self._state.classes, len(batch)))
-        return explanation.explain(self._state, batch, scores)
-
-    def describe(self, top: int) -> dict[str, Any]:
-        return explanation.describe(self._state, self.prior_and_events()[0], top)
-
-    def prior_and_events(self) -> tuple[Any, Any]:
-        """Each class's log prior and count, in the form of `RowScores`."""
+    def _priors_of_one(self) -> tuple[Any, ...]:
+        """As in `RowScores`: the log prior, the events, and `Prior.split` with None for no swap."""
         state = self._state
         if self._cached[0] != state.version:
-            events = state.events_by_class(state.classes)
+            events = state.events_by_class(state.classes)[:, None]
             with np.errstate(all="ignore"):
-                prior = self.prior.log(events[:, None], state.classes)[:, 0]
-            self._cached = state.version, as_row_scores(prior), as_row_scores(events)
-        return self._cached[1:]
+                fitted, swap = self._prior.split(events, state.classes)
+            found = [
+                as_row_scores(scores[:, 0]) for scores in (fitted + swap, events, fitted, swap)
+            ]
+            self._cached = state.version, (*found[:3], found[3] if swap.any() else None)
+        return self._cached[1]
+
+
+def _add(first: Any, others: list[Any]) -> Any:
+    """Add up one row's scores by class."""
+    if len(first) > FEW_CLASSES:
+        return sum(others, first)
+    return list(map(sum, zip(first, *others, strict=True)))

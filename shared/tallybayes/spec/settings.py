@@ -49,6 +49,12 @@ def check_format(version: object, of: str) -> None:
         )
 
 
+def _can_weigh(spec: "Spec") -> bool:
+    """Adaptive mode has its blend instead, and a lone category or number has nothing to weigh."""
+    first, *others = spec.enabled.values()
+    return not spec.adaptive and bool(others or not (first.discrete or first.numeric))
+
+
 class Spec(Settings):
     """The label, the features and the arithmetic of one model. See docs/spec.md."""
 
@@ -57,6 +63,7 @@ class Spec(Settings):
     smoothing: Live[Literal["laplace", "feature_count"]] = "laplace"
     variance: Live[Literal["shrunk", "sample", "population"]] = "shrunk"
     prior: Live[Literal["learned", "uniform"] | _Weights | None] = None
+    weights: Annotated[Live[Literal["learned", "equal"]], Formerly("equal", _can_weigh)] = "learned"
     min_confidence: Live[Probability] = 0.0
     max_novelty: Live[Probability | None] = None
     positive: Live[Name | None] = None
@@ -228,6 +235,10 @@ class Spec(Settings):
         features = {*map(self.fold, self.features)} if self.history_fields else ()
         names = {self.fold(name): name for name in self.history_fields}
         return [name for folded, name in names.items() if folded not in features]
+
+    @property
+    def learns_weights(self) -> bool:
+        return self.weights == "learned" and _can_weigh(self)
 
     @property
     def checks_answers(self) -> bool:

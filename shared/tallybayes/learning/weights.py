@@ -1,0 +1,261 @@
+"""Learned feature weights: how far to trust the prior and each feature.
+
+    score(class) = Σ weight · term(class)       over the log prior and the log likelihoods
+
+The terms are those of test-then-train, so the counters stay sums. The fit lives in one memory
+cell, which every commit overwrites. Of trainers side by side the last writer wins, which only
+leaves the others' rows out of the fit. See docs/arithmetic.md.
+"""
+
+import json
+import math
+from binascii import a2b_base64, b2a_base64
+from collections.abc import Callable, Sequence
+from operator import mul
+from statistics import fmean
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tallybayes.counts.running import Timeline
+from tallybayes.data.columns import Floats, Ints
+from tallybayes.features.base import FEW_CLASSES
+from tallybayes.learning.class_codes import NO_CLASS, ClassCodes
+from tallybayes.learning.newton import Newton, newton_for, weighted_sum
+from tallybayes.learning.state import State
+from tallybayes.spec import LABEL_ALIAS, Spec
+
+WEIGHTS = "weights"  # the memory cell
+PRIOR = LABEL_ALIAS  # what the prior's term goes by, as no feature can
+
+_LINEAR_GAP = 10.0  # a term that is further under its best class's grows only by the logarithm
+_WIDEST_GAP = 1e6  # which is also that of a class that a feature rules out
+_FIRST_STEP = 100  # events
+_SHORTEST_PERIOD, _LONGEST_PERIOD = 8, 4096  # rows between steps
+_HALF_LIFE = 20_000  # rows, of the curvature
+_DAMPING = 8.0
+_CAUTION = 0.5
+_LEAST_EVENTS = 5  # of a class, before its rows are fitted
+_UNLIKELY_RUN = 14.0  # nats: one label comes so often in a row once in a million, unless sorted
+_ROWS_PER_STRIDE, _LONGEST_STRIDE = 4096, 16
+
+
+def report(spec: Spec, cell: str) -> dict[str, Any]:
+    """`prior_weight`, and `weights` by feature, from the cell WEIGHTS. Nothing if none are learned.
+
+    A feature of several terms gets their mean.
+    """
+    if not spec.learns_weights:
+        return {}
+    stored = json.loads(cell.split("\n")[1]) if cell else {}
+    weights = {name: fmean(stored.get(name, [1.0])) for name in [PRIOR, *spec.enabled]}
+    return {"prior_weight": weights.pop(PRIOR), "weights": weights}
+
+
+def soften(terms: Floats, barred: Floats) -> Floats:
+    """Measure terms from their best class, and shrink wide gaps, so that none has a veto.
+
+    The terms are by term, class and row, and are overwritten. Classes keep their order.
+    """
+    if barred.any():
+        np.copyto(terms, -np.inf, where=barred != 0)
+    terms -= terms.max(axis=1, keepdims=True, initial=-1e300)
+    flat = terms.reshape(-1)
+    wide = np.flatnonzero(~(flat >= -_LINEAR_GAP))
+    flat[wide] = -_LINEAR_GAP - np.log1p(np.fmin(-flat[wide], _WIDEST_GAP) - _LINEAR_GAP)
+    return terms
+
+
+class _Progress(NamedTuple):
+    """The cell's first line."""
+
+    rows: int = 0  # the first 100 events, and after them those that were fit to learn from
+    due: int = _FIRST_STEP  # the next step comes after so many
+    has_stepped: int = 0
+    last_class: int = NO_CLASS  # its code
+    run: int = 0  # how many of the latest events were of that class
+
+
+class FeatureWeights:
+    """Reads the cell WEIGHTS, and gives its next value. It is good for one spec.
+
+    The cell has three lines: the progress, the weights by feature in JSON, and the gradient and
+    curvature in base64. Arrays of terms are by term, class and row, and have been softened.
+    """
+
+    def __init__(self, state: State) -> None:
+        self._state = state
+        sizes = {name: len(state.features[name].term_names) or 1 for name in state.spec.enabled}
+        self.places: dict[str, slice] = {}  # of the prior's and each feature's terms
+        self.size = 0
+        for name, size in ({PRIOR: 1} | sizes).items():
+            self.places[name] = slice(self.size, self.size + size)
+            self.size += size
+        self._cell: str | None = None  # as last read
+        self._fit = ""  # its last two lines, which most single rows leave as they are
+        self._refresh()
+
+    @property
+    def in_use(self) -> bool:
+        """Until the first step, the scores are the textbook's."""
+        self._refresh()
+        return bool(self._progress.has_stepped)
+
+    @property
+    def vector(self) -> Floats:
+        self._refresh()
+        return self._newton.weights
+
+    def score_one(self, names: Sequence[str], terms: list[Any]) -> Any:
+        """`soften` and sum the terms of those features, for one row. Ask `in_use` first."""
+        weights = [weight for name in names for weight in self._by_name[name]]
+        if len(terms[0]) > FEW_CLASSES:
+            return weights @ soften(np.array(terms)[:, :, None], np.zeros(1))[:, :, 0]
+        for at, term in enumerate(terms):
+            top = max(term)
+            if not -_WIDEST_GAP < top <= min(term) + _LINEAR_GAP:
+                terms[at] = [_soften_one(max(top, -1e300) - score) for score in term]
+        return [sum(map(mul, weights, scores)) for scores in zip(*terms, strict=True)]
+
+    def test_then_train(
+        self, terms: Floats, events: Floats, timeline: Timeline, codes: ClassCodes
+    ) -> tuple[Floats, str]:
+        """The scores of the rows from the first that meets weights in use, and the next cell."""
+        self._refresh()
+        rows = np.flatnonzero(timeline.learned)
+        labels, events = timeline.labels[rows], events.take(rows, axis=1)
+        progress, counted, times = self._plan(codes.by_position.take(labels), labels, events)
+        fitted = np.flatnonzero(times)
+        gaps = terms.take(rows[fitted], axis=2)
+        gaps -= gaps[:, labels[fitted], np.arange(len(fitted))][:, None]
+        barred = np.where(events.take(fitted, axis=1) > 0, 0, -np.inf)
+        times, rows_fitted = times[fitted], rows[fitted]
+
+        newton, scores, start, seen = self._newton.copy(), [], 0, 0
+        while True:
+            last = int(counted.searchsorted(progress.due))  # the row before the next step
+            stop = int(rows[last]) + 1 if last < len(rows) else terms.shape[2]
+            if progress.has_stepped:
+                scores.append(weighted_sum(newton.weights, terms[:, :, start:stop]))
+            part = slice(seen, int(rows_fitted.searchsorted(stop)))
+            if part.stop > seen:
+                some = np.ascontiguousarray(gaps[:, :, part])
+                newton.observe(some, newton.odds(some, barred[:, part]), times[part])
+            if last == len(rows):
+                return np.hstack([terms[0, :, :0], *scores]), self._encode(progress, newton)
+            progress, start, seen = _step(progress, newton), stop, part.stop
+
+    def train_one(self, label: str, score: Callable[[], tuple[list[str], list[Any]]]) -> str:
+        """The next cell after one row. If it is fitted, `score` gives what `score_one` takes."""
+        self._refresh()
+        state, before = self._state, self._progress
+        code, events = state.codes.including([label])[label], state.class_counts.get(label, 0)
+        run = before.run + 1 if code == before.last_class else 1
+        usable = bool(_is_usable(events, state.events, run))
+        rows = before.rows + (usable or before.rows < _FIRST_STEP)
+        progress = _Progress(rows, before.due, before.has_stepped, code, run)
+        times = usable and _times(events, len(state.classes), rows)
+        if not times and rows < before.due:
+            return _cell(progress, self._fit)
+        newton = self._newton.copy()
+        if times:
+            names, terms = score()
+            places = [at for name in names for at in range(self.size)[self.places[name]]]
+            gaps = np.zeros((self.size, len(state.classes), 1))
+            gaps[places, :, 0] = terms
+            soften(gaps, np.zeros(1))
+            gaps -= gaps[:, state.codes.positions[label], None]
+            newton.observe(gaps, newton.odds(gaps, np.zeros(1)), times)
+        return self._encode(_step(progress, newton) if rows == before.due else progress, newton)
+
+    def _plan(self, classes: Ints, labels: Ints, events: Floats) -> tuple[_Progress, Ints, Ints]:
+        """The progress after a batch; and by row, `rows` after it and how many it stands for."""
+        before, at = self._progress, np.arange(len(labels))
+        changes = classes != np.append(before.last_class, classes[:-1])
+        runs = at + 1 - np.maximum.accumulate(np.where(changes, at, -before.run))
+        class_events = events[labels, at].astype(np.intp)
+        usable = _is_usable(class_events, events.sum(axis=0), runs)
+        counted = before.rows + np.cumsum(usable | (at < _FIRST_STEP - before.rows))
+        times = usable * _times(class_events, (events > 0).sum(axis=0), counted)
+        after = before._replace(
+            rows=int(counted[-1]), last_class=int(classes[-1]), run=int(runs[-1])
+        )
+        return after, counted, times
+
+    def _refresh(self) -> None:
+        if (cell := self._state.memory.get(WEIGHTS, "")) is self._cell:
+            return
+        head, _, fit = cell.partition("\n")
+        self._cell, self._progress = cell, _Progress(*map(int, head.split()))
+        if fit and fit == self._fit:
+            return
+        text, _, data = fit.partition("\n")
+        stored = json.loads(text or "{}")
+        self._by_name: dict[str, list[float]] = {}
+        for name, place in self.places.items():
+            weights, size = stored.get(name, ()), place.stop - place.start
+            self._by_name[name] = weights if len(weights) == size else [1.0] * size
+        vector = np.array([weight for weights in self._by_name.values() for weight in weights])
+        self._newton = newton_for(vector, _CAUTION)
+        if list(stored.items()) == list(self._by_name.items()):
+            numbers = np.frombuffer(a2b_base64(data), "<f8")
+            self._newton.gradient[:], self._newton.packed = (
+                numbers[: self.size],
+                numbers[self.size :],
+            )
+            self._fit = fit
+        else:  # with other features the old curvature misleads, so the fit is young again
+            self._progress = self._progress._replace(rows=0, due=_FIRST_STEP)
+            self._fit = self._encode_fit(self._newton)
+
+    def _encode(self, progress: _Progress, newton: Newton) -> str:
+        return _cell(progress, self._encode_fit(newton))
+
+    def _encode_fit(self, newton: Newton) -> str:
+        weights = newton.weights.tolist()
+        by_name = {name: weights[place] for name, place in self.places.items()}
+        numbers = np.concatenate([newton.gradient, newton.packed]).astype("<f8")
+        return f"{json.dumps(by_name)}\n{b2a_base64(numbers.tobytes(), newline=False).decode()}"
+
+
+def _cell(progress: _Progress, fit: str) -> str:
+    return f"{' '.join(map(str, progress))}\n{fit}"
+
+
+def _soften_one(gap: float) -> float:
+    if gap <= _LINEAR_GAP:
+        return -gap
+    return -_LINEAR_GAP - math.log1p(min(gap, _WIDEST_GAP) - _LINEAR_GAP)
+
+
+def _is_usable(class_events: Any, events: Any, run: Any) -> Any:
+    """Whether a row is fit to learn weights from, given the events before it. Arrays will do too.
+
+    In rows that are sorted by class the prior looks all-knowing, so a run of one label is left out
+    once it is too long to be chance, judged by the class's share before the run.
+    """
+    earlier, everyone = class_events - run + 1, events - run + 1
+    chance = (np.maximum(earlier, 0) / np.maximum(everyone, 1)) ** run
+    return (
+        (class_events >= _LEAST_EVENTS)
+        & (class_events < events)
+        & (chance > math.exp(-_UNLIKELY_RUN))
+    )
+
+
+def _times(class_events: Any, classes: Any, rows: Any) -> Any:
+    """How many rows one stands for: late on, a common class has only every so many fitted."""
+    stride = 1 + np.minimum(class_events * classes, rows) // _ROWS_PER_STRIDE
+    stride = np.minimum(stride, _LONGEST_STRIDE)
+    return stride * (class_events % stride == 0)
+
+
+def _step(progress: _Progress, newton: Newton) -> _Progress:
+    now = progress.due
+    due = now + min(max(now // 16, _SHORTEST_PERIOD), _LONGEST_PERIOD)
+    if not newton.curvature.any():  # no row has been fitted
+        return progress._replace(due=due)
+    # Young counters change fast, and so does what the weights should be.
+    decay = min(0.5 ** ((due - now) / _HALF_LIFE), math.sqrt(now / due))
+    newton.step(_DAMPING, np.ones(len(newton.weights), bool), decay)
+    return progress._replace(due=due, has_stepped=1)
