@@ -128,6 +128,16 @@ def quality() -> list[Panel]:
                 "got a label": shared("served_labelled_ratio"),
             },
         ),
+        graph(
+            "Feature weights",
+            "How far the model trusts each feature. One that falls has stopped telling the label.",
+            "none",
+            {
+                "{{feature}}": shared("feature_weight", "feature"),
+                "the prior": shared("prior_weight"),
+            },
+            width=24,
+        ),
     ]
 
 

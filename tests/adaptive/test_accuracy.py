@@ -24,7 +24,7 @@ def test_it_recovers_from_abrupt_drift_and_signals_it():
     train(classifier, rows[:3000])
     calm = short_share(classifier)
     after = train(classifier, rows[3000:])
-    plain = train(create(features, rows, adaptive=False), rows)
+    plain = train(create(features, rows, adaptive=False, weights="equal"), rows)
     assert after["correct"][-300:].mean() > 0.9 > 0.65 > plain["correct"][-300:].mean()
     assert short_share(classifier) > max(0.5, calm + 0.25)
 
@@ -35,7 +35,9 @@ def test_it_follows_gradual_drift():
     labels = points[0] * np.cos(angles) + points[1] * np.sin(angles) > 0
     rows = [(a, b, str(y)) for a, b, y in zip(*points.tolist(), labels, strict=True)]
     features = {"a": "gaussian", "b": "gaussian"}
-    adaptive, plain = (train(create(features, rows, adaptive=on), rows) for on in (True, False))
+    adaptive, plain = (
+        train(create(features, rows, adaptive=on, weights="equal"), rows) for on in (True, False)
+    )
     assert adaptive["correct"][-2000:].mean() > 0.93 > 0.7 > plain["correct"][-2000:].mean()
 
 

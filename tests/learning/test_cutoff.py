@@ -12,7 +12,7 @@ from tallybayes.data.schema import Schema
 from tallybayes.factory import new_classifier
 from tallybayes.learning.cutoff import CHECK, Check, CheckWindow, find_cutoff, is_audited
 
-NUMBERS = {"features": {"x": "gaussian", "copy": "gaussian"}}
+NUMBERS = {"weights": "equal", "features": {"x": "gaussian", "copy": "gaussian"}}
 
 
 def train(settings, rows, size=1000):

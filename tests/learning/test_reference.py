@@ -15,7 +15,8 @@ LABELS = RANDOM.integers(4, size=400)
 
 
 def assert_agrees(spec, rows, labels, questions, expected):
-    many, one = Model(as_spec(spec)), Model(as_spec(spec))
+    spec = as_spec(spec).but(weights="equal")
+    many, one = Model(spec), Model(spec)
     many.learn_many(rows, labels)
     for row, label in zip(rows, labels, strict=True):
         one.learn_one(row, label)

@@ -100,8 +100,9 @@ def test_a_kept_default_that_does_not_suit_the_new_spec_is_named(old):
 
 def test_status_says_how_to_get_the_new_defaults(old, cli, tmp_path):
     newer = {"remember": "30d", "features.note.model": "weighted", "features.tags.normalize": True}
+    newer["weights"] = "learned"
     assert newer.items() <= old.status["newer_defaults"].items()
-    assert "run `tallybayes rebuild`" in cli("status", old.model).out
+    assert "run `tallybayes rebuild`" in " ".join(cli("status", old.model).out.split())
     (tmp_path / "spec.toml").write_text(Spec.of(GIVEN.stored()).to_toml())
     assert cli("rebuild", old.model, "--spec", "spec.toml", "--yes").code == 0
     assert chosen(catalog.read_meta(old.store).spec) == chosen(GIVEN)

@@ -18,7 +18,8 @@ from tallybayes.learning.weights import (
     PRIOR,
     WEIGHTS,
     FeatureWeights,
-    report,
+    after_taking_back,
+    read_weights,
     soften,
 )
 from tallybayes.spec import Spec
@@ -124,7 +125,12 @@ class NaiveBayes:
         """The state has new values in those memory cells."""
 
     def revise(self, revisions: Revisions, labels: Ints, codes: ClassCodes, into: Tally) -> None:
-        """Do for those corrections whatever their tallies do not."""
+        """Do for those corrections whatever their tallies do not. `into` has the rows added."""
+        if len(revisions.old) and (
+            cell := into.memory.get(WEIGHTS, self._state.memory.get(WEIGHTS))
+        ):
+            events = self._state.events + sum(into.classes.values()) - len(revisions.old)
+            into.memory[WEIGHTS] = after_taking_back(cell, len(revisions.old), events)
 
     def working_set(self, batch: Batch, classes: int) -> Ints:
         """By row: how many numbers for each class are held while it is scored."""
@@ -200,9 +206,12 @@ class NaiveBayes:
         return explanation.explain(state, batch, prior, features, given, scales)
 
     def describe(self, top: int) -> dict[str, Any]:
+        """What the model has learned, for `inspect`."""
         state = self._state
         found = explanation.describe(state, self._priors_of_one()[0], top)
-        return found | report(state.spec, state.memory.get(WEIGHTS, ""))
+        if self._weights and (by_term := self._weights.by_term()):
+            found["term_weights"] = by_term
+        return found | read_weights(state.spec, state.memory.get(WEIGHTS, ""))
 
     def _score_equally(self, batch: Batch, timeline: Timeline) -> Scores:
         """The textbook's scores."""

@@ -57,15 +57,13 @@ class Newton:
         odds: Floats = np.exp(np.minimum(scores, 500))
         return odds
 
-    def observe(self, gaps: Floats, odds: Floats, times: Ints | int = 1) -> None:
-        """Take in some rows, each of which stands for so many."""
-        totals = odds.sum(axis=0)
-        weighted = gaps * (odds * (times / totals))
+    def observe(
+        self, gaps: Floats, odds: Floats, times: Ints | int = 1, slack: Floats | float = 1.0
+    ) -> None:
+        """Take in rows that each stand for `times` rows. `slack` divides a row's curvature."""
+        weighted = gaps * (odds * (times / odds.sum(axis=0)))
         gradients = weighted.sum(axis=1)
         self.gradient += gradients.sum(axis=1)
-        # A row's curvature is divided by its loss, where that is over one. So a step makes good a
-        # share of a bad miss, and not a fixed few nats of it.
-        slack = np.maximum(np.log(totals), 1)
         weighted /= slack
         # The Hessian is the gaps' second moment, less the outer product of their mean.
         flat = len(gaps), -1

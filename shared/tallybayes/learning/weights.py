@@ -40,7 +40,7 @@ _UNLIKELY_RUN = 14.0  # nats: one label comes so often in a row once in a millio
 _ROWS_PER_STRIDE, _LONGEST_STRIDE = 4096, 16
 
 
-def report(spec: Spec, cell: str) -> dict[str, Any]:
+def read_weights(spec: Spec, cell: str) -> dict[str, Any]:
     """`prior_weight`, and `weights` by feature, from the cell WEIGHTS. Nothing if none are learned.
 
     A feature of several terms gets their mean.
@@ -74,6 +74,7 @@ class _Progress(NamedTuple):
     has_stepped: int = 0
     last_class: int = NO_CLASS  # its code
     run: int = 0  # how many of the latest events were of that class
+    taken_back: int = 0  # rows corrected or forgotten since the last step
 
 
 class FeatureWeights:
@@ -105,6 +106,15 @@ class FeatureWeights:
     def vector(self) -> Floats:
         self._refresh()
         return self._newton.weights
+
+    def by_term(self) -> dict[str, dict[str, float]]:
+        """The weights of the features that have several terms."""
+        self._refresh()
+        return {
+            name: dict(zip(feature.term_names, self._by_name[name], strict=True))
+            for name, feature in self._state.features.items()
+            if feature.term_names and name in self._by_name
+        }
 
     def score_one(self, names: Sequence[str], terms: list[Any]) -> Any:
         """`soften` and sum the terms of those features, for one row. Ask `in_use` first."""
@@ -139,8 +149,7 @@ class FeatureWeights:
                 scores.append(weighted_sum(newton.weights, terms[:, :, start:stop]))
             part = slice(seen, int(rows_fitted.searchsorted(stop)))
             if part.stop > seen:
-                some = np.ascontiguousarray(gaps[:, :, part])
-                newton.observe(some, newton.odds(some, barred[:, part]), times[part])
+                _observe(newton, gaps[:, :, part].copy(), barred[:, part], times[part])
             if last == len(rows):
                 return np.hstack([terms[0, :, :0], *scores]), self._encode(progress, newton)
             progress, start, seen = _step(progress, newton), stop, part.stop
@@ -153,7 +162,7 @@ class FeatureWeights:
         run = before.run + 1 if code == before.last_class else 1
         usable = bool(_is_usable(events, state.events, run))
         rows = before.rows + (usable or before.rows < _FIRST_STEP)
-        progress = _Progress(rows, before.due, before.has_stepped, code, run)
+        progress = before._replace(rows=rows, last_class=code, run=run)
         times = usable and _times(events, len(state.classes), rows)
         if not times and rows < before.due:
             return _cell(progress, self._fit)
@@ -165,7 +174,7 @@ class FeatureWeights:
             gaps[places, :, 0] = terms
             soften(gaps, np.zeros(1))
             gaps -= gaps[:, state.codes.positions[label], None]
-            newton.observe(gaps, newton.odds(gaps, np.zeros(1)), times)
+            _observe(newton, gaps, np.zeros(1), times)
         return self._encode(_step(progress, newton) if rows == before.due else progress, newton)
 
     def _plan(self, classes: Ints, labels: Ints, events: Floats) -> tuple[_Progress, Ints, Ints]:
@@ -197,15 +206,15 @@ class FeatureWeights:
             self._by_name[name] = weights if len(weights) == size else [1.0] * size
         vector = np.array([weight for weights in self._by_name.values() for weight in weights])
         self._newton = newton_for(vector, _CAUTION)
-        if list(stored.items()) == list(self._by_name.items()):
+        if data and list(stored.items()) == list(self._by_name.items()):
             numbers = np.frombuffer(a2b_base64(data), "<f8")
             self._newton.gradient[:], self._newton.packed = (
                 numbers[: self.size],
                 numbers[self.size :],
             )
             self._fit = fit
-        else:  # with other features the old curvature misleads, so the fit is young again
-            self._progress = self._progress._replace(rows=0, due=_FIRST_STEP)
+        else:  # the features have changed or many rows have gone, so the fit is young again
+            self._progress = self._progress._replace(rows=0, due=_FIRST_STEP, taken_back=0)
             self._fit = self._encode_fit(self._newton)
 
     def _encode(self, progress: _Progress, newton: Newton) -> str:
@@ -216,6 +225,22 @@ class FeatureWeights:
         by_name = {name: weights[place] for name, place in self.places.items()}
         numbers = np.concatenate([newton.gradient, newton.packed]).astype("<f8")
         return f"{json.dumps(by_name)}\n{b2a_base64(numbers.tobytes(), newline=False).decode()}"
+
+
+def after_taking_back(cell: str, rows: int, events: int) -> str:
+    """The cell once so many rows are corrected or forgotten, which leaves so many events.
+
+    Their part in the weights cannot be subtracted. If they are many, the curvature is dropped, so
+    that the next labels move the weights as quickly as those of a young model.
+    """
+    head, _, fit = cell.partition("\n")
+    progress = _Progress(*map(int, head.split()))
+    if events < (_FIRST_STEP if progress.has_stepped else 1):
+        return ""
+    progress = progress._replace(taken_back=progress.taken_back + rows)
+    if progress.has_stepped and progress.taken_back > _period(progress.rows):
+        fit = fit.partition("\n")[0]
+    return _cell(progress, fit)
 
 
 def _cell(progress: _Progress, fit: str) -> str:
@@ -250,12 +275,22 @@ def _times(class_events: Any, classes: Any, rows: Any) -> Any:
     return stride * (class_events % stride == 0)
 
 
+def _observe(newton: Newton, gaps: Floats, barred: Floats, times: Ints | int) -> None:
+    """With its loss as a row's slack, a step makes good a share of a bad miss, not a few nats."""
+    odds = newton.odds(gaps, barred)
+    newton.observe(gaps, odds, times, np.maximum(np.log(odds.sum(axis=0)), 1))
+
+
+def _period(rows: int) -> int:
+    return min(max(rows // 16, _SHORTEST_PERIOD), _LONGEST_PERIOD)
+
+
 def _step(progress: _Progress, newton: Newton) -> _Progress:
-    now = progress.due
-    due = now + min(max(now // 16, _SHORTEST_PERIOD), _LONGEST_PERIOD)
+    now, period = progress.due, _period(progress.due)
+    progress = progress._replace(due=now + period, taken_back=0)
     if not newton.curvature.any():  # no row has been fitted
-        return progress._replace(due=due)
+        return progress
     # Young counters change fast, and so does what the weights should be.
-    decay = min(0.5 ** ((due - now) / _HALF_LIFE), math.sqrt(now / due))
+    decay = min(0.5 ** (period / _HALF_LIFE), math.sqrt(now / (now + period)))
     newton.step(_DAMPING, np.ones(len(newton.weights), bool), decay)
-    return progress._replace(due=due, has_stepped=1)
+    return progress._replace(has_stepped=1)

@@ -17,6 +17,7 @@ from tallybayes.learning.audits import OK, RECENT, Returns
 from tallybayes.learning.class_codes import CODES, ClassCodes
 from tallybayes.learning.cutoff import SUMMARY, CheckWindow, Estimate, Summary, probability
 from tallybayes.learning.outcomes import OUTCOME, Quality, ratio
+from tallybayes.learning.weights import WEIGHTS, read_weights
 from tallybayes.rows.history import show_time
 from tallybayes.spec import Spec, changes, check_format
 from tallybayes.spec.classes import ClassRules
@@ -104,6 +105,7 @@ class ModelStatus:
     held: bool  # a repair or an import keeps trainers from committing
     paused: dict[str, str]  # the reason, by role
     members: list[Expert]  # of an adaptive model
+    weights: dict[str, Any]  # `prior_weight` and `weights`, of a model that learns them
     bytes: int | None  # None where the server will not say
 
     @classmethod
@@ -256,7 +258,7 @@ def _commands(store: Store, spec: Spec, exact: bool) -> list[Command]:
         *(Backlog.command(store, stream, exact) for stream in _STREAMS),
         heartbeats(store),
         slow_reader(store),
-        ("HMGET", store.key("memory"), BLEND, CODES),
+        ("HMGET", store.key("memory"), BLEND, CODES, WEIGHTS),
         *(("GETRANGE", key, tail, -1) for key in store.keys("window", "served_window")),
         ("XLEN", store.key("dead")),
         *(("HLEN", key) for key in store.keys("counts", "moments")),
@@ -272,7 +274,7 @@ def _status(store: Store, spec: Spec, replies: list[Any], size: int | None) -> M
     counts, names, stats, paused = as_texts(reply()), as_texts(reply()), as_texts(reply()), reply()
     backlogs, beats = {stream: Backlog(*reply()) for stream in _STREAMS}, reply()
     slow_groups = {stream: b.behind for stream, b in backlogs.items()} | {"predictions": reply()}
-    blend, exceptions = ((cell or b"").decode() for cell in reply())
+    blend, exceptions, weights = ((cell or b"").decode() for cell in reply())
     classes, now_ms = {c: int(n) for c, n in sorted(counts.items())}, backlogs["events"].now_ms
     codes = ClassCodes(classes, exceptions, ClassRules(spec).folded_aliases)
     totals = Counter({name: int(n) for name, n in stats.items()})
@@ -298,6 +300,7 @@ def _status(store: Store, spec: Spec, replies: list[Any], size: int | None) -> M
         history_since_us=_since(history, reply()),
         held=bool(reply()),
         members=members(blend),
+        weights=read_weights(spec, weights),
         bytes=size,
     )
 

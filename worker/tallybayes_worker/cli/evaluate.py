@@ -12,6 +12,7 @@ from typer import BadParameter, Option
 
 from tallybayes.errors import InputError
 from tallybayes.learning.classifier import Classifier
+from tallybayes.learning.weights import WEIGHTS, read_weights
 from tallybayes.spec import Spec
 from tallybayes.store.replica import Replica
 from tallybayes.values import quote
@@ -28,6 +29,7 @@ from tallybayes_worker.cli.terminal import (
     show,
     table,
     text,
+    weights_table,
 )
 from tallybayes_worker.evaluation import plot as plotting
 from tallybayes_worker.evaluation.scoreboard import Scoreboard
@@ -177,6 +179,7 @@ class _Plan:
         learned_first = "model" in extra or "train_rows" in extra
         majority = max(sorted(counts), key=counts.__getitem__) if learned_first else None
         report = board.report(trial.names, majority) | extra
+        report |= read_weights(trial.classifier.spec, trial.classifier.memory.get(WEIGHTS, ""))
         return board, report | {"spec": trial.classifier.spec.to_toml()}
 
     def _prepare(
@@ -231,6 +234,8 @@ def _summary(report: dict[str, Any]) -> Iterator[RenderableType]:
     if len(classes) > _LISTED_CLASSES:
         yield f"and {len(classes) - _LISTED_CLASSES} smaller classes, which --json lists"
     yield from ("", _confusion(report["confusion"]), "")
+    if "weights" in report:
+        yield from (weights_table(report), "")
     yield from (*_thresholds(report), "")
     yield f"accuracy over time, from row 1 to row {report['rows']:,}"
     yield chart([point["accuracy"] for point in report["curve"]])

@@ -11,7 +11,18 @@ from tallybayes.spec.settings import to_toml
 from tallybayes.store.replica import Replica
 from tallybayes.store.status import ModelStatus
 from tallybayes_worker.cli import options as o
-from tallybayes_worker.cli.terminal import bar, emit, grid, number, percent, say, show, table, text
+from tallybayes_worker.cli.terminal import (
+    bar,
+    emit,
+    grid,
+    number,
+    percent,
+    say,
+    show,
+    table,
+    text,
+    weights_table,
+)
 
 _CLASS_COLUMNS = 6  # the largest classes; --json has them all
 
@@ -47,6 +58,8 @@ def inspect(
     for name, feature in found["features"].items():
         state = "" if feature["enabled"] else ", disabled"
         show("", text(f"{name} ({feature['kind']}{state})", "bold"), *_feature(feature, shown))
+    if "weights" in found:
+        show("", weights_table(found))
     if "members" in found:
         show("", *_blend(found))
 

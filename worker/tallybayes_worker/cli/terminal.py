@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 from rich import box
 from rich.console import Console, RenderableType
@@ -112,6 +113,16 @@ def bar(share: float, style: str = "cyan", width: int = 24) -> Text:
 def probability_bars(probabilities: Mapping[str, float], most: int = 10) -> Table:
     ranked = sorted(probabilities.items(), key=lambda item: -item[1])[:most]
     return grid((f"  {label}", bar(share), f"{share:.4f}") for label, share in ranked)
+
+
+def weights_table(report: Mapping[str, Any], most: int = 30) -> Table:
+    """The learned weights, largest first, and then the prior's."""
+    ranked = sorted(report["weights"].items(), key=lambda item: -item[1])
+    shown = [*ranked[:most], ("(the prior)", report["prior_weight"])]
+    widest = max(1, *(weight for _, weight in shown))
+    rows = [(name, bar(weight / widest), f"{weight:.2f}") for name, weight in shown]
+    heading = f"{most} of {len(ranked):,} features" if len(ranked) > most else "feature"
+    return table([heading, "", "weight"], rows, left=2)
 
 
 def sparkline(shares: Sequence[float]) -> Text:

@@ -6,6 +6,7 @@ A name that ends in `_total` is a counter. The overview has all that the alerts 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
+from itertools import islice
 from typing import Any, Generic, NamedTuple, TypeVar, get_args
 
 from prometheus_client import Histogram
@@ -29,6 +30,7 @@ Source = TypeVar("Source")
 
 _ROLES = {"events": "trainer", "requests": "predictor"}
 _EVENT_OUTCOMES = ("learned", "duplicate", "corrected", "forgotten", "rejected")
+_WEIGHT_SERIES = 50
 _OVERVIEW_BUCKETS = ("0.25", "+Inf")  # the alert on slow answers reads these
 
 
@@ -270,6 +272,17 @@ DETAILS: list[Family[Served]] = [
             ("label_ratio", "Share of the labels", _by_class(lambda c, n: ratio(c.labelled, n))),
             ("answer_ratio", "Share of the answers", _by_class(lambda c, n: ratio(c.answered, n))),
         ]
+    ),
+    Family(
+        "feature_weight",
+        f"The learned weight of each of the first {_WEIGHT_SERIES} features.",
+        _status(lambda s: dict(islice(s.weights.get("weights", {}).items(), _WEIGHT_SERIES))),
+        ["feature"],
+    ),
+    Family(
+        "prior_weight",
+        "The learned weight of the prior.",
+        _status(lambda s: s.weights.get("prior_weight")),
     ),
     Family(
         "member_weight",
