@@ -21,6 +21,7 @@ WITH_EXAMPLES = [
     "repairing",
     "wire",
     "python",
+    "arithmetic",
     "adapters",
 ]
 

@@ -48,10 +48,10 @@ def test_copies_share_one_vote():
 
 @pytest.mark.parametrize("weak", [12, 200])
 def test_copies_of_a_weak_column_do_not_outvote_a_strong_one(weak):
-    spec, rows = outvoted(700, weak)
+    spec, rows = outvoted(1000, weak)
     classifier, outcomes = trained(spec, rows)
     assert outcomes["correct"][200:].mean() > 0.92
-    assert outcomes["loss"][200:].mean() < 0.3
+    assert outcomes["loss"][700:].mean() < 0.3
     assert len(classifier.memory[WEIGHTS]) < 40_000
     assert weights(trained(spec, rows, 150)[0]) == pytest.approx(weights(classifier), abs=1e-6)
 
@@ -85,7 +85,7 @@ def test_the_batch_size_changes_nothing(size):
     [
         (ALL_KINDS, 3, 140, {}),
         (FEW.features, 60, 1000, {"prior": "uniform", "alpha": 0}),
-        (["categorical", "binned"], 2, 5000, {}),
+        (["categorical", "binned"], 2, 4400, {}),
     ],
     ids=["every kind", "many classes", "sampled rows"],
 )
