@@ -16,7 +16,7 @@ import numpy as np
 
 from tallybayes.data.columns import Floats
 from tallybayes.errors import SetupError
-from tallybayes.features.text.kind import TextSpec, encoder_names
+from tallybayes.features.text import TextSpec, encoder_names
 from tallybayes.spec import Spec
 
 DEFAULT_ENCODER = "Xenova/all-MiniLM-L6-v2"

@@ -5,10 +5,12 @@ from itertools import combinations
 import numpy as np
 
 from support.adaptive import create, parse, train
+from support.rig import spelt
 from tallybayes import Spec
 from tallybayes.adaptive import Ensemble
 from tallybayes.adaptive.experts import pairs
 from tallybayes.adaptive.experts import pairs as pair_choice
+from tallybayes.counts.keys import key_of
 from tallybayes.factory import fit_spec
 from tallybayes.learning.classifier import Classifier
 from tallybayes.learning.state import State
@@ -45,6 +47,6 @@ def test_pair_cells_are_pruned_rarest_first():
     state.features[pairs.PAIRS] = pairs.Pairs(state.spec, state.features, max_cells=200)
     classifier = Classifier(state, Ensemble)
     classifier.learn(parse(classifier.spec, rows))
-    held = {cell[1:]: n for cell, n in classifier.dump().counts.items() if cell[0] == pairs.PAIRS}
+    held = {cell[1:]: n for cell, n in spelt(classifier.dump()).items() if cell[0] == pairs.PAIRS}
     assert 100 < len(held) <= 200
-    assert held["0='common' 1='0'", "0"] == 84
+    assert held[key_of("0='common' 1='0'"), "0"] == 84

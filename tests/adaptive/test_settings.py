@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from support.adaptive import MIXED, answers, copies, create, mixed, parse, rebuilt, train
+from support.rig import spelt
 from tallybayes.adaptive import BLEND, recent_rows
 from tallybayes.counts.tally import Tally
 from tallybayes.data.schema import Schema
@@ -75,9 +76,9 @@ def test_a_correction_leaves_all_but_the_blend_as_if_the_row_had_been_right(same
         learned = settle(corrected, wrong)
         answers(corrected, rows[:5])  # so that it has caches to outgrow
         settle(corrected, rows[2::9], learned=learned)
-    corrected.set(Tally(memory={BLEND: right.memory[BLEND]}))
+    corrected.add(Tally(memory={BLEND: right.memory[BLEND]}))
     assert corrected.memory == right.memory
-    assert corrected.dump().counts == right.dump().counts
+    assert spelt(corrected.dump()) == spelt(right.dump())
     assert answers(corrected, rows[:30]) == pytest.approx(answers(right, rows[:30]), abs=1e-6)
 
 
@@ -89,7 +90,7 @@ def test_a_forget_erases_the_row_everywhere():
     assert recent_rows.key(150) in classifier.memory
     settle(classifier, [{"id": 150}], forget=True, learned=learned)
     assert recent_rows.key(150) not in classifier.memory
-    assert "secret" not in repr(classifier.dump().counts)
+    assert "secret" not in repr(spelt(classifier.dump()))
     assert (classifier.next_sequence, classifier.classes) == (200, ["a", "b", "c"])
     assert answers(rebuilt(classifier), rows[:20]) == pytest.approx(answers(classifier, rows[:20]))
 

@@ -100,7 +100,7 @@ def test_single_answers_follow_every_change(trained):
         lambda: None,
         lambda: train(classifier, mixed(1, seed=2)),
         lambda: classifier.test_then_tally(parse(classifier.spec, mixed(70, seed=3))),
-        lambda: classifier.set(Tally(memory={recent_rows.key(classifier.next_sequence - 1): ""})),
+        lambda: classifier.add(Tally(memory={recent_rows.key(classifier.next_sequence - 1): ""})),
         lambda: train(classifier, [{"colour": "c1", "y": "new"}] * 3),
     ]
     for change in changes:

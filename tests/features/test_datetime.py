@@ -4,7 +4,7 @@ from datetime import time
 
 import pytest
 
-from support.rig import as_spec, clean_run
+from support.rig import as_spec, clean_run, spelt
 from tallybayes import InputError, Model, SpecError
 from tallybayes.spec import changes
 
@@ -14,7 +14,7 @@ def spec_with(**options):
 
 
 def counted(value, **options):
-    counts = clean_run(spec_with(**options), [{"at": value, "y": "A"}]).dump().counts
+    counts = spelt(clean_run(spec_with(**options), [{"at": value, "y": "A"}]).dump())
     return sorted(token for _, token, _ in counts)
 
 

@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 import pytest
 
-from support.rig import as_spec
+from support.rig import as_spec, spelt
 from tallybayes import InputError, Model, Spec, SpecError
 from tallybayes.data.columns import DictionaryColumn
 from tallybayes.data.parsers import Field
@@ -48,7 +48,7 @@ class DomainField(Field):
 
 class Domain(Counted):
     def tally(self, column, timeline, into):
-        self._count(column, timeline.labels, None, timeline.classes, into)
+        into.count(self.name, self.count(column, timeline.labels, timeline.classes))
 
     def score(self, column, timeline):
         stored = self.counts.block(column.values, timeline.classes)
@@ -86,7 +86,7 @@ def test_it_goes_through_redis_a_correction_and_an_export(spec, rig, tmp_path):
 
     target.learn({"id": 2, "y": "A"})
     counts = {("from", "one.test", "a"): 2, ("from", "two.test", "b"): 1}
-    assert target.stored.dump().counts == counts
+    assert spelt(target.stored.dump()) == counts
     odds = (2 / 3 * 3 / 4) / (1 / 3 * 1 / 3)
     answer = target.ask({"from": "d@one.test"})
     assert answer["probabilities"]["A"] == pytest.approx(odds / (1 + odds))

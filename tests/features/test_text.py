@@ -2,15 +2,18 @@
 
 import json
 import math
+import tracemalloc
 from collections import Counter
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from support.rig import as_spec, clean_run
+from support.rig import as_spec, clean_run, spelt
 from tallybayes import InputError, Model
-from tallybayes.features.tokens import tokenise, words_and_grams
+from tallybayes.counts.keys import key_of
+from tallybayes.features.tokens import Texts, Tokenizer, tokenise
 
 WEIGHTED = {"kind": "text", "model": "weighted"}
 NORMALIZED = [
@@ -27,6 +30,10 @@ TICKETS = [
     ("please help, the app is frozen", "support"),
     ("my parcel is late", "shipping"),
 ]
+
+
+def words_and_grams(text, ngrams):
+    return Tokenizer(ngrams, normalized=True, grams=True, once=True).tokens(text)
 
 
 def trained(feature, rows, **settings):
@@ -47,14 +54,43 @@ def test_the_rules_agree_on_ascii(text):
     assert words_and_grams(text + "\u200b", 2) == words_and_grams(text, 2)
 
 
-@given(st.lists(st.text() | st.text("aB_ 1.\x1c\t"), min_size=1), st.booleans())
-def test_a_column_has_the_tokens_of_each_text(texts, normalize):
-    spec = as_spec(
-        {"features": {"text": {"kind": "text", "model": "multinomial", "normalize": normalize}}}
+PIECES = st.sampled_from(
+    ["go", "Go go", " ", "é", "免费", "👍", "x" * 495, "y" * 1001, "a b", "\0"]
+)
+TEXTS = st.text() | st.text("aB_ 1.\x1c\t") | st.lists(PIECES).map(" ".join)
+
+
+@given(
+    st.lists(st.none() | TEXTS | st.lists(st.sampled_from(["go", "go go", "|x", "b"])).map(tuple)),
+    st.builds(Tokenizer, st.integers(1, 3), st.booleans(), st.booleans(), st.booleans()),
+)
+def test_a_column_has_the_keys_of_each_texts_tokens(texts, tokenizer):
+    items = (column := Texts(texts, tokenizer)).items
+    keys = items.keys.repeat(np.diff(items.bounds)).tolist()
+    found = list(zip(keys, items.rows.tolist(), items.times.tolist(), strict=True))
+    each = Counter(
+        (key_of(t), row) for row, x in enumerate(texts) for t in tokenizer.tokens(x or ())
     )
-    field = spec.features["text"].parser("text", spec)
-    each = [None if bag is None else tuple(sorted(bag)) for bag in map(field.value, texts)]
-    assert field.column(texts, {}).to_list() == each
+    assert found == sorted((*item, n) for item, n in each.items())
+    assert all(key_of(word) == key for key, word in column.spellings(()).items())
+
+
+def test_a_text_past_the_limit_is_cut():
+    model = trained(WEIGHTED, [("first" + " filler" * 20_000 + " last", "long"), ("hi", "short")])
+    assert [model.predict([word]).status for word in ("first", "last")] == ["ok", "inconclusive"]
+
+
+def test_a_long_bernoulli_text_on_many_classes_needs_little_memory():
+    rows = [(" ".join(f"w{20 * n + m}" for m in range(20)), f"C{n}") for n in range(700)]
+    model, text = (
+        trained({"kind": "text", "model": "bernoulli"}, rows),
+        " ".join(t for t, _ in rows),
+    )
+    tracemalloc.start()
+    assert len(model.predict_many([[text]])) == 1
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 14_000 * 700  # a byte for each token and class
 
 
 def test_the_score_is_the_documented_formula():
@@ -85,12 +121,12 @@ def test_explanations_and_inspect_show_whole_words():
     assert max(tokens["refunding"], key=tokens["refunding"].get) == "billing"
     found = clean_run({"features": {"text": WEIGHTED}}, TICKETS).describe(1000)["features"]["text"]
     shown = {item["value"] for item in found["values"] + found["telling"]}
-    assert shown == {token for text, _ in TICKETS for token in tokenise(text, 2)}
+    assert shown == {token for text, _ in TICKETS for token in tokenise(text)}
 
 
 def test_it_is_pruned():
     model = clean_run({"features": {"text": WEIGHTED | {"max_values": 50}}}, TICKETS)
-    assert 0 < len({value for _, value, _ in model.dump().counts}) <= 50
+    assert 0 < len({value for _, value, _ in spelt(model.dump())}) <= 50
 
 
 @pytest.mark.parametrize("feature", NORMALIZED, ids=lambda feature: feature["model"])

@@ -8,7 +8,7 @@ import pytest
 
 from support.rig import as_spec, assert_same_counters, clean_run
 from tallybayes import Model, SpecError
-from tallybayes.features.vector.column import quantise, regions
+from tallybayes.features.vector import quantise, regions
 
 
 def spec_of(dimensions, **settings):

@@ -7,7 +7,7 @@ import pytest
 
 from support.data import COLOR, MIXED, T, mixed_rows
 from support.mishaps import before_finishing, take_and_die
-from support.rig import as_spec, until
+from support.rig import as_spec, spelt, until
 from tallybayes import NoSuchModel, SetupError
 from tallybayes.store import catalog
 from tallybayes_worker.handlers.predictor import Predictor
@@ -70,7 +70,7 @@ def test_a_spec_change_in_mid_batch_is_honoured(rig):
     before_finishing(rig.trainer, lambda: catalog.update(rig.store, wider))
     rig.drain()
     assert rig.trainer.meters.refusals == {"spec": 1}
-    assert rig.stored.dump().counts["size", "big", "a"] == 1
+    assert spelt(rig.stored.dump())["size", "big", "a"] == 1
 
 
 def test_two_trainers_cannot_pass_the_class_limit_together(rig):

@@ -5,6 +5,7 @@ from support.rig import as_spec
 from tallybayes import InputError, Model, SpecError
 from tallybayes.repair.classes import Allow, Rename, Retire
 from tallybayes.store import catalog, dead_letters
+from tallybayes.store.meta import read_meta
 
 WITH_IDS = COLOR | {"id_field": "id"}
 C = {"color": "green", "y": "C"}
@@ -58,7 +59,7 @@ def test_renaming_rewrites_the_spec_and_keeps_the_cutoff(real_rig):
     rig.learn(overlapping(400))
     before = rig.status
     Rename(rig.store, "B", "fraud").run()
-    after = catalog.read_meta(rig.store).spec
+    after = read_meta(rig.store).spec
     assert (after.positive, after.default_label) == ("fraud", "fraud")
     assert (after.classes, after.prior) == (("A", "fraud"), {"A": 1, "fraud": 2})
     assert before["cutoff"]

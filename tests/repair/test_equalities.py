@@ -89,7 +89,7 @@ class Operator:
         stored, rows = self.rig.stored, self.truth.rows
         fresh = clean_run(self.rig.spec.but(aliases={}, retired=[]), rows)
         assert_same_counters(stored, fresh)
-        assert stored.dump().vectors == fresh.dump().vectors
+        assert stored.dump().counts == fresh.dump().counts
         assert stored.names == fresh.names
         if self.rig.spec.adaptive:
             assert short_memory(stored) == short_memory(fresh)

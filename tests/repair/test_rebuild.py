@@ -2,12 +2,13 @@ import pytest
 
 from support.data import ALL_KINDS, COLOR, MIXED, T, mixed_rows
 from support.repairs import now, rebuild, undo
-from support.rig import as_spec
+from support.rig import as_spec, until
 from tallybayes import SetupError, SpecError
 from tallybayes.repair.classes import Rename
 from tallybayes.repair.rebuild import Rebuild
 from tallybayes.store import catalog
 from tallybayes_worker.handlers.predictor import Predictor
+from tallybayes_worker.handlers.trainer import Trainer
 
 KEPT = COLOR | {"history": "1h"}
 AS_TEXT = {"features": {"color": {"kind": "text", "ngrams": 2}}, "id_field": "id"}
@@ -127,7 +128,7 @@ def test_an_undo_meanwhile_is_not_lost(real_rig):
 def test_the_old_model_answers_while_a_large_new_one_loads(real_rig, repair):
     rig = real_rig(KEPT | {"id_field": "id"})
     rig.learn(rows := [{"color": f"shade {n}", "y": "AB"[n % 2]} for n in range(600)])
-    slow = {"page_cells": 10, "load_slice_s": 0, "stand_in_after_s": 0}
+    slow = {"load_slice_s": 0, "stand_in_after_s": 0}
     rig.predictor = predictor = rig.worker(Predictor, tuning=slow)
     rig.ask({"color": "shade 0"})
     if repair == "rebuild":
@@ -135,6 +136,11 @@ def test_the_old_model_answers_while_a_large_new_one_loads(real_rig, repair):
     else:
         Rename(rig.store, "B", "A").run()
         rows = [row | {"y": "A"} for row in rows]
+    rig.trainer = rig.worker(Trainer, tuning={"log_bytes": 0, "segment_bytes": 300})
+    rig.learn({"id": 0, "color": "shade 0", "y": "A"})
+    rig.add("events", _op="forget", id=0)
+    until(lambda: rig.trainer.step() or rig.call("ZCARD", "segments") > 20)
+    rig.drain()
     assert rig.ask({"id": 1, "color": "shade 0"})["label"] == "A"
     assert predictor.model.is_loading
     rig.learn({"id": 1, "y": "A"})

@@ -2,7 +2,7 @@ import pytest
 
 from support.data import COLOR, T
 from support.repairs import now, undo
-from support.rig import assert_same_counters, clean_run
+from support.rig import assert_same_counters, clean_run, spelt
 from tallybayes import InputError, SetupError
 from tallybayes.repair.undo import Undo
 from tallybayes.rows.history import Span, read_time, show_time
@@ -74,7 +74,7 @@ def test_pruned_values_never_go_below_zero(real_rig):
     rig.learn([{"color": f"c{n}", "y": "A"} for n in range(30)])
     assert rig.status["pruned"]
     undo(rig, since)
-    assert rig.stored.dump().counts.items() <= clean_run(rig.spec, T).dump().counts.items()
+    assert spelt(rig.stored.dump()).items() <= spelt(clean_run(rig.spec, T).dump()).items()
 
 
 def test_events_wait_while_the_model_is_held(rig):

@@ -46,7 +46,7 @@ def test_every_wire_form_reads_back_to_the_same_counts(real_rig):
     assert rig.status["events"] == 45
     rows = json.loads(json.dumps(kept_rows(rig), allow_nan=False))
     assert_same_counters(rig.stored, clean_run(rig.spec, rows))
-    assert rig.stored.dump().vectors == clean_run(rig.spec, rows).dump().vectors
+    assert rig.stored.dump().counts == clean_run(rig.spec, rows).dump().counts
     undo(rig, 1)
     assert not rig.stored.dump()
 

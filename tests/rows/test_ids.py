@@ -3,7 +3,7 @@
 import pytest
 
 from support.data import COLOR, KINDS, MIXED, MULTINOMIAL, T, mixed_rows
-from support.rig import as_spec, entry_at, until
+from support.rig import as_spec, entry_at, spelt, until
 from tallybayes import SpecError
 from tallybayes.store import catalog
 from tallybayes_worker.handlers.trainer import Trainer
@@ -131,7 +131,7 @@ def test_a_row_is_taken_out_of_just_the_features_that_counted_it(rig):
     rig.learn({**row, "id": "new"})
     rig.client.forget("old")
     rig.drain()
-    assert rig.stored.dump().counts == {("color", "red", "a"): 1, ("size", "big", "a"): 1}
+    assert spelt(rig.stored.dump()) == {("color", "red", "a"): 1, ("size", "big", "a"): 1}
 
 
 def test_the_oldest_ids_go_first_past_max_ids(rig):

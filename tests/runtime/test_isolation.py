@@ -97,7 +97,7 @@ def test_a_client_that_waits_is_told_of_the_pause(real_rig):
 
 def test_status_gives_the_pause_when_damage_hides_the_rest(real_rig):
     rig = real_rig(COLOR)
-    rig.call("RPUSH", "counts", "x")
+    rig.call("RPUSH", "checkpoint", "x")
     rig.send(T)
     rig.worker(Trainer, models=[rig.model, "another"]).step()  # alone, it would exit
     with pytest.raises(SetupError, match=r"its trainer has paused it: .*WRONGTYPE"):

@@ -3,7 +3,10 @@
 from support.data import COLOR, T
 from support.mishaps import take_and_die
 from support.rig import until
+from tallybayes.counts.tally import Tally
+from tallybayes.learning.classifier import ModelUpdate
 from tallybayes.store.commit import Commit
+from tallybayes.store.replica import Replica
 from tallybayes_worker.handlers.trainer import Trainer
 from tallybayes_worker.runtime.handler import Outcome
 
@@ -55,21 +58,22 @@ def test_one_off_tokens_are_pruned_and_frequent_ones_stay(real_rig):
         *[[f"common {' '.join(f'w{n}x{m}' for m in range(100))}", "AB"[n % 2]] for n in range(1000)]
     )
     counts = rig.stored.features["note"].counts
-    assert 9000 <= len(counts.value_totals) <= 10_000
-    assert counts.value_totals["common"] == 1000
+    assert 9000 <= len(counts.value_totals()) <= 10_000
+    assert counts.value_totals()["common"] == 1000
     assert rig.status["pruned"] == 100_002 - len(counts)
     assert rig.trainer.model.classifier.features["note"].counts.class_totals == counts.class_totals
 
 
-def test_pruning_spares_a_cell_that_has_changed(rig):
+def test_a_prune_is_refused_once_the_counts_have_changed(rig):
     rig = rig(COLOR)
     rig.learn(T)
-    doomed = {("color", "red", "a"): 2, ("color", "blue", "b"): 1}
-    assert (
-        rig.store.link.run(Commit(pruned=doomed).command(rig.store, rig.trainer.model.replica))
-        == b"ok"
+    replica = Replica.load(rig.store)
+    doomed = Commit(
+        update=ModelUpdate(removed=Tally(counts=replica.classifier.dump().counts)), prunes=True
     )
-    assert rig.stored.dump().counts == {("color", "red", "a"): 3}
+    rig.learn(T)
+    assert rig.store.link.run(doomed.command(rig.store, replica)) == b"order"
+    rig.assert_holds(T * 2)
 
 
 def test_entries_whose_ids_lie_in_the_future_are_trimmed_too(rig):

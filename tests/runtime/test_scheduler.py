@@ -1,6 +1,7 @@
 """One scheduler for many models: finding them, loading them, and keeping them apart."""
 
 import itertools
+import json
 import threading
 from contextlib import contextmanager
 from dataclasses import replace
@@ -148,10 +149,11 @@ def test_batches_are_smaller_in_a_worker_of_several_models(fleet, served, most):
 
 def test_others_are_answered_while_a_large_model_loads(fleet):
     large, small = fleet.create("large"), fleet.create("small")
-    large.link.call(
-        "HSET", large.key("counts"), *(x for n in range(3000) for x in (f'["color","{n}","a"]', 1))
-    )
-    tuning = replace(EAGER, page_cells=50, load_slice_s=0)
+    rows = [json.dumps({"color": n, "y": "A"}) for n in range(60)]
+    large.link.pipeline([("XADD", large.key("events"), "*", "_json", row) for row in rows])
+    trainer = fleet.worker(Trainer, Selection(["large"]), EAGER, batch=1)
+    until(lambda: trainer.step() and fleet.status("large")["events"] == len(rows))
+    tuning = replace(EAGER, load_slice_s=0)
     predictor = fleet.worker(Predictor, Selection(["large", "small"]), tuning)
     for store in (large, small):
         store.link.call("XADD", store.key("requests"), "*", "color", "red")
@@ -172,8 +174,8 @@ def test_a_backlog_in_one_model_does_not_starve_another(fleet):
 @pytest.mark.parametrize(
     ("damage", "repair", "reason"),
     [
-        (("HSET", "meta", "format", 99), ("HSET", "meta", "format", 1), "format version 99"),
-        (("RPUSH", "counts", "x"), ("UNLINK", "counts"), "WRONGTYPE"),
+        (("HSET", "meta", "format", 99), ("HSET", "meta", "format", 3), "format version 99"),
+        (("RPUSH", "checkpoint", "x"), ("UNLINK", "checkpoint"), "WRONGTYPE"),
     ],
 )
 def test_a_broken_model_is_paused_and_the_rest_go_on(fleet, damage, repair, reason):

@@ -11,6 +11,7 @@ from support.rig import as_spec
 from tallybayes import SetupError, Spec, SpecError
 from tallybayes.spec import FORMAT, Formerly, Live, changes, check_format
 from tallybayes.store import catalog
+from tallybayes.store.meta import read_meta
 
 FILE = """label = "y"
 id_field = "id"
@@ -56,7 +57,7 @@ def test_a_new_model_has_todays_defaults_and_stores_them_all(real_rig):
     stored = json.loads(rig.call("HGET", "meta", "spec"))
     assert stored.keys() == Spec.model_fields.keys()
     assert stored["features"]["note"].keys() == type(GIVEN.features["note"]).model_fields.keys()
-    assert chosen(catalog.read_meta(rig.store).spec) == ("30d", "weighted", True)
+    assert chosen(read_meta(rig.store).spec) == ("30d", "weighted", True)
     assert rig.status["newer_defaults"] == {}
 
 
@@ -81,14 +82,14 @@ def test_the_old_file_changes_nothing(old, cli, command):
     result = cli(command[0], old.model, "--spec", "spec.toml", "--json", *command[1:])
     assert result.code == 0
     assert not result.json.get("changes")
-    assert catalog.read_meta(old.store).spec == Spec.from_stored(STORED)
+    assert read_meta(old.store).spec == Spec.from_stored(STORED)
     if command == ["compare"]:
         assert result.json["challenger"]["spec"] == result.json["live"]["spec"]
 
 
 def test_an_update_keeps_former_defaults_but_not_for_a_new_feature(old):
     catalog.update(old.store, GIVEN.but(alpha=2, features=GIVEN.features | {"more": "text"}))
-    spec = catalog.read_meta(old.store).spec
+    spec = read_meta(old.store).spec
     assert [feature.model for feature in spec.features.values()][::2] == ["multinomial", "weighted"]
     assert (spec.alpha, spec.remember) == (2, "24h")
 
@@ -105,7 +106,7 @@ def test_status_says_how_to_get_the_new_defaults(old, cli, tmp_path):
     assert "run `tallybayes rebuild`" in " ".join(cli("status", old.model).out.split())
     (tmp_path / "spec.toml").write_text(Spec.of(GIVEN.stored()).to_toml())
     assert cli("rebuild", old.model, "--spec", "spec.toml", "--yes").code == 0
-    assert chosen(catalog.read_meta(old.store).spec) == chosen(GIVEN)
+    assert chosen(read_meta(old.store).spec) == chosen(GIVEN)
     assert "upgrade" not in cli("status", old.model).out
 
 

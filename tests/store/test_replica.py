@@ -5,7 +5,7 @@ from support.rig import assert_same_counters
 from tallybayes.store import catalog
 from tallybayes.store.replica import Replica
 
-SHORT_LOG = {"log": catalog.LogLimits(log_entries=2)}
+SHORT_LOG = {"log_bytes": 0, "log_grace_s": 0, "segment_bytes": 600, "segments_per_turn": 2}
 
 
 def test_a_replica_reloads_when_the_model_is_made_again(rig):
@@ -22,13 +22,14 @@ def test_a_replica_reloads_when_the_log_has_moved_on(rig):
     rig = rig(COLOR, SHORT_LOG, batch=1)
     rig.ask(["red"])
     rig.learn(*T)
+    rig.trainer.step()
     assert (rig.ask(["red"])["events"], rig.predictor.meters.loads) == (4, 2)
 
 
 def test_an_idle_replica_notices_that_redis_went_back_in_time(real_rig):
     rig = real_rig(COLOR)
     rig.learn(T)
-    earlier = {key: rig.call("DUMP", key) for key in ("meta", "changes", "classes", "counts")}
+    earlier = {key: rig.call("DUMP", key) for key in ("meta", "changes", "classes")}
     rig.learn(T)
     assert rig.ask(["red"])["events"] == 8
     for key, dump in earlier.items():
@@ -39,9 +40,9 @@ def test_an_idle_replica_notices_that_redis_went_back_in_time(real_rig):
 def test_a_load_finishes_though_the_log_turns_over_meanwhile(real_rig):
     rig, rows = real_rig(MIXED, SHORT_LOG), iter(mixed_rows(2000))
     rig.learn([next(rows) for _ in range(1000)])
-    loading = Replica(rig.store, page_cells=50)
+    loading = Replica(rig.store)
     for _ in loading.loading():
         rig.learn(next(rows))
     assert loading.catch_up()
-    assert rig.status["events"] > 1010
+    assert rig.status["events"] > 1005
     assert_same_counters(loading.classifier, rig.stored)

@@ -98,7 +98,7 @@ def test_a_staged_key_that_was_evicted_is_noticed(real_rig):
     def exchange(send, commands):
         replies = send(commands)
         name, key, *_ = commands[0]
-        if name == "HSET" and key.endswith(":counts") and not evicted:
+        if name == "HSET" and key.endswith(":memory") and not evicted:
             evicted.append(rig.store.link.call("UNLINK", key))
         return replies
 

@@ -6,6 +6,7 @@ from support.data import COLOR, PLAY, QUESTION, WEATHER, T
 from support.rig import as_spec
 from tallybayes import SpecError
 from tallybayes.store import catalog
+from tallybayes.store.meta import read_meta
 
 
 def test_running_workers_take_up_an_update(rig):
@@ -56,10 +57,10 @@ def test_an_update_deletes_nothing_unless_told(real_rig, change, loss):
     with pytest.raises(SpecError, match=f"{loss}.*yes=True"):
         rig.client.update(as_spec(KEEPING | change))
     rig.drain()
-    assert catalog.read_meta(rig.store).spec == rig.spec
+    assert read_meta(rig.store).spec == rig.spec
     assert (rig.status["history_rows"], rig.status["ids"], rig.status["pruned"]) == (4, 4, 0)
     assert loss in rig.client.update(as_spec(KEEPING | change), yes=True)[-1]
-    assert catalog.read_meta(rig.store).spec == as_spec(KEEPING | change)
+    assert read_meta(rig.store).spec == as_spec(KEEPING | change)
 
 
 def test_keeping_more_or_lowering_a_limit_that_is_not_in_use_needs_no_consent(real_rig):

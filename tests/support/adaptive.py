@@ -6,9 +6,10 @@ import numpy as np
 
 from tallybayes import Spec
 from tallybayes.adaptive import BINS, BLEND, members
+from tallybayes.counts.tally import Tally
 from tallybayes.data.schema import Schema
 from tallybayes.factory import fit_spec, new_classifier
-from tallybayes.snapshot import cells
+from tallybayes.snapshot import checkpoint
 
 BINNED = {"kind": "binned", "bins": BINS}
 MIXED = {
@@ -31,13 +32,13 @@ def create(features, rows, **settings):
 
 
 def train(classifier, rows, size=1000, followers=()):
-    """Test, then train. Followers get each commit's new values, as from the change log."""
+    """Test, then train. Followers get each commit's delta, as from the change log."""
     found = []
     for start in range(0, len(rows), size):
         update = classifier.test_then_tally(parse(classifier.spec, rows[start : start + size]))
         classifier.add(update.added)
         for follower in followers:
-            follower.set(classifier.state.get(update.added))
+            follower.add(update.added)
         found.append(update.outcomes)
     return np.concatenate(found)
 
@@ -48,15 +49,13 @@ def answers(classifier, rows):
 
 def rebuilt(classifier):
     """A replica that loads the stored cells in small pages, in no order."""
-    stored = [
-        (name, {field: value})
-        for name, fields in cells.encode(classifier.dump()).items()
-        for field, value in fields.items()
-    ]
+    parts = checkpoint.as_parts(classifier.dump(), most_bytes=2000)
+    stored = [*checkpoint.tallies(parts | {"memory": {}})]
+    stored += (Tally(memory={key: text}) for key, text in parts["memory"].items())
     random.Random(0).shuffle(stored)
     replica = new_classifier(classifier.spec)
-    for name, page in stored:
-        replica.set(cells.decode({name: page}))
+    for page in stored:
+        replica.add(page)
     return replica
 
 

@@ -54,11 +54,23 @@ def clean_run(spec, rows):
     return classifier
 
 
+def spelt(tally):
+    """A tally's counts by table, value and class. A value that has no spelling shows its key."""
+    return {
+        (table, cells.spellings.get(key, key), cells.labels[at]): n
+        for table, cells in tally.counts.items()
+        for key, at, n in zip(
+            cells.keys.tolist(), cells.classes.tolist(), cells.amounts.tolist(), strict=True
+        )
+    }
+
+
 def assert_same_counters(ours, theirs):
     ours, theirs = ours.dump(), theirs.dump()
     assert ours.classes == theirs.classes
     assert ours.counts == theirs.counts
-    assert ours.vectors == theirs.vectors
+    for table, cells in theirs.counts.items():  # a migrated model can also spell pairs of words
+        assert cells.spellings.items() <= ours.counts[table].spellings.items()
     assert ours.moments.keys() == theirs.moments.keys()
     for band, (n, mean, m2) in theirs.moments.items():
         assert ours.moments[band].n == n
@@ -169,7 +181,7 @@ class Rig:
 
     @property
     def stored(self):
-        """A classifier loaded afresh from the hashes."""
+        """A classifier loaded afresh from Redis."""
         return Replica.load(self.store).classifier
 
     def assert_holds(self, rows):

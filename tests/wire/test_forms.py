@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from msgpack import Timestamp, packb
 
 from support.data import COLOR, MIXED, PLAY, QUESTION, WEATHER, T, mixed_rows
-from support.rig import as_spec
+from support.rig import as_spec, spelt
 from tallybayes.data.schema import Schema
 from tallybayes.factory import new_classifier
 from tallybayes.store import catalog, dead_letters
@@ -193,13 +193,12 @@ def test_an_explanation_sends_minus_infinity_as_null(rig):
     assert explanation["tokens"]["note"]["now"] == pytest.approx({"A": -0.693147, "B": -0.693147})
 
 
-def test_counters_are_plain_integers_under_unambiguous_names(rig):
+def test_no_value_is_mistaken_for_another(rig):
     rig = rig(COLOR)
     rig.learn([('a","b', "c"), ("a", 'b","c'), ("a", 'b","c')])
-    flat = rig.call("HGETALL", "counts")
-    assert {tuple(json.loads(k)): v for k, v in zip(flat[::2], flat[1::2], strict=True)} == {
-        ("color", 'a","b', "c"): b"1",
-        ("color", "a", 'b","c'): b"2",
+    assert spelt(rig.stored.dump()) == {
+        ("color", 'a","b', "c"): 1,
+        ("color", "a", 'b","c'): 2,
     }
 
 

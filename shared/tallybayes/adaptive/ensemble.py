@@ -90,7 +90,7 @@ class Ensemble(NaiveBayes):
 
     def tally(self, batch: Batch, timeline: Timeline) -> Tally:
         tally = super().tally(batch, timeline)
-        self._pairs.count(self._pairs.values(batch), timeline, tally)
+        self._pairs.tally(self._pairs.values(batch), timeline, tally)
         return tally
 
     def test_then_tally(
@@ -185,7 +185,7 @@ class Ensemble(NaiveBayes):
         blend = Blend(self._state.memory.get(BLEND, ""))  # a copy
         as_served = read_served(served, by_expert, question.codes)
         total = blend.test_then_train(by_expert, as_served, timeline.labels)
-        self._pairs.count(question.pairs, timeline, into)
+        self._pairs.tally(question.pairs, timeline, into)
         keys = map(recent_rows.key, range(self.next_sequence, blend.next_sequence))
         into.memory.update(zip(keys, cells, strict=True))
         into.memory[BLEND] = blend.encode()

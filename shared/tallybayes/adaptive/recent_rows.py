@@ -5,6 +5,7 @@ from binascii import a2b_base64, b2a_base64
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, Self
 
 import numpy as np
@@ -12,7 +13,6 @@ from numpy.typing import NDArray
 
 from tallybayes.data.columns import (
     MISSING,
-    Bags,
     Batch,
     DictionaryColumn,
     Floats,
@@ -22,7 +22,6 @@ from tallybayes.data.columns import (
 )
 from tallybayes.features.base import Feature
 from tallybayes.features.categorical import Discrete
-from tallybayes.features.text.bags import Text
 from tallybayes.learning.class_codes import ClassCodes
 from tallybayes.spec import Spec
 
@@ -106,10 +105,12 @@ class RowEncoder:
         items, texts = [np.zeros((len(batch), 0), np.int32)], []
         for name, index in self._indexes.items():
             column, feature = batch.features.get(name), self._features[name]
-            if isinstance(column, Bags):
-                texts.append((column.rows, _items(index, column.tokens)))
-            elif column is not None and isinstance(feature, Discrete):
+            if column is not None and isinstance(feature, Discrete):
                 items.append(_items(index, feature.categories(column))[:, None])
+            elif column is not None and not isinstance(column, Numbers):
+                bags = [{*feature.tokens(value)} if value else () for value in column.to_list()]
+                found = _items(index, DictionaryColumn.of(list(chain.from_iterable(bags))))
+                texts.append((np.arange(len(bags)).repeat(list(map(len, bags))), found))
         if texts:
             owners, tokens = map(np.concatenate, zip(*texts, strict=True))
             items.append(_sample(owners, tokens, len(batch)))
@@ -120,12 +121,10 @@ class RowEncoder:
         items, tokens = [], list[int]()
         for name, index in self._indexes.items():
             value, feature = values.get(name), self._features[name]
-            if value is not None and isinstance(feature, Text):
-                value = list(feature.tokens(value))
-            if isinstance(value, list):
-                tokens += (_item(index, token) for token in set(value))
-            elif value is not None and isinstance(feature, Discrete):
+            if value is not None and isinstance(feature, Discrete):
                 items.append(_item(index, feature.category(value)))
+            elif value:
+                tokens += (_item(index, token) for token in set(feature.tokens(value)))
         items += sorted(tokens, key=lambda item: (item % _BUCKETS, item))[:TOKENS]
         numbers = [values.get(name, np.nan) for name in self.numeric]
         return Rows(np.array([numbers], float), np.array([items], np.int32), labels)

@@ -7,13 +7,16 @@ formula once, over what a timeline returns, and so serve both training and plain
 from collections.abc import Iterator
 from functools import cached_property
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tallybayes.counts.keys import Keys, firsts, owners, stable_order
 from tallybayes.counts.table import SparseCounts
-from tallybayes.data.columns import MISSING, Bags, DictionaryColumn, Floats, Ints, Mask, ranges
+from tallybayes.data.columns import MISSING, DictionaryColumn, Floats, Ints, Mask
+
+_MET_AT_ONCE = 2**15
 
 
 class Timeline:
@@ -58,7 +61,7 @@ class Timeline:
         stored: Floats,
         items: DictionaryColumn[str],
         rows: Ints | None = None,
-        times: Ints | None = None,
+        amounts: Floats | None = None,
     ) -> Floats:
         """For each item, its value's count by class. An item is a row, unless `rows` says whose."""
         if not self.learns:
@@ -71,8 +74,8 @@ class Timeline:
         starts = np.cumsum(sizes) - sizes
 
         added = self.one_hot.take(order if rows is None else rows.take(order), axis=1)
-        if times is not None:
-            added *= times.take(order)
+        if amounts is not None:
+            added *= amounts.take(order)
         added[:, starts[-1] :] = 0
         before = np.zeros((len(added), len(order) + 1))
         np.cumsum(added, axis=1, out=before[:, 1:])
@@ -99,56 +102,95 @@ def sum_before(amounts: NDArray[Any]) -> Floats:
     return totals
 
 
-# Exact test-then-train over sparse counts: what `Timeline.running_by_value` is to dense ones.
+class Items(NamedTuple):
+    """The tokens of some rows, by key and then by row. An item is one token of one row."""
+
+    keys: Keys  # each once, sorted
+    bounds: Ints  # the items of key k run from `bounds[k]` to `bounds[k + 1]`
+    rows: Ints  # by item
+    times: Ints  # by item: how often the row holds the token
 
 
-class RunningCells:
-    """The cells of each row's known tokens, as that row meets them. Some may hold zero.
+class Met(NamedTuple):
+    """The counts above zero that some items meet, in no order."""
 
-    `stored` has the cells of the column's distinct tokens. Those that the batch adds to are moved
-    to a run of their own, so that every token has two runs and nothing need be inserted.
+    rows: Ints  # by item
+    times: Ints  # by item
+    known: Mask  # by item: it meets any
+    items: Ints  # by count
+    places: Ints  # by count: its class and row, as a position in a flat array by class and row
+    counts: Floats
+
+    @classmethod
+    def of(cls, cells: SparseCounts, rows: Ints, times: Ints, width: int = 1) -> "Met":
+        """Where nothing is learned. `cells` are those of the items, in `width` rows."""
+        known = np.zeros(len(rows), bool)
+        known[cells.keys] = True
+        places = cells.classes if width == 1 else cells.classes * width + rows.take(cells.keys)
+        return cls(rows, times, known, cells.keys, places, cells.counts.astype(float))
+
+    def by_item(self, amounts: Floats) -> Floats:
+        """Add up an amount of each count."""
+        return np.bincount(self.items, amounts, len(self.rows))
+
+
+class RunningCounts:
+    """`Timeline.running_by_value` for tokens, where most counts are zero.
+
+    A count holds for a stretch of its token's items: from the one after the item that raised it, up
+    to and including the next item of the same class. A stored count holds from the first item.
     """
 
-    def __init__(self, stored: SparseCounts, column: Bags, timeline: Timeline) -> None:
-        self._column, width = column, len(timeline.classes)
-        tokens, labels = column.tokens.codes, timeline.labels.take(column.rows)
-        learned = labels != MISSING
-        keys, cell_of_item = np.unique((tokens * width + labels)[learned], return_inverse=True)
-        self._cell_of_item = np.full(len(tokens), MISSING)
-        self._cell_of_item[learned] = cell_of_item + len(stored.counts)
+    def __init__(self, stored: SparseCounts, items: Items, timeline: Timeline) -> None:
+        self._items, self._rows = items, len(timeline.labels)
+        labels, width = timeline.labels.take(items.rows), len(timeline.classes)
+        learned = (labels != MISSING).nonzero()[0]
+        token_of_item = owners(items.bounds)
+        tokens = np.concatenate([stored.keys, token_of_item.take(learned)])
+        classes = np.concatenate([stored.classes, labels.take(learned)])
+        cells = tokens * width + classes
+        order = stable_order(cells)
+        cell_bounds = firsts(cells.take(order))
+        self._tokens, self._classes = tokens.take(order), classes.take(order)
+        self._starts = np.concatenate([items.bounds.take(stored.keys), learned + 1]).take(order)
+        amounts = np.concatenate([stored.counts, items.times.take(learned)]).take(order)
+        self._counts = amounts.cumsum()
+        earlier = (self._counts - amounts).take(cell_bounds[:-1])
+        self._counts -= earlier.take(owners(cell_bounds))
+        stops, lasts = np.append(self._starts[1:], 0)[: len(order)], cell_bounds[1:] - 1
+        stops[lasts] = items.bounds.take(self._tokens.take(lasts) + 1)
+        self._lengths = stops - self._starts
+        self._raised = (order >= len(stored.keys)).nonzero()[0]
 
-        self._classes = np.concatenate([stored.classes, keys % width])
-        self._counts = np.concatenate([stored.counts, np.zeros(len(keys))])
-        moved, targets = _find(stored, keys, width)
-        self._counts[len(stored.counts) + targets], self._counts[moved] = stored.counts[moved], 0
+        known_from = items.bounds[1:].copy()
+        known_from[stored.keys] = 0
+        bringing = learned.take(firsts(tokens[len(stored.keys) :])[:-1])
+        bringing = bringing[known_from.take(token_of_item.take(bringing)) > 0]
+        known_from[token_of_item.take(bringing)] = bringing + 1
+        self.known: Mask = known_from.take(token_of_item) <= np.arange(len(labels))  # by item
+        self.rows_of_new_tokens = items.rows.take(bringing)  # one for each token
 
-        sizes = np.stack([stored.sizes, np.bincount(keys // width, minlength=len(stored.sizes))])
-        self._starts = (sizes.cumsum() - sizes.ravel()).reshape(sizes.shape).T.copy()
-        self._sizes = sizes.T.copy()
+    def raised(self) -> tuple[Ints, Ints, Ints]:
+        """For each item that is learned: its row, and its cell's count before and after."""
+        items, after = self._starts.take(self._raised) - 1, self._counts.take(self._raised)
+        return self._items.rows.take(items), after - self._items.times.take(items), after
 
-        first_learned = np.where(stored.sizes > 0, -1, len(column))
-        np.minimum.at(first_learned, tokens[learned], column.rows[learned])
-        self.known: Mask = first_learned.take(tokens) < column.rows  # by item
-
-    def __iter__(self) -> Iterator[tuple[int, SparseCounts, Ints]]:
-        """Each row that has a known token, with their cells and how often it holds each."""
-        column, known = self._column, self.known
-        for row, (start, stop) in enumerate(pairwise(column.bounds.tolist())):
-            if len(items := known[start:stop].nonzero()[0] + start):
-                tokens = column.tokens.codes.take(items)
-                sizes = self._sizes.take(tokens, axis=0)
-                at = ranges(self._starts.take(tokens, axis=0).ravel(), sizes.ravel())
-                cells = SparseCounts(sizes[:, 0] + sizes[:, 1], self._classes[at], self._counts[at])
-                yield row, cells, column.times.take(items)
-            if start < stop and self._cell_of_item[start] != MISSING:
-                self._counts[self._cell_of_item[start:stop]] += column.times[start:stop]
-
-
-def _find(stored: SparseCounts, keys: Ints, width: int) -> tuple[Ints, Ints]:
-    """The stored cells that are among the sorted keys, and their positions there."""
-    candidates = np.flatnonzero(np.bincount(keys % width, minlength=width).take(stored.classes))
-    tokens = np.arange(len(stored.sizes)).repeat(stored.sizes).take(candidates)
-    own = tokens * width + stored.classes.take(candidates)
-    at = keys.searchsorted(own)
-    found = keys.take(at, mode="clip") == own
-    return candidates[found], at[found]
+    def __iter__(self) -> Iterator[Met]:
+        """Whole tokens at a time, few enough for the work on them to stay in the cache."""
+        items, met = self._items, self._lengths.nonzero()[0]
+        if not len(met):
+            return
+        lengths, tokens = self._lengths.take(met), self._tokens.take(met)
+        starts, counts = self._starts.take(met), self._counts.take(met).astype(float)
+        offsets, done = self._classes.take(met) * self._rows, lengths.cumsum()
+        cuts = tokens.take(done.searchsorted(np.arange(0, done[-1], _MET_AT_ONCE)))
+        for start, stop in pairwise(np.unique([*tokens.searchsorted(cuts), len(met)]).tolist()):
+            first, end = items.bounds[tokens[start]], items.bounds[tokens[stop - 1] + 1]
+            sizes, rows = lengths[start:stop], items.rows[first:end]
+            stretches = owners(np.append(0, sizes.cumsum()))
+            met_by = (starts[start:stop] - first + sizes - sizes.cumsum()).take(stretches)
+            met_by += np.arange(len(met_by))
+            places = offsets[start:stop].take(stretches)
+            places += rows.take(met_by)
+            times, known = items.times[first:end], self.known[first:end]
+            yield Met(rows, times, known, met_by, places, counts[start:stop].take(stretches))

@@ -1,134 +1,118 @@
-"""One feature's counts, held by value, so that reading a value costs only the classes it has."""
+"""A table of counts by key and class, held as sorted arrays.
+
+Each cell lies in just one run. A count is changed where it lies, new cells make a new run, and runs
+are merged as they grow, so that there are only ever a few.
+"""
 
 import copy
-import struct
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import lru_cache
-from itertools import pairwise, repeat
+from collections.abc import Iterator, Sequence
+from itertools import repeat
 from typing import NamedTuple, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
-from tallybayes.data.columns import MISSING, DictionaryColumn, Floats, Ints
+from tallybayes.counts.keys import LAST_KEY, Keys, between, firsts, key_of, keys_of, owners
+from tallybayes.counts.tally import Cells
+from tallybayes.data.columns import MISSING, Floats, Ints, ranges
 
-# A value's cells are one string of 64-bit integers, in rising order. Each has its class's slot in
-# the top bits and its count below. Joining the strings of many values gives an array in one step.
-_COUNT_BITS = 48
-_SLOT_BITS = 64 - _COUNT_BITS
-_MAX_COUNT = (1 << _COUNT_BITS) - 1
-_pack = struct.Struct("q").pack
-_shared = lru_cache(4096)(bytes)  # most values have one small count, so they can share it
-_BYTES_PER_VALUE = 140  # its string, its entry in the dict, and the header of its cells
+_GROWTH = 4  # each run is so many times as long as the next
+_SHORTEST_RUN = 2048
+_FEW_CELLS = 12  # up to here, plain Python is quicker than NumPy
+_BYTES_PER_CELL = 18
+_BYTES_PER_SPELLING = 140
 
 
 class SparseCounts(NamedTuple):
-    """The cells of some values, value after value."""
+    """The cells of some keys, in no order."""
 
-    sizes: Ints  # by value: how many cells it has
-    classes: Ints  # by cell: a position among the classes
-    counts: Floats  # by cell
+    keys: Ints  # positions among the keys that were asked for
+    classes: Ints  # positions among the classes
+    counts: Ints
+
+
+class _Run(NamedTuple):
+    """Sorted by key. A count that falls to zero stays until the next merge."""
+
+    keys: Keys
+    slots: NDArray[np.uint16]
+    counts: Ints
+
+    def find(self, keys: Keys) -> tuple[Ints, Ints]:
+        """For every cell of those keys, the key's position among them and the cell's here."""
+        starts = self.keys.searchsorted(keys)
+        found = (self.keys.take(starts, mode="clip") == keys).nonzero()[0]
+        starts = starts.take(found)
+        sizes = self.keys.searchsorted(keys.take(found), "right") - starts
+        return found.repeat(sizes), ranges(starts, sizes)
+
+    def positions(self, key: int) -> Iterator[int]:
+        keys = self.keys.data
+        at = bisect_left(keys, key)
+        while at < len(keys) and keys[at] == key:
+            yield at
+            at += 1
 
 
 class Counts:
-    """Counts by value and class. Only those above zero are kept, and the totals follow them."""
-
     def __init__(self) -> None:
         self.class_totals: dict[str, int] = {}
-        self.distinct = 0  # values
+        self.distinct = 0  # keys
+        self.spellings: dict[int, str] = {}
         self._size = 0
-        self._cells: dict[str, bytes] = {}
-        self._slots: dict[str, int] = {}  # a small number for each class that has a cell
+        self._runs: list[_Run] = []
+        self._slots: dict[str, int] = {}  # a small number for each class that has a count
         self._free_slots: list[int] = []
-        self._positions: tuple[Sequence[str], Ints, bool] | None = None
+        self._positions: tuple[Sequence[str], Ints] | None = None
         self._totals: tuple[Sequence[str], Floats] | None = None
-
-    def __iter__(self) -> Iterator[tuple[str, str, int]]:
-        return self._cells_of(self._cells)
 
     def __len__(self) -> int:
         return self._size
 
-    def __contains__(self, value: str) -> bool:
-        return bool(self._cells.get(value))
-
     @property
     def nbytes(self) -> int:
-        return _BYTES_PER_VALUE * self.distinct + 8 * self._size
-
-    def get(self, value: str, label: str) -> int:
-        if label not in self._slots:
-            return 0
-        cells = memoryview(self._cells.get(value, b"")).cast("q")
-        key = self._slots[label] << _COUNT_BITS
-        at = bisect_left(cells, key)
-        return cells[at] - key if at < len(cells) and cells[at] - key <= _MAX_COUNT else 0
-
-    def set(self, label: str, counts: Mapping[str, int]) -> None:
-        """Overwrite some of one class's cells. Zero deletes."""
-        self._write(label, counts, adding=False)
-
-    def add(self, label: str, amounts: Mapping[str, int]) -> None:
-        """Add to some of one class's cells. A count stops at zero, as it does in Redis."""
-        self._write(label, amounts, adding=True)
-
-    def write_many(
-        self, values: Sequence[str], labels: Sequence[str], amounts: Sequence[int], adding: bool
-    ) -> None:
-        """`set` or `add` for cells of any classes, each named once, in one pass of NumPy."""
-        new = np.array(amounts, np.int64)
-        items, owners = DictionaryColumn[str].of(values), DictionaryColumn[str].of(labels)
-        sizes, cells = self._packed(items.values)
-        slots = owners.spread(list(map(self._slot, owners.values)), 0)
-        # Both the held cells and the new ones are keyed by their value's position and their slot.
-        keys = items.codes << _SLOT_BITS | slots
-        order = keys.argsort()
-        keys, new, slots = keys.take(order), new.take(order), slots.take(order)
-        held = (np.arange(len(sizes)) << _SLOT_BITS).repeat(sizes) | cells >> _COUNT_BITS
-        at = held.searchsorted(keys)
-        found = np.append(held, MISSING).take(at) == keys
-        was = np.zeros_like(new)
-        was[found] = cells[at[found]] & _MAX_COUNT
-        new = np.maximum(new + was if adding else new, 0)
-        if new.max(initial=0) > _MAX_COUNT:
-            raise OverflowError(f"a count is over {_MAX_COUNT:,}")
-
-        packed, cells = slots << _COUNT_BITS | new, cells.copy()
-        cells[at[found]] = packed[found]
-        cells = np.insert(cells, at[~found], packed[~found])
-        if not new.all():
-            cells = cells[cells & _MAX_COUNT > 0]
-        grown = np.bincount(keys >> _SLOT_BITS, np.sign(new) - np.sign(was), len(sizes))
-        self._replace(items.values, sizes, sizes + grown.astype(np.intp), cells.tobytes())
-        totals = np.zeros(len(owners.values), np.int64)
-        np.add.at(totals, owners.codes.take(order), new - was)
-        for label, total in zip(owners.values, totals.tolist(), strict=True):
-            self._add_to_total(label, total)
+        return _BYTES_PER_CELL * self._size + _BYTES_PER_SPELLING * len(self.spellings)
 
     def scratch(self) -> Self:
-        """A copy to add to and score with, made without copying the cells. It cannot list them."""
+        """A copy to add to and score with. It knows no spellings."""
         other = copy.copy(self)
         other.class_totals, other._slots = dict(self.class_totals), dict(self._slots)
-        other._free_slots = list(self._free_slots)
-        other._cells = _Overlay(self._cells.get)
+        other._runs = [run._replace(counts=run.counts.copy()) for run in self._runs]
+        other._free_slots, other.spellings = list(self._free_slots), {}
         return other
 
-    def sparse(self, values: Iterable[str], classes: Sequence[str]) -> SparseCounts:
-        sizes, cells = self._packed(values)
-        positions, complete = self._positions_among(classes)
-        owners, counts = positions.take(cells >> _COUNT_BITS), (cells & _MAX_COUNT).astype(float)
-        if complete:
-            return SparseCounts(sizes, owners, counts)
-        listed = owners != MISSING
-        sizes = np.bincount(np.arange(len(sizes)).repeat(sizes)[listed], minlength=len(sizes))
-        return SparseCounts(sizes, owners[listed], counts[listed])
+    # Reading.
+
+    def sparse(self, keys: Keys, classes: Sequence[str]) -> SparseCounts:
+        """The counts above zero that those keys have in those classes."""
+        parts = [(np.empty(0, np.intp),) * 3] if not self._runs else []
+        positions = self._positions_among(classes)
+        for run in self._runs:
+            found, at = run.find(keys)
+            parts.append((found, positions.take(run.slots.take(at)), run.counts.take(at)))
+        cells = SparseCounts(
+            *(map(np.concatenate, zip(*parts, strict=True)) if parts[1:] else parts[0])
+        )
+        wanted = (cells.classes != MISSING) & (cells.counts > 0)
+        return cells if wanted.all() else SparseCounts(*(part[wanted] for part in cells))
 
     def block(self, values: Sequence[str], classes: Sequence[str]) -> Floats:
         """Counts by class and value, with a last column of zeros for MISSING to index."""
-        sizes, owners, counts = self.sparse(values, classes)
-        block = np.zeros((len(classes), len(values) + 1))
-        block[owners, np.arange(len(values)).repeat(sizes)] = counts
+        return self.block_of_keys(keys_of(values), classes)
+
+    def block_of_keys(self, keys: Keys, classes: Sequence[str]) -> Floats:
+        block, cells = np.zeros((len(classes), len(keys) + 1)), self.sparse(keys, classes)
+        block[cells.classes, cells.keys] = cells.counts
         return block
+
+    def of_value(self, value: str, classes: Sequence[str]) -> list[int]:
+        """`block` for one value, without the overhead of NumPy."""
+        key, by_slot = key_of(value), {}
+        for run in self._runs:
+            slots, counts = run.slots.data, run.counts.data
+            by_slot.update({slots[at]: counts[at] for at in run.positions(key)})
+        return [by_slot.get(self._slots.get(label, MISSING), 0) for label in classes]
 
     def totals(self, classes: Sequence[str]) -> Floats:
         """By class. The array is shared, so it is not to be changed."""
@@ -137,65 +121,116 @@ class Counts:
             self._totals = classes, np.fromiter(totals, float, len(classes))
         return self._totals[1]
 
-    @property
+    def cells(self, first: int = 0, last: int = LAST_KEY) -> Cells:
+        """A copy of the cells whose keys lie between those two, both included."""
+        labels, pieces = sorted(self._slots), [_Run(*(np.empty(0, t) for t in ("u8", "u2", "i8")))]
+        for run in self._runs:
+            at = between(run.keys, first, last)
+            pieces.append(_Run(run.keys[at], run.slots[at], run.counts[at]))
+        keys, slots, counts = _merged(pieces)
+        spelt = self.spellings.keys() & keys.tolist() if self.spellings else ()
+        classes = self._positions_among(labels).take(slots)
+        return Cells.summing(keys, classes, counts, labels, {k: self.spellings[k] for k in spelt})
+
     def value_totals(self) -> dict[str, int]:
-        """Each value's count over all classes. This reads every cell."""
-        return dict(zip(self._cells, self._value_totals().tolist(), strict=True))
+        """The count over all classes of each value that has a spelling. This reads every cell."""
+        cells = self.cells()
+        starts = firsts(cells.keys)[:-1]
+        totals = np.add.reduceat(cells.amounts, starts).tolist()
+        found = zip(map(self.spellings.get, cells.keys[starts].tolist()), totals, strict=True)
+        return {value: total for value, total in found if value is not None}
 
-    def rarest(self, how_many: int) -> Iterator[tuple[str, str, int]]:
-        """The cells of the rarest values; of those equally rare, the ones held longest."""
-        values, order = list(self._cells), np.argsort(self._value_totals(), kind="stable")
-        return self._cells_of(map(values.__getitem__, order[:how_many].tolist()))
+    def rarest(self, keys: float = np.inf, cells: float = np.inf) -> Cells:
+        """The cells of so many of the rarest keys; or so many cells, from the rarest key on."""
+        everything = self.cells()
+        bounds = firsts(everything.keys)
+        order = np.add.reduceat(everything.amounts, bounds[:-1]).argsort(kind="stable")
+        order = order[: int(min(keys, cells))]
+        at = ranges(bounds.take(order), np.diff(bounds).take(order))
+        return everything.take(np.sort(at[: int(min(cells, len(at)))]))
 
-    def _packed(self, values: Iterable[str]) -> tuple[Ints, Ints]:
-        """How many cells each value has, and those cells."""
-        found = list(map(self._cells.get, values, repeat(b"")))
-        sizes = np.fromiter(map(len, found), np.intp, len(found)) >> 3
-        return sizes, np.frombuffer(b"".join(found), np.int64)
+    # Writing.
 
-    def _replace(self, values: list[str], before: Ints, sizes: Ints, cells: bytes) -> None:
-        bounds = pairwise([0, *(8 * sizes.cumsum()).tolist()])
-        own = [cells[a:b] if b - a > 8 else _shared(cells[a:b]) for a, b in bounds]
-        self._cells.update(zip(values, own, strict=True))
-        for at in np.flatnonzero(sizes == 0).tolist():
-            del self._cells[values[at]]
-        self._size += int(sizes.sum() - before.sum())
-        self.distinct += int(np.count_nonzero(sizes) - np.count_nonzero(before))
-
-    def _write(self, label: str, amounts: Mapping[str, int], adding: bool) -> None:
-        """A cell at a time, which is quicker for a few."""
-        held, key = self._cells, self._slot(label) << _COUNT_BITS
-        total = size = distinct = 0
-        for value, n in amounts.items():
-            if not (old := held.get(value)):
-                if 0 < n <= _MAX_COUNT:
-                    held[value] = _shared(_pack(key | n))
-                    total, size, distinct = total + n, size + 1, distinct + 1
-                    continue
-                old = b""
-            cells = memoryview(old).cast("q")
-            at = bisect_left(cells, key)
-            was = cells[at] - key if at < len(cells) and cells[at] - key <= _MAX_COUNT else 0
-            n += was if adding else 0
-            before, after = old[: 8 * at], old[8 * at + 8 if was else 8 * at :]
-            if n > _MAX_COUNT:
-                raise OverflowError(f"a count is over {_MAX_COUNT:,}")
-            if n > 0:
-                held[value] = before + _pack(key | n) + after
-                total, size = total + n - was, size + (not was)
-            elif was:
-                held[value] = before + after
-                total, size = total - was, size - 1
-                if len(old) == 8:
-                    del held[value]
-                    distinct -= 1
-        self._size, self.distinct = self._size + size, self.distinct + distinct
-        self._add_to_total(label, total)
-
-    def _add_to_total(self, label: str, total: int) -> None:
+    def add(self, cells: Cells) -> None:
+        """A count stops at zero: a row that is taken out may have had its cells pruned since."""
         self._totals = None
-        self.class_totals[label] = self.class_totals.get(label, 0) + total
-        if not self.class_totals[label]:
+        self.spellings.update(cells.spellings)
+        if len(cells) > _FEW_CELLS or not self._add_few(cells):
+            self._add_many(cells)
+
+    def _changed(self, cells: Cells, before: Ints, after: Ints) -> None:
+        """For a table that keeps a further sum over its cells."""
+
+    def _add_few(self, cells: Cells) -> bool:
+        """False, with nothing changed, unless each cell is there and stays above zero."""
+        if type(self) is not Counts:
+            return False
+        changes, columns = [], (cells.keys, cells.classes, cells.amounts)
+        for key, position, amount in zip(*(column.tolist() for column in columns), strict=True):
+            slot = self._slots.get(label := cells.labels[position])
+            found = [
+                (run.counts.data, at)
+                for run in self._runs
+                for at in run.positions(key)
+                if run.slots.data[at] == slot
+            ]
+            if not found or found[0][0][found[0][1]] <= max(-amount, 0):
+                return False
+            changes.append((*found[0], amount, label))
+        for counts, at, amount, label in changes:
+            counts[at] += amount
+            self.class_totals[label] += amount
+        return True
+
+    def _add_many(self, cells: Cells) -> None:
+        width, bounds = len(cells.labels), firsts(cells.keys)
+        keys, key_of_cell = cells.keys.take(bounds[:-1]), owners(bounds)
+        used = np.bincount(cells.classes, minlength=width).nonzero()[0].tolist()
+        slots = np.zeros(width, np.uint16)
+        slots[used] = [self._slot(cells.labels[at]) for at in used]
+        # A cell's number is the same here as in any run, so one search matches them.
+        numbers, positions = (
+            key_of_cell * width + cells.classes,
+            self._positions_among(cells.labels),
+        )
+        before, is_new = np.zeros(len(cells), np.intp), np.ones(len(cells), bool)
+        classes_before = np.zeros(len(keys), np.intp)
+        for run in self._runs:
+            found, at = run.find(keys)
+            classes, counts = positions.take(run.slots.take(at)), run.counts.take(at)
+            classes_before += np.bincount(found[counts > 0], minlength=len(keys))
+            wanted = found * width + classes
+            matches = numbers.searchsorted(wanted)
+            hits = ((numbers.take(matches, mode="clip") == wanted) & (classes >= 0)).nonzero()[0]
+            matches, counts = matches.take(hits), counts.take(hits)
+            before[matches], is_new[matches] = counts, False
+            run.counts[at.take(hits)] = np.maximum(counts + cells.amounts.take(matches), 0)
+        after = np.maximum(before + cells.amounts, 0)
+        if len(new := (is_new & (after > 0)).nonzero()[0]):
+            self._append(_Run(cells.keys[new], slots.take(cells.classes[new]), after[new]))
+
+        gained = np.sign(after) - np.sign(before)
+        classes_after = classes_before + np.add.reduceat(gained, bounds[:-1])
+        self._size += int(gained.sum())
+        self.distinct += int(np.count_nonzero(classes_after) - np.count_nonzero(classes_before))
+        for key in keys[classes_after == 0].tolist():
+            self.spellings.pop(key, None)
+        self._changed(cells, before, after)
+        totals = np.zeros(width, np.intp)
+        np.add.at(totals, cells.classes, after - before)
+        for at in used:
+            self._add_to_total(cells.labels[at], int(totals[at]))
+
+    def _append(self, run: _Run) -> None:
+        merging, length = [run], len(run.keys)
+        while self._runs and len(self._runs[-1].keys) < max(_GROWTH * length, _SHORTEST_RUN):
+            merging.insert(0, self._runs.pop())
+            length += len(merging[0].keys)
+        self._runs.append(_merged(merging) if merging[1:] else run)
+
+    def _add_to_total(self, label: str, amount: int) -> None:
+        self.class_totals[label] = self.class_totals.get(label, 0) + amount
+        if not self.class_totals[label]:  # the zeros that it leaves suit any class in its slot
             del self.class_totals[label]
             self._free_slots.append(self._slots.pop(label))
             self._positions = None
@@ -206,41 +241,22 @@ class Counts:
             self._positions = None
         return self._slots[label]
 
-    def _positions_among(self, classes: Sequence[str]) -> tuple[Ints, bool]:
-        """By slot, the class's position or MISSING; and whether every class has one."""
+    def _positions_among(self, classes: Sequence[str]) -> Ints:
+        """By slot, the class's position or MISSING."""
         if self._positions is None or self._positions[0] != classes:
             slots = np.fromiter(map(self._slots.get, classes, repeat(-1)), np.intp, len(classes))
             positions = np.full(len(self._slots) + len(self._free_slots) + 1, MISSING)
             positions[slots] = np.arange(len(classes))
-            self._positions = classes, positions, int((slots >= 0).sum()) == len(self._slots)
-        return self._positions[1:]
-
-    def _cells_of(self, values: Iterable[str]) -> Iterator[tuple[str, str, int]]:
-        labels = {slot: label for label, slot in self._slots.items()}
-        for value in values:
-            for cell in memoryview(self._cells[value]).cast("q"):
-                yield value, labels[cell >> _COUNT_BITS], cell & _MAX_COUNT
-
-    def _value_totals(self) -> Ints:
-        sizes = np.fromiter(map(len, self._cells.values()), np.intp, len(self._cells)) >> 3
-        # bytes.join would take 80 bytes of bookkeeping for each value.
-        joined = bytearray()
-        for cells in self._cells.values():
-            joined += cells
-        counts = np.frombuffer(joined, np.int64) & _MAX_COUNT
-        totals: Ints = np.add.reduceat(counts, np.cumsum(sizes) - sizes)
-        return totals
+            self._positions = classes, positions
+        return self._positions[1]
 
 
-class _Overlay(dict[str, bytes]):
-    """Takes writes itself, and reads the rest from what lies under it."""
-
-    def __init__(self, under: Callable[[str, bytes], bytes]) -> None:
-        self._under = under
-
-    def get(self, value: str, default: bytes = b"") -> bytes:  # type: ignore[override]
-        return self[value]
-
-    def __missing__(self, value: str) -> bytes:
-        self[value] = cells = self._under(value, b"")
-        return cells
+def _merged(runs: Sequence[_Run]) -> _Run:
+    """One run, without the zeros."""
+    run = _Run(*map(np.concatenate, zip(*runs, strict=True)))
+    if (run.keys[1:] >= run.keys[:-1]).all() and run.counts.all():  # as when a model is loaded
+        return run
+    order = run.keys.argsort(kind="stable")
+    if not run.counts.all():
+        order = order[run.counts.take(order) > 0]
+    return _Run(run.keys.take(order), run.slots.take(order), run.counts.take(order))

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain, count
+from itertools import count
 from typing import Any, Generic, Protocol, Self, TypeVar
 
 import numpy as np
@@ -124,64 +124,6 @@ class Numbers:
         return items
 
 
-@dataclass(frozen=True, eq=False)
-class Bags:
-    """Bags of tokens. Item i says that row `rows[i]` holds `tokens[i]`, `times[i]` times.
-
-    Items are in row order, and a row names each of its tokens once.
-    """
-
-    tokens: DictionaryColumn[str]
-    rows: Ints
-    times: Ints
-    present: Mask
-
-    @classmethod
-    def of(cls, items: Sequence[Sequence[str] | None]) -> Self:
-        bags = [bag or () for bag in items]
-        tokens: DictionaryColumn[str] = DictionaryColumn.of(list(chain.from_iterable(bags)))
-        rows = np.repeat(np.arange(len(bags)), np.fromiter(map(len, bags), np.intp, len(bags)))
-        width = max(len(tokens.values), 1)
-        pairs, times = np.unique(rows * width + tokens.codes, return_counts=True)
-        present = np.array([bag is not None for bag in items], bool)
-        return cls(DictionaryColumn(tokens.values, pairs % width), pairs // width, times, present)
-
-    @classmethod
-    def concat(cls, parts: Sequence[Self]) -> Self:
-        starts = np.cumsum([0, *map(len, parts[:-1])])
-        return cls(
-            DictionaryColumn.concat([part.tokens for part in parts]),
-            np.concatenate([part.rows + start for part, start in zip(parts, starts, strict=True)]),
-            np.concatenate([part.times for part in parts]),
-            np.concatenate([part.present for part in parts]),
-        )
-
-    def __len__(self) -> int:
-        return len(self.present)
-
-    @cached_property
-    def bounds(self) -> Ints:
-        """Row r's items run from `bounds[r]` to `bounds[r + 1]`."""
-        return np.searchsorted(self.rows, np.arange(len(self) + 1))
-
-    def take(self, rows: Ints) -> Self:
-        starts = self.bounds[rows]
-        sizes = self.bounds[rows + 1] - starts
-        items = ranges(starts, sizes)
-        owners = np.repeat(np.arange(len(rows)), sizes)
-        return type(self)(self.tokens.take(items), owners, self.times[items], self.present[rows])
-
-    def to_list(self) -> list[tuple[str, ...] | None]:
-        """Each row's tokens, sorted, so that equal bags compare equal."""
-        codes = np.repeat(self.tokens.codes, self.times).tolist()
-        tokens = list(map(self.tokens.values.__getitem__, codes))
-        bounds = np.append(0, np.cumsum(self.times))[self.bounds].tolist()
-        return [
-            tuple(sorted(tokens[bounds[row] : bounds[row + 1]])) if present else None
-            for row, present in enumerate(self.present.tolist())
-        ]
-
-
 def ranges(starts: Ints, sizes: Ints) -> Ints:
     """So many positions from each start, one run after another."""
     positions: Ints = (starts + sizes - sizes.cumsum()).repeat(sizes)
@@ -249,12 +191,3 @@ class Batch:
     def has_features(self) -> Mask:
         found: Mask = np.logical_or.reduce([c.present for c in self.features.values()])
         return found
-
-    @property
-    def items(self) -> Ints:
-        """How many values each row holds, a text counting once for each of its tokens."""
-        items = np.full(len(self), len(self.features))
-        for column in self.features.values():
-            if isinstance(column, Bags):
-                items += np.diff(column.bounds)
-        return items

@@ -30,7 +30,7 @@ _NUMERIC = {int, float, type(None)}
 class ColumnLimits(NamedTuple):
     """Past these, a parser gives up on a whole column, before it has spent much on it."""
 
-    items: float = limits.ENTRY_VALUES  # tokens and the like
+    characters: float = 2 * limits.ENTRY_BYTES  # of text, with each repeat counted
     embeddings: float = 5000  # distinct texts to embed, which take milliseconds each
 
 
@@ -66,16 +66,9 @@ class Field(ABC, Generic[Value, Clean]):
         return value
 
     def _each_distinct(
-        self,
-        raw: RawColumn,
-        rejected: Rejections,
-        check: Callable[[Value, int], None] | None = None,
+        self, raw: RawColumn, rejected: Rejections
     ) -> DictionaryColumn[Value | None]:
-        """`check` is shown each clean value as it comes, with the number of its rows."""
         coded = distinct_values(raw)
-        rows = (
-            np.bincount(coded.codes + 1, minlength=len(coded.values) + 1).tolist() if check else []
-        )
         values: list[Value | None] = []
         errors: dict[int, InputError] = {}
         for code, item in enumerate(coded.values):
@@ -84,8 +77,6 @@ class Field(ABC, Generic[Value, Clean]):
             except InputError as error:
                 values.append(None)
                 errors[code] = InputError(str(error), error.kind)  # without the traceback's frames
-            if check and (value := values[-1]) is not None:
-                check(value, rows[code + 1])
         if errors:
             for row in np.flatnonzero(np.isin(coded.codes, list(errors))).tolist():
                 rejected.setdefault(row, errors[int(coded.codes[row])])

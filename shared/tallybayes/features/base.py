@@ -8,16 +8,15 @@ only `tally` and `score`.
 import copy
 import heapq
 from abc import ABC, abstractmethod
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import repeat
+from collections.abc import Iterable, Sequence
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
 
+from tallybayes.counts.keys import Keys, firsts, keys_of, stable_order
 from tallybayes.counts.running import Timeline
 from tallybayes.counts.table import Counts
-from tallybayes.counts.tally import Cell, Tally
+from tallybayes.counts.tally import Cells, Moments, Tally
 from tallybayes.data.columns import MISSING, DictionaryColumn, Floats, Ints, Mask
 from tallybayes.spec import FeatureSpec, Live, Spec
 from tallybayes.spec.kinds import Alpha, Positive
@@ -25,7 +24,6 @@ from tallybayes.spec.kinds import Alpha, Positive
 C = TypeVar("C")
 
 FEW_CLASSES = 48  # up to here, plain Python is quicker than NumPy for a single row
-_BYTES_PER_CELL = 250
 
 
 class Evidence(NamedTuple):
@@ -44,25 +42,20 @@ class Feature(ABC, Generic[C]):
 
     def __init__(self, name: str, spec: Spec) -> None:
         self.name = name
-        own = spec.features.get(name)  # adaptive mode's pairs are no feature of the spec
-        self._column_of: Any = own and own.parser(name, spec).of
+        # Its counters, which the model's state keeps up to date.
+        self.tables: dict[str, Counts] = {}
+        self.moments: dict[tuple[int, str], Moments] = {}  # by band and class
+        options = spec.features.get(name)  # adaptive mode's pairs are no feature of the spec
+        self._column_of: Any = options and options.parser(name, spec).of
         self.configure(spec)
+        self.changed()
 
     @abstractmethod
     def configure(self, spec: Spec) -> None:
         """Take the settings that can change while the counters stay."""
 
-    @abstractmethod
-    def get(self, value: Any, label: str) -> Any:
-        """One cell."""
-
-    @abstractmethod
-    def set(self, label: str, amounts: dict[Any, Any]) -> None:
-        """Overwrite some of one class's cells, by value. Zero deletes."""
-
-    @abstractmethod
-    def dump(self, into: Tally) -> None:
-        """Copy out every cell."""
+    def changed(self) -> None:
+        """Its counters or its settings have changed, so anything cached is stale."""
 
     @abstractmethod
     def tally(self, column: C, timeline: Timeline, into: Tally) -> None:
@@ -72,34 +65,20 @@ class Feature(ABC, Generic[C]):
     def score(self, column: C, timeline: Timeline) -> Evidence:
         """Each row's log likelihood, from the counters as that row meets them."""
 
-    @abstractmethod
-    def size(self) -> int:
-        """How many cells it holds."""
-
-    @property
-    def nbytes(self) -> int:
-        """Roughly the memory that its cells take."""
-        return _BYTES_PER_CELL * self.size()
-
     def working_set(self, column: C, classes: int) -> Floats | float:
         """By row, how much `score` holds for each class, where one token of a text is 1."""
         return 0.25
 
-    def add(self, label: str, amounts: dict[Any, int]) -> None:
-        """Add to some of one class's integer cells, by value."""
-        self.set(label, {value: max(self.get(value, label) + n, 0) for value, n in amounts.items()})
-
-    def write(self, cells: Sequence[tuple[tuple[str, Any, str], Any]], adding: bool) -> None:
-        """`set` or `add` for the items of a tally, of any classes. Override it for speed."""
-        by_class: dict[str, dict[Any, Any]] = defaultdict(dict)
-        for (_, value, label), amount in cells:
-            by_class[label][value] = amount
-        for label, amounts in by_class.items():
-            (self.add if adding else self.set)(label, amounts)
-
     def scratch(self) -> Self:
-        """A copy to add to and score with. One that can grow large should make it cheaply."""
-        return copy.deepcopy(self)
+        """A copy to add to and score with."""
+        other = copy.copy(self)
+        other.tables = {name: table.scratch() for name, table in self.tables.items()}
+        other.moments = dict(self.moments)
+        return other
+
+    def tokens(self, value: Any) -> Sequence[str]:
+        """Those of one clean value, if it is a bag of them."""
+        return ()
 
     def tally_one(self, value: Any, label: str, into: Tally) -> None:
         """`tally` for a single row. Override it for speed."""
@@ -133,9 +112,14 @@ class Feature(ABC, Generic[C]):
         """What it has learned, for people to read. Lists follow `classes`."""
         return {}
 
-    def overflow(self) -> Iterator[tuple[Cell, int]]:
+    def overflow(self) -> Cells | None:
         """The cells to prune, if it holds too many values."""
-        return iter(())
+        return None
+
+
+def side_table(feature: str, job: str) -> str:
+    """The name of a further table of a feature. No feature's name starts with a space."""
+    return f" {job} of {feature}"
 
 
 def as_row_scores(scores: Floats) -> Any:
@@ -159,9 +143,11 @@ class PrunedSpec(CountedSpec):
 class Counted(Feature[C]):
     """A feature whose cells are integers."""
 
+    table: type[Counts] = Counts
+
     def __init__(self, name: str, spec: Spec) -> None:
-        self.counts = Counts()
         super().__init__(name, spec)
+        self.counts = self.tables[name] = self.table()
 
     def configure(self, spec: Spec) -> None:
         own = spec.features[self.name]
@@ -169,38 +155,16 @@ class Counted(Feature[C]):
         self.alpha = spec.alpha if alpha is None else alpha
         self.max_values: int | None = getattr(own, "max_values", None)
 
-    def get(self, value: str, label: str) -> int:
-        return self.counts.get(value, label)
-
-    def set(self, label: str, amounts: dict[str, int]) -> None:
-        self.counts.set(label, amounts)
-
-    def add(self, label: str, amounts: dict[str, int]) -> None:
-        self.counts.add(label, amounts)
-
     def scratch(self) -> Self:
-        other = copy.copy(self)
-        other.counts = self.counts.scratch()
+        other = super().scratch()
+        other.counts = other.tables[self.name]
         return other
 
-    @property
-    def nbytes(self) -> int:
-        return self.counts.nbytes
-
-    def dump(self, into: Tally) -> None:
-        into.counts.update(((self.name, value, label), n) for value, label, n in self.counts)
-
-    def size(self) -> int:
-        return len(self.counts)
-
-    def overflow(self) -> Iterator[tuple[Cell, int]]:
-        held = self.counts.distinct
-        if self.max_values is not None and held > self.max_values:
-            # A tenth more than needed, so that the search is rare.
-            for value, label, n in self.counts.rarest(
-                held - self.max_values + self.max_values // 10
-            ):
-                yield (self.name, value, label), n
+    def overflow(self) -> Cells | None:
+        if self.max_values is None or self.counts.distinct <= self.max_values:
+            return None
+        # A tenth more than needed, so that the search is rare.
+        return self.counts.rarest(self.counts.distinct - self.max_values + self.max_values // 10)
 
     def probabilities(self, values: list[str], classes: list[str]) -> Floats:
         """P(value | class), by class and value."""
@@ -209,7 +173,7 @@ class Counted(Feature[C]):
         return smoothed(counts[:, :-1], totals[:, None], self.alpha, size, size)
 
     def describe(self, classes: list[str], top: int) -> dict[str, Any]:
-        totals = self._readable(self.counts.value_totals)
+        totals = self.counts.value_totals()
         values = heapq.nsmallest(max(top, 5000), totals, lambda value: (-totals[value], value))
         counts = self.counts.block(values, classes)[:, :-1]
         probabilities = self.probabilities(values, classes)
@@ -234,33 +198,41 @@ class Counted(Feature[C]):
             ],
         }
 
-    def _readable(self, totals: dict[str, int]) -> dict[str, int]:
-        """Those of the values that would mean something to a reader."""
-        return totals
+    def count(
+        self, values: DictionaryColumn[str], labels: Ints, classes: list[str], spelt: bool = True
+    ) -> Cells:
+        """One for each value that has a label."""
+        keys = keys_of(values.values)
+        order = keys.argsort()
+        cells = sum_cells(
+            keys.take(order), values.spread(order.argsort(), MISSING), labels, classes
+        )
+        if spelt:
+            known = self.counts.spellings
+            if new := {key for key in cells.keys.tolist() if key not in known}:
+                found = zip(keys.tolist(), values.values, strict=True)
+                cells.spellings = {key: value for key, value in found if key in new}
+        return cells
 
-    def _count(
-        self,
-        items: DictionaryColumn[str],
-        labels: Ints,
-        times: Ints | None,
-        classes: list[str],
-        into: Tally,
-    ) -> None:
-        keep = items.present & (labels != MISSING)
-        keys = items.codes * len(classes) + labels
-        if not keep.all():
-            keys, times = keys[keep], None if times is None else times[keep]
-        if len(items.values) * len(classes) <= 8 * len(keys):
-            sums = np.bincount(keys, times)
-            cells = np.flatnonzero(sums)
-            sums = sums[cells]
-        else:
-            cells, keys = np.unique(keys, return_inverse=True)
-            sums = np.bincount(keys, times)
-        codes, owners = np.divmod(cells, len(classes))
-        values = map(items.values.__getitem__, codes.tolist())
-        found = zip(repeat(self.name), values, map(classes.__getitem__, owners.tolist()))
-        into.counts.update(zip(found, sums.astype(np.int64).tolist(), strict=True))
+
+def sum_cells(
+    keys: Keys, codes: Ints, labels: Ints, classes: list[str], times: Ints | None = None
+) -> Cells:
+    """Count items by their position among the sorted keys and their class, where they have both."""
+    numbers = codes * len(classes) + labels
+    if not (keep := (codes | labels) >= 0).all():
+        numbers, times = numbers[keep], None if times is None else times[keep]
+    if len(keys) * len(classes) <= 8 * len(numbers):
+        sums = np.bincount(numbers, times).astype(np.intp, copy=False)
+        cells = sums.nonzero()[0]
+        sums = sums.take(cells)
+    else:
+        order = stable_order(numbers)
+        bounds = firsts(numbers := numbers.take(order))
+        cells = numbers.take(bounds[:-1])
+        sums = np.diff(bounds) if times is None else np.add.reduceat(times[order], bounds[:-1])
+    positions = cells // max(len(classes), 1)
+    return Cells(keys.take(positions), cells - positions * len(classes), sums, classes, {})
 
 
 def smoothed(

@@ -5,8 +5,9 @@ from typing import Any, Literal, TypeVar
 
 import numpy as np
 
+from tallybayes.counts.keys import key_of
 from tallybayes.counts.running import Timeline
-from tallybayes.counts.tally import Tally
+from tallybayes.counts.tally import Cells, Tally
 from tallybayes.data.columns import DictionaryColumn, Floats, Ints
 from tallybayes.data.parsers import CategoryField
 from tallybayes.features.base import FEW_CLASSES, Counted, Evidence, PrunedSpec, smoothed
@@ -15,6 +16,7 @@ from tallybayes.spec import Spec, register
 C = TypeVar("C")
 
 _REMEMBERED_SCORES = 10_000
+_ZERO, _ONE = np.array([[0], [1]])
 
 
 @register
@@ -38,16 +40,10 @@ class Discrete(Counted[C]):
     def configure(self, spec: Spec) -> None:
         super().configure(spec)
         self._width = len(spec.enabled) if spec.smoothing == "feature_count" else None
-        self._scored: dict[str, list[float]] = {}  # by value, until a cell or a class changes
+
+    def changed(self) -> None:
+        self._scored: dict[str, list[float]] = {}  # by value
         self._scored_for: list[str] | None = None
-
-    def set(self, label: str, amounts: dict[str, int]) -> None:
-        self._scored_for = None
-        super().set(label, amounts)
-
-    def add(self, label: str, amounts: dict[str, int]) -> None:
-        self._scored_for = None
-        super().add(label, amounts)
 
     def categories(self, column: Any) -> DictionaryColumn[str]:
         categories: DictionaryColumn[str] = column
@@ -57,10 +53,14 @@ class Discrete(Counted[C]):
         return str(value)
 
     def tally(self, column: C, timeline: Timeline, into: Tally) -> None:
-        self._count(self.categories(column), timeline.labels, None, timeline.classes, into)
+        into.count(
+            self.name, self.count(self.categories(column), timeline.labels, timeline.classes)
+        )
 
     def tally_one(self, value: Any, label: str, into: Tally) -> None:
-        into.counts[self.name, self.category(value), label] = 1
+        key = key_of(category := self.category(value))
+        cells = Cells(np.array([key], np.uint64), _ZERO, _ONE, [label], {key: category})
+        into.count(self.name, cells)
 
     def score(self, column: C, timeline: Timeline) -> Evidence:
         items = self.categories(column)
@@ -78,9 +78,9 @@ class Discrete(Counted[C]):
         if classes != self._scored_for or len(self._scored) * len(classes) > _REMEMBERED_SCORES:
             self._scored, self._scored_for = {}, classes
         if category not in self._scored:
-            if category not in self.counts:
+            if not any(counts := self.counts.of_value(category, classes)):
                 return None, True
-            self._scored[category] = self._log_shares(category, classes)
+            self._scored[category] = self._log_shares(counts, classes)
         return self._scored[category], False
 
     def probabilities(self, values: list[str], classes: list[str]) -> Floats:
@@ -88,17 +88,16 @@ class Discrete(Counted[C]):
         counts, totals = self.counts.block(values, classes), self.counts.totals(classes)
         return smoothed(counts[:, :-1], totals[:, None], self.alpha, self._width or size, size)
 
-    def _log_shares(self, category: str, classes: list[str]) -> Any:
-        counts = self.counts
-        size = self.fixed_size or counts.distinct
-        extra = self.alpha * (self._width or size)
+    def _log_shares(self, counts: list[int], classes: list[str]) -> Any:
+        size = self.fixed_size or self.counts.distinct
         if len(classes) > FEW_CLASSES:
+            totals, width = self.counts.totals(classes), self._width or size
             with np.errstate(all="ignore"):
-                return np.log(self.probabilities([category], classes)[:, 0])
-        scores = []
-        for label in classes:
-            total = counts.class_totals.get(label, 0) + extra
-            share = (counts.get(category, label) + self.alpha) / total if total else 1 / size
+                return np.log(smoothed(np.array(counts, float), totals, self.alpha, width, size))
+        scores, extra = [], self.alpha * (self._width or size)
+        for count, label in zip(counts, classes, strict=True):
+            total = self.counts.class_totals.get(label, 0) + extra
+            share = (count + self.alpha) / total if total else 1 / size
             scores.append(math.log(share) if share else -math.inf)
         return scores
 

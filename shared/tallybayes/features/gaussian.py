@@ -1,7 +1,6 @@
 """A number, modelled by a normal density for each class."""
 
 import math
-from functools import reduce
 from typing import Any, Literal
 
 import numpy as np
@@ -35,29 +34,11 @@ class GaussianSpec(FeatureSpec):
 
 
 class Gaussian(Feature[Numbers]):
-    def __init__(self, name: str, spec: Spec) -> None:
-        self._bands: dict[str, dict[int, Moments]] = {}
-        super().__init__(name, spec)
-
     def configure(self, spec: Spec) -> None:
         self._variance = spec.variance
+
+    def changed(self) -> None:
         self._curves: tuple[list[str], list[list[float]]] | None = None
-
-    def get(self, value: int, label: str) -> Moments:
-        return self._bands.get(label, {}).get(value, Moments())
-
-    def set(self, label: str, amounts: dict[int, Moments]) -> None:
-        self._curves = None
-        bands = self._bands.pop(label, {}) | amounts
-        if kept := {band: moments for band, moments in bands.items() if moments.n}:
-            self._bands[label] = kept
-
-    def dump(self, into: Tally) -> None:
-        for label, bands in self._bands.items():
-            into.moments.update({(self.name, band, label): m for band, m in bands.items()})
-
-    def size(self) -> int:
-        return sum(map(len, self._bands.values()))
 
     def tally(self, column: Numbers, timeline: Timeline, into: Tally) -> None:
         x, labels, width = column.values, timeline.labels, len(timeline.classes)
@@ -118,11 +99,11 @@ class Gaussian(Feature[Numbers]):
 
     def _stored(self, classes: list[str]) -> Floats:
         """The count, the mean and M2 of each class, as three rows."""
-        merged = [
-            reduce(Moments.merge, (m for _, m in sorted(self._bands.get(c, {}).items())), Moments())
-            for c in classes
-        ]
-        return np.array(merged, float).reshape(-1, 3).T
+        merged = dict.fromkeys(classes, Moments())
+        for (_, label), moments in sorted(self.moments.items()):
+            if label in merged:
+                merged[label] = merged[label].merge(moments)
+        return np.array([*merged.values()], float).reshape(-1, 3).T
 
     def _running(self, column: Numbers, timeline: Timeline) -> tuple[Floats, Floats, Floats]:
         n, shift, m2 = self._stored(timeline.classes)

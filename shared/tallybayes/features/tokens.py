@@ -1,11 +1,28 @@
-"""Text to tokens. The stored format's version covers these rules."""
+"""From a text to its tokens, and from a column of texts to their keys.
 
-from itertools import pairwise
+The stored format covers these rules.
+"""
 
+import re
+from collections.abc import Container, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import chain, pairwise
+from typing import Any, NamedTuple, Self
+
+import numpy as np
 import regex
 
 from tallybayes import limits
-from tallybayes.values import fold, normalize
+from tallybayes.counts.keys import BASE, Keys, SpanKeys, key_of, stable_order
+from tallybayes.counts.running import Items
+from tallybayes.data.columns import Ints, Mask, ranges
+from tallybayes.data.parsers import ARRAYS, Field, RawColumn, Rejections
+from tallybayes.errors import InputError
+from tallybayes.spec import Spec
+from tallybayes.values import fold, normalize, to_text
+
+Text = str | tuple[str, ...]  # a clean value: a text, or ready tokens
 
 GRAM = "|"  # marks a token as a run of characters
 _GRAM_LENGTH = 4
@@ -30,30 +47,198 @@ _ASCII_WORDS = bytes(
     ord(c.lower()) if c.isascii() and (c.isalnum() or c == "_") else 32
     for c in map(chr, range(256))
 )
+# JavaScript cuts a string between the halves of an emoji. Such a half arrives as itself in JSON,
+# and as three escaped bytes otherwise. U+DC80 to U+DCFF alone stand for bytes that are not UTF-8.
+_HALF_EMOJI = re.compile("\udced[\udca0-\udcbf][\udc80-\udcbf]|[\ud800-\udc7f\udd00-\udfff]")
+
+
+@dataclass(frozen=True)
+class Tokenizer:
+    """Case-folded words and their n-grams; unspaced scripts give characters and their pairs."""
+
+    ngrams: int = 1
+    normalized: bool = False  # text that looks the same is the same, and an emoji is a word
+    grams: bool = False  # runs of characters are tokens too
+    once: bool = False  # a token counts once, however often a text has it
+
+    def tokens(self, text: Text) -> list[str]:
+        words, tokens, start = self.split(text)
+        tokens = [*_with_ngrams(words, self.ngrams), *tokens]
+        if max(map(len, tokens), default=0) > limits.VALUE_CHARS:
+            tokens = [token for token in tokens if len(token) <= limits.VALUE_CHARS]
+        tokens += grams(start)
+        return list(dict.fromkeys(tokens)) if self.once else tokens
+
+    def split(self, text: Text) -> tuple[list[str], Sequence[str], str]:
+        """The words that give n-grams; any other tokens; and the string that gives grams."""
+        if not isinstance(text, str):
+            return [], text, ""
+        others: list[str] = []
+        if text.isascii():
+            words = text.encode().translate(_ASCII_WORDS).decode().split()
+        else:
+            found = _RUN_OR_EMOJI.findall if self.normalized else _RUN.findall
+            runs = found(_as_it_looks(text) if self.normalized else fold(text))
+            words = [word for word, _ in runs if word]
+            others = _from_runs(runs, self.ngrams) if len(words) < len(runs) else []
+        start = " ".join(words[: _GRAM_CHARS // 2 + 1])[:_GRAM_CHARS] if self.grams else ""
+        return [] if others else words, others, start
 
 
 def tokenise(text: str, ngrams: int = 1, normalized: bool = False) -> list[str]:
-    """Case-folded words and their n-grams; unspaced scripts give characters and their pairs.
-
-    Under the `normalized` rules, text that looks the same is the same, and an emoji is a word.
-    """
-    if text.isascii():
-        tokens = _with_ngrams(ascii_words(text), ngrams)
-    else:
-        runs = _RUN_OR_EMOJI.findall(_as_it_looks(text)) if normalized else _RUN.findall(fold(text))
-        tokens = _from_runs(runs, ngrams)
-    return _within_limit(tokens, text)
+    return Tokenizer(ngrams, normalized).tokens(text)
 
 
-def words_and_grams(text: str, ngrams: int) -> list[str]:
-    """The distinct normalized tokens, and the character grams of the words joined by spaces."""
-    if text.isascii():
-        words = ascii_words(text)
-        tokens = _with_ngrams(words, ngrams)
-    else:
-        runs = _RUN_OR_EMOJI.findall(_as_it_looks(text))
-        words, tokens = [word for word, _ in runs if word], _from_runs(runs, ngrams)
-    return list(dict.fromkeys(_within_limit(tokens, text) + grams(" ".join(words)[:_GRAM_CHARS])))
+class _Spans(NamedTuple):
+    """Tokens as parts of one string."""
+
+    starts: Ints
+    ends: Ints
+    rows: Ints
+
+
+class _Cut:
+    """What `Tokenizer.tokens` gives for many texts, as keys. No string is made for a token."""
+
+    def __init__(self, tokenizer: Tokenizer, parts: Sequence[Any]) -> None:
+        words, others, starts = zip(*parts, strict=True) if parts else ((), (), ())
+        # The string holds all the words, then the other tokens, then what gives grams.
+        spaced = " ".join(["", *chain.from_iterable(words), ""])
+        listed = list(chain.from_iterable(others))
+        padded = [f" {start} " if start else "" for start in starts]
+        self._text = "".join([spaced, *listed, *padded])
+        keys = SpanKeys(self._text)
+
+        spaces = (keys.points[: len(spaced)] == ord(" ")).nonzero()[0]
+        single = _Spans(spaces[:-1] + 1, spaces[1:], _rows(_lengths(words)))
+        ends = len(spaced) + (lengths := _lengths(listed)).cumsum()
+        spans = [single, _Spans(ends - lengths, ends, _rows(_lengths(others)))]
+        for n in range(1, tokenizer.ngrams):
+            at = (single.rows[n:] == single.rows[:-n]).nonzero()[0]
+            spans.append(_Spans(single.starts[at], single.ends[at + n], single.rows[at]))
+        self._spans = _Spans(*map(np.concatenate, zip(*spans, strict=True)))
+        self._readable = len(single.rows) + len(listed)  # so many spans come first
+        tokens, rows = keys.of(*self._spans[:2]), self._spans.rows
+        numbers = (self._spans.ends - self._spans.starts <= limits.VALUE_CHARS).nonzero()[0]
+        if len(numbers) < len(rows):
+            tokens, rows = tokens.take(numbers), rows.take(numbers)
+
+        lengths = _lengths(padded)
+        sizes = np.maximum(lengths - _GRAM_LENGTH + 1, 0)
+        at = ranges(len(self._text) - lengths.sum() + lengths.cumsum() - lengths, sizes)
+        runs = keys.of(at, at + _GRAM_LENGTH) * np.uint64(BASE) + np.uint64(key_of(GRAM))
+        tokens, rows = np.concatenate([tokens, runs]), np.concatenate([rows, _rows(sizes)])
+        self._numbers = np.append(numbers, self._readable)
+        self.items, self._examples = _grouped(tokens, rows, len(parts), tokenizer.once)
+        self._hides_grams = tokenizer.grams
+
+    def spellings(self, known: Container[int]) -> dict[int, str]:
+        """The words and ready tokens, but for those that are known."""
+        numbers = self._numbers.take(self._examples, mode="clip")
+        at = (numbers < self._readable).nonzero()[0]
+        columns = self.items.keys[at], *(bounds.take(numbers[at]) for bounds in self._spans[:2])
+        found = zip(*(column.tolist() for column in columns), strict=True)
+        text, hidden = self._text, GRAM if self._hides_grams else ""
+        return {k: text[a:b] for k, a, b in found if k not in known and text[a] != hidden}
+
+
+def _grouped(keys: Keys, rows: Ints, size: int, once: bool) -> tuple[Items, Ints]:
+    """The tokens as items, and for each distinct key the position of a token that has it."""
+    order = stable_order(keys)
+    keys, rows = keys.take(order), rows.take(order)
+    new_key = np.ones(len(keys) + 1, bool)
+    np.not_equal(keys[1:], keys[:-1], out=new_key[1:-1])
+    if ((rows[1:] < rows[:-1]) & ~new_key[1:-1]).any():  # a ready token is another text's word
+        again = stable_order(new_key[:-1].cumsum() * size + rows)
+        order, rows = order.take(again), rows.take(again)
+    new_item = new_key.copy()
+    new_item[1:-1] |= rows[1:] != rows[:-1]
+    starts = new_item.nonzero()[0]
+    bounds = new_key.take(starts).nonzero()[0]
+    times = np.ones(len(starts) - 1, np.intp) if once else np.diff(starts)
+    examples = starts.take(bounds[:-1])
+    return Items(keys.take(examples), bounds, rows.take(starts[:-1]), times), order.take(examples)
+
+
+@dataclass(frozen=True, eq=False)
+class Texts:
+    """A column of texts. They are cut into tokens once, when those are first needed."""
+
+    values: list[Any]
+    tokenizer: Tokenizer
+
+    @classmethod
+    def concat(cls, parts: Sequence[Self]) -> Self:
+        return replace(parts[0], values=[value for part in parts for value in part.values])
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def take(self, rows: Ints) -> Self:
+        return replace(self, values=list(map(self.values.__getitem__, rows.tolist())))
+
+    def to_list(self) -> list[Any]:
+        return self.values
+
+    @cached_property
+    def present(self) -> Mask:
+        return np.array([value is not None for value in self.values], bool)
+
+    @property
+    def sizes(self) -> Ints:
+        """By row: about how many characters it has."""
+        return np.array([size_of(value or "") for value in self.values], np.intp)
+
+    @property
+    def items(self) -> Items:
+        return self._cut.items
+
+    def spellings(self, known: Container[int]) -> dict[int, str]:
+        return self._cut.spellings(known)
+
+    @cached_property
+    def _cut(self) -> _Cut:
+        return _Cut(self.tokenizer, [self._split(value or ()) for value in self.values])
+
+    def _split(self, value: Any) -> tuple[list[str], Sequence[str], str]:
+        return self.tokenizer.split(value)
+
+
+def size_of(text: Text) -> int:
+    return len(text) if isinstance(text, str) else len(text) + sum(map(len, text))
+
+
+class TextField(Field[Text, Texts]):
+    def __init__(self, name: str, spec: Spec, tokenizer: Tokenizer) -> None:
+        super().__init__(name, spec)
+        self.tokenizer = tokenizer
+
+    def of(self, values: Iterable[Text | None]) -> Texts:  # type: ignore[override]
+        return Texts(list(values), self.tokenizer)
+
+    def column(self, raw: RawColumn, rejected: Rejections) -> Texts:
+        texts = self._each_distinct(raw, rejected)
+        sizes = texts.spread([size_of(text or "") for text in texts.values], 0)
+        check_size(self, int(sizes.sum()))
+        return self.of(texts.to_list())
+
+    def _convert(self, raw: object) -> Text | None:
+        if isinstance(raw, ARRAYS):
+            return tuple(filter(None, map(to_text, raw[: limits.TEXT_CHARS]))) or None
+        if self.tokenizer.normalized and isinstance(raw, str | bytes) and not raw.isascii():
+            raw = raw.decode(errors="surrogateescape") if isinstance(raw, bytes) else raw
+            raw = _HALF_EMOJI.sub(" ", raw)
+        text = to_text(raw, limit=2**62)[: limits.TEXT_CHARS].strip()
+        if len(self._missing) > 1 and fold(text, self._case_sensitive) in self._missing:
+            return None
+        return text or None
+
+
+def check_size(field: Field[Any, Any], characters: int) -> None:
+    """A packed column can name one long value a great many times."""
+    if characters > field.limits.characters:
+        reason = f"over the limit of {field.limits.characters:,} characters at once"
+        raise InputError(f"{field.name}: {reason}", "limit")
 
 
 def grams(words: str) -> list[str]:
@@ -62,21 +247,18 @@ def grams(words: str) -> list[str]:
     return [GRAM + padded[at : at + _GRAM_LENGTH] for at in range(len(padded) - _GRAM_LENGTH + 1)]
 
 
-def ascii_words(text: str) -> list[str]:
-    return text.encode().translate(_ASCII_WORDS).decode().split()
+def _lengths(items: Sequence[Any]) -> Ints:
+    return np.fromiter(map(len, items), np.intp, len(items))
+
+
+def _rows(sizes: Ints) -> Ints:
+    return np.arange(len(sizes)).repeat(sizes)
 
 
 def _as_it_looks(text: str) -> str:
     folded = normalize("NFKC", _INVISIBLE.sub("", text)).casefold()
     # In Turkish, I is the capital of ı and İ that of i. Without knowing the language, all are i.
     return normalize("NFKC", folded.replace("i\u0307", "i").replace("ı", "i"))
-
-
-def _within_limit(tokens: list[str], text: str) -> list[str]:
-    growth = 1 if text.isascii() else 36  # at most, by normalising and by spaces between words
-    if len(text) * growth > limits.VALUE_CHARS:
-        return [token for token in tokens if len(token) <= limits.VALUE_CHARS]
-    return tokens
 
 
 def _from_runs(runs: list[tuple[str, str]], ngrams: int) -> list[str]:

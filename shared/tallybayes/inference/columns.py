@@ -34,7 +34,7 @@ from tallybayes.features.datetime import (
     to_moment,
 )
 from tallybayes.features.tokens import tokenise
-from tallybayes.features.vector.kind import MOST_DIMENSIONS
+from tallybayes.features.vector import MOST_DIMENSIONS
 from tallybayes.inference.sample import CONVINCING, Column, Evidence, Sample, spelling
 from tallybayes.spec import RESERVED
 from tallybayes.values import fold, to_number

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tallybayes.counts.running import Timeline
-from tallybayes.counts.tally import Cell, Tally
+from tallybayes.counts.tally import Tally
 from tallybayes.data.columns import MISSING, Batch, DictionaryColumn, Floats, Ints, Mask, Numbers
 from tallybayes.data.schema import CleanRow
 from tallybayes.learning import outcomes
@@ -43,7 +43,7 @@ class ModelUpdate:
 
 
 class Classifier:
-    """Only `configure`, `set`, `add`, `prune` and the two `learn` methods change it."""
+    """Only `configure`, `add`, `prune` and the two `learn` methods change it."""
 
     def __init__(
         self, state: State, new_scorer: type[NaiveBayes], working_set: int = WORKING_SET
@@ -84,10 +84,6 @@ class Classifier:
         self.scorer.configure()
         self.decision = Decision(self.state)
 
-    def set(self, cells: Tally) -> None:
-        self.state.set(cells)
-        self.scorer.follow(cells.memory)
-
     def add(self, tally: Tally) -> None:
         self.state.add(tally)
         self.scorer.follow(tally.memory)
@@ -95,12 +91,12 @@ class Classifier:
     def dump(self) -> Tally:
         return self.state.dump()
 
-    def overflow(self) -> dict[Cell, int]:
+    def overflow(self) -> Tally:
         return self.state.overflow()
 
     def prune(self) -> None:
         if doomed := self.overflow():
-            self.set(Tally(counts=dict.fromkeys(doomed, 0)))
+            self.add(-doomed)
 
     def learn(self, batch: Batch) -> None:
         scored = self.scorer.learns_from_scores or self.spec.checks_answers

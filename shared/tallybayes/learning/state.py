@@ -1,15 +1,13 @@
 """Everything that a model has learned, cell by cell. It stores, and does not score."""
 
 import copy
-from collections import defaultdict
-from collections.abc import Mapping
-from dataclasses import replace
 from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 
-from tallybayes.counts.tally import Cell, Tally
+from tallybayes.counts.table import Counts
+from tallybayes.counts.tally import EVERYTHING, KeyRange, Moments, Tally
 from tallybayes.data.columns import Floats
 from tallybayes.features.base import Feature
 from tallybayes.learning.class_codes import CODES, ClassCodes
@@ -18,6 +16,7 @@ from tallybayes.spec.classes import ClassRules
 
 _BYTES_PER_CLASS = 400
 _BYTES_PER_FEATURE = 3000
+_BYTES_PER_MOMENTS = 250
 _BYTES_PER_MEMORY_CELL = 150  # beside its text
 
 
@@ -37,6 +36,7 @@ class State:
         for name, own in spec.features.items():
             if name in self.features:
                 self.features[name].configure(spec)
+                self.features[name].changed()
             else:
                 self.features[name] = own.statistics(name, spec)
         self.version += 1
@@ -56,9 +56,20 @@ class State:
         return sum(self.class_counts.values())
 
     @property
+    def tables(self) -> dict[str, Counts]:
+        return {name: table for f in self.features.values() for name, table in f.tables.items()}
+
+    @property
+    def counters(self) -> int:
+        moments = sum(len(feature.moments) for feature in self.features.values())
+        return moments + sum(map(len, self.tables.values()))
+
+    @property
     def nbytes(self) -> int:
+        features = self.features.values()
         return (
-            sum(_BYTES_PER_FEATURE + feature.nbytes for feature in self.features.values())
+            sum(_BYTES_PER_FEATURE + _BYTES_PER_MOMENTS * len(f.moments) for f in features)
+            + sum(table.nbytes for table in self.tables.values())
             + _BYTES_PER_CLASS * len(self.class_counts)
             + _BYTES_PER_MEMORY_CELL * len(self.memory)
             + self._memory_chars
@@ -70,41 +81,26 @@ class State:
     def events_by_class(self, classes: list[str]) -> Floats:
         return np.array([self.class_counts.get(label, 0) for label in classes], float)
 
-    def set(self, cells: Tally) -> None:
-        """Overwrite those cells. Zero, or empty, deletes."""
-        self.version += 1
-        if CODES in cells.memory or any(
-            bool(n) != (label in self.class_counts) for label, n in cells.classes.items()
-        ):
-            self._classes_changed()
-        _overwrite(self.class_counts, cells.classes)
-        _overwrite(self.names, cells.names)
-        for key, text in cells.memory.items():
-            self._memory_chars += len(text) - len(self.memory.get(key, ""))
-        _overwrite(self.memory, cells.memory)
-        for part in (cells.counts, cells.moments, cells.vectors):
-            self._write(part, adding=False)
-
-    def get(self, cells: Tally) -> Tally:
-        """The present values of those cells."""
-        features = self.features
-        return Tally(
-            {label: self.class_counts.get(label, 0) for label in cells.classes},
-            {label: self.names.get(label, "") for label in cells.classes},
-            {cell: features[cell[0]].get(*cell[1:]) for cell in cells.counts},
-            {cell: features[cell[0]].get(*cell[1:]) for cell in cells.moments},
-            {key: self.memory.get(key, "") for key in cells.memory},
-            {cell: features[cell[0]].get(*cell[1:]) for cell in cells.vectors},
-        )
-
     def add(self, tally: Tally) -> None:
-        """Count those rows."""
-        rest = replace(tally, counts={})  # the counts are many, and can be added in place
-        sums = self.get(rest)
-        sums += rest
-        sums.names = {c: name for c, name in tally.names.items() if c not in self.names}
-        self.set(sums)
-        self._write(tally.counts, adding=True)
+        """Count those rows; or, given a negated tally, take them out. Counts stop at zero."""
+        self.version += 1
+        for label, n in tally.classes.items():
+            self._add_to_class(label, n, tally.names.get(label, label))
+        if CODES in tally.memory:
+            self._classes_changed()
+        for key, text in tally.memory.items():
+            self._memory_chars += len(text) - len(self.memory.pop(key, ""))
+            if text:
+                self.memory[key] = text
+        tables = self.tables
+        for name, cells in tally.counts.items():
+            tables[name].add(cells)
+        for (name, band, label), change in tally.moments.items():
+            moments = self.features[name].moments
+            if (merged := moments.pop((band, label), Moments()).merge(change)).n:
+                moments[band, label] = merged
+        for feature in self.features.values():
+            feature.changed()
 
     def scratch(self) -> Self:
         """A cheap copy to add to and score with, for as long as this one does not change."""
@@ -114,32 +110,34 @@ class State:
         other.features = {name: feature.scratch() for name, feature in self.features.items()}
         return other
 
-    def dump(self) -> Tally:
-        """A copy of every cell."""
-        cells = Tally(dict(self.class_counts), dict(self.names), memory=dict(self.memory))
-        for feature in self.features.values():
-            feature.dump(cells)
-        return cells
+    def dump(self, span: KeyRange = EVERYTHING) -> Tally:
+        """A copy of its counters in that range, and of its memory if that is all of them."""
+        tally = Tally(memory=dict(self.memory) if span == EVERYTHING else {})
+        if span.has_classes:
+            tally.classes, tally.names = dict(self.class_counts), dict(self.names)
+        for name, table in self.tables.items():
+            if keys := span.keys_of(name):
+                tally.count(name, table.cells(*keys))
+        for name, feature in self.features.items():
+            if span.has_moments(name):
+                tally.moments |= {(name, *cell): m for cell, m in feature.moments.items()}
+        return tally
 
-    def overflow(self) -> dict[Cell, int]:
-        """The cells that `max_values` says to prune, with their present counts."""
-        return {cell: n for feature in self.features.values() for cell, n in feature.overflow()}
+    def overflow(self) -> Tally:
+        """The cells that `max_values` says to prune."""
+        found = {name: feature.overflow() for name, feature in self.features.items()}
+        return Tally(counts={name: cells for name, cells in found.items() if cells})
 
-    def _write(self, part: Mapping[Any, Any], adding: bool) -> None:
-        by_feature = defaultdict(list)
-        for item in part.items():
-            by_feature[item[0][0]].append(item)
-        for name, cells in by_feature.items():
-            self.features[name].write(cells, adding)
+    def _add_to_class(self, label: str, n: int, name: str) -> None:
+        was = self.class_counts.get(label, 0)
+        if was + n > 0:
+            self.class_counts[label] = was + n
+            self.names.setdefault(label, name)
+        elif was:
+            del self.class_counts[label], self.names[label]
+        if (was > 0) != (was + n > 0):
+            self._classes_changed()
 
     def _classes_changed(self) -> None:
         for cached in ("classes", "codes"):
             vars(self).pop(cached, None)
-
-
-def _overwrite(target: dict[str, Any], changes: dict[str, Any]) -> None:
-    for key, value in changes.items():
-        if value:
-            target[key] = value
-        else:
-            target.pop(key, None)

@@ -6,8 +6,7 @@ they were written with, and are read through the spec's aliases and retirements.
 
 import json
 from abc import ABC, abstractmethod
-from dataclasses import asdict, fields
-from typing import Any
+from dataclasses import asdict
 
 import numpy as np
 
@@ -19,7 +18,7 @@ from tallybayes.learning.cutoff import SUMMARY, Summary
 from tallybayes.repair.session import HeldModel, held_model
 from tallybayes.rows import history
 from tallybayes.rows.records import pack_learned, unpack_learned
-from tallybayes.snapshot import cells
+from tallybayes.snapshot import checkpoint
 from tallybayes.snapshot.parts import REPLICATED
 from tallybayes.snapshot.plain import IndexedRow, columns_of
 from tallybayes.spec.classes import ClassRules, nearest, settings_naming, with_alias
@@ -27,6 +26,7 @@ from tallybayes.store import catalog
 from tallybayes.store.commit import Commit
 from tallybayes.store.database import Store
 from tallybayes.store.hold import interrupted
+from tallybayes.store.migration import migrate
 from tallybayes.store.paging import IndexReader
 from tallybayes.store.staging import Staging
 from tallybayes.store.status import as_texts
@@ -38,7 +38,7 @@ class ClassChange(ABC):
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self.live = catalog.read_meta(store)
+        self.live = migrate(store)
         self.spec = self.live.spec  # as it will be
         self.is_done = False  # already, so that running a command twice is harmless
         self._rules = ClassRules(self.spec)
@@ -70,7 +70,7 @@ class ClassChange(ABC):
 
     def _swap_in(self, model: HeldModel, tally: Tally) -> None:
         with Staging(self._store, REPLICATED) as staging:
-            staging.write(cells.encode(tally))
+            staging.write(checkpoint.as_parts(tally))
             staging.install(self.spec, model.replaced)
 
 
@@ -92,8 +92,8 @@ class Rename(ClassChange):
         self.spec = with_alias(self.spec, self.old, self.new)
 
     def _apply(self, model: HeldModel) -> None:
-        tally, new = model.replica.classifier.dump(), self.spec.fold(self.new)
-        tally += _take_out(tally, self.spec.fold(self.old), under=new)
+        new = self.spec.fold(self.new)
+        tally = model.replica.classifier.dump().relabelled(self.spec.fold(self.old), new)
         if new in tally.classes:
             tally.names[new] = self.new
         checks = Summary.read(tally.memory.get(SUMMARY))
@@ -118,8 +118,7 @@ class Retire(ClassChange):
 
     def _apply(self, model: HeldModel) -> None:
         classifier, folded = model.replica.classifier, self.spec.fold(self.label)
-        tally = classifier.dump()
-        _take_out(tally, folded, under=folded)
+        tally = classifier.dump().relabelled(folded, None)
         for key in _recent_rows_of(classifier, folded):
             del tally.memory[key]
         self._swap_in(model, tally)
@@ -167,19 +166,6 @@ class Allow(ClassChange):
             id: old._replace(label="") for id, old in learned.items() if retired(old.label or "")
         }
         return pack_learned(new)
-
-
-def _take_out(tally: Tally, label: str, under: str) -> Tally:
-    """Remove a class's cells, and return them as another's. A cell's key ends in its class."""
-    taken = Tally()
-    tally.names.pop(label, None)
-    if label in tally.classes:
-        taken.classes[under] = tally.classes.pop(label)
-    for part in fields(Tally):
-        own: dict[Any, Any] = getattr(tally, part.name)
-        for key in [key for key in own if isinstance(key, tuple) and key[-1] == label]:
-            getattr(taken, part.name)[(*key[:-1], under)] = own.pop(key)
-    return taken
 
 
 def _recent_rows_of(classifier: Classifier, label: str) -> list[str]:

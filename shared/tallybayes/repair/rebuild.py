@@ -19,9 +19,10 @@ from tallybayes.rows.records import Learned, pack_learned, unpack_learned
 from tallybayes.snapshot.parts import INDEXES, REPLICATED
 from tallybayes.snapshot.plain import IndexedRow, Snapshot, columns_of
 from tallybayes.spec import Spec
-from tallybayes.store.catalog import read_meta
 from tallybayes.store.database import Store
 from tallybayes.store.hold import holding, interrupted
+from tallybayes.store.meta import read_meta
+from tallybayes.store.migration import migrate
 from tallybayes.store.paging import PAGE_ROWS, IndexReader
 from tallybayes.store.rows import HISTORY_KEYS, Extent, require_history
 from tallybayes.store.staging import Replaced, Staging
@@ -36,7 +37,7 @@ class Rebuild:
         self, store: Store, spec: Spec, partial: bool = False, page_rows: int = PAGE_ROWS
     ) -> None:
         self._store, self._partial, self._page_rows = store, partial, page_rows
-        self.live = read_meta(store)
+        self.live = migrate(store)
         require_history(store, self.live.spec)
         events, extent = _events(store), Extent.read(store)
         self._edits, self.live_events = extent.edits, events

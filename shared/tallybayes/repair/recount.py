@@ -10,7 +10,7 @@ from tallybayes.data.columns import Batch, Mask
 from tallybayes.data.parsers import Rejections
 from tallybayes.errors import InputError, SpecError
 from tallybayes.factory import fit_spec, new_classifier
-from tallybayes.features.text.kind import without_encoders
+from tallybayes.features.text import without_encoders
 from tallybayes.learning.admission import Admission
 from tallybayes.learning.classifier import ModelUpdate
 from tallybayes.learning.outcomes import Outcomes
@@ -19,9 +19,9 @@ from tallybayes.rows.history import Version, in_effect
 from tallybayes.rows.records import Layout, Row
 from tallybayes.spec import Spec, changes
 from tallybayes.spec.classes import ClassRules, check_class_changes, inherit_class_changes
-from tallybayes.store.catalog import Meta
 from tallybayes.store.database import Store
 from tallybayes.store.hold import interrupted
+from tallybayes.store.meta import Meta
 from tallybayes.store.paging import IndexReader, Spool
 from tallybayes.store.rows import Extent, require_history
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 from tallybayes.errors import SpecError
 from tallybayes.spec import Spec
-from tallybayes.store.catalog import Meta
 from tallybayes.store.commit import Commit
 from tallybayes.store.database import Store
 from tallybayes.store.hold import holding, interrupted
+from tallybayes.store.meta import Meta
 from tallybayes.store.replica import Replica
 from tallybayes.store.staging import Replaced
 

@@ -15,9 +15,9 @@ from tallybayes.rows.history import Change, Span, Version, Where, by_row, withou
 from tallybayes.rows.records import Layout, pack_learned, unpack_learned
 from tallybayes.snapshot.plain import IndexedRow
 from tallybayes.spec.classes import ClassRules
-from tallybayes.store.catalog import read_meta
 from tallybayes.store.commit import Commit
 from tallybayes.store.database import Store
+from tallybayes.store.migration import migrate
 from tallybayes.store.paging import PAGE_ROWS, IndexReader
 from tallybayes.store.rows import require_coverage, require_history
 
@@ -53,7 +53,7 @@ class Undo:
         self, store: Store, span: Span, where: Mapping[str, str], page_rows: int = PAGE_ROWS
     ) -> None:
         self._store, self._span, self._page_rows = store, span, page_rows
-        self._meta = read_meta(store)
+        self._meta = migrate(store)
         spec = self._meta.spec
         require_history(store, spec)
         self._where, self._rules = Where(spec, where), ClassRules(spec)

@@ -18,13 +18,15 @@ from typing import Any
 
 from tallybayes.errors import SetupError
 from tallybayes.learning.classifier import Classifier
+from tallybayes.snapshot import checkpoint
 from tallybayes.snapshot.expansion import check_expansion
+from tallybayes.snapshot.old_formats import read_cells
 from tallybayes.snapshot.parts import PARTS
 from tallybayes.snapshot.plain import IndexedRow, Snapshot
-from tallybayes.spec import Spec, check_format
+from tallybayes.spec import FORMAT, Spec, check_format
 
-# Format 1 always has these, and `ids`. Any other part is left out while it is empty.
-_ALWAYS = ("classes", "names", "counts", "moments", "memory", "stats", "window", "served_window")
+# An export always has these, and `ids`. Any other part is left out while it is empty.
+_ALWAYS = ("classes", "names", "memory", "stats", "window", "served_window")
 _RECORDS = ("learned", "served")
 _HISTORY_OPENS, _HISTORY_CLOSES = b', "history": [\n', b"]}"
 _DAMAGE = (
@@ -61,7 +63,7 @@ def _pieces(snapshot: Snapshot) -> Iterator[bytes]:
     records = [parts.pop(name, {}) for name in _RECORDS]
     times = parts.pop("id_times", {})
     document = {
-        "tallybayes": snapshot.format,
+        "tallybayes": FORMAT,
         "spec": snapshot.spec.stored(),
         **{name: parts.pop(name, b"" if PARTS[name].type == "string" else {}) for name in _ALWAYS},
         "ids": {id: [time, *(own.get(id, b"") for own in records)] for id, time in times.items()},
@@ -87,7 +89,16 @@ def _read_and_check(path: Path) -> tuple[Snapshot, Classifier]:
         document, history = _read_document(path)
         check_format(document["tallybayes"], str(path))
         spec = Spec.from_stored(document["spec"])
-        snapshot = Snapshot(spec, _read_parts(document), document["tallybayes"], history)
+        parts = _read_parts(document)
+        if document["tallybayes"] < FORMAT:
+            tally = read_cells(spec, document)
+            tally.classes, tally.names, tally.memory = (
+                parts["classes"],
+                parts["names"],
+                parts["memory"],
+            )
+            parts |= checkpoint.as_parts(tally)
+        snapshot = Snapshot(spec, parts, history)
         return snapshot, snapshot.classifier()
 
 

@@ -5,8 +5,6 @@ from typing import Literal, NamedTuple
 # How a commit's values join the stored ones. `store/lua/lib/merge.lua` has a function for each.
 Merge = Literal[
     "add",
-    "moments",
-    "vector",
     "overwrite",
     "remove_unchanged",
     "increment",
@@ -23,7 +21,6 @@ class Part(NamedTuple):
     type: Literal["hash", "zset", "string"]
     merge: Merge
     binary: bool = False  # its values are bytes, not text or numbers
-    replicated: bool = False  # workers hold it in memory, and follow it through the change log
     # For a part that can be large: the sorted set that lists its fields by their last write.
     listed_in: str | None = None
 
@@ -34,12 +31,11 @@ class Part(NamedTuple):
 
 
 PARTS: dict[str, Part] = {
-    "classes": Part("hash", "add", replicated=True),
-    "names": Part("hash", "overwrite", replicated=True),
-    "counts": Part("hash", "add", replicated=True),
-    "moments": Part("hash", "moments", replicated=True),
-    "vectors": Part("hash", "vector", replicated=True),
-    "memory": Part("hash", "overwrite", replicated=True),
+    "classes": Part("hash", "add"),
+    "names": Part("hash", "overwrite"),
+    "checkpoint": Part("hash", "overwrite", binary=True),
+    "segments": Part("zset", "score"),
+    "memory": Part("hash", "overwrite"),
     "stats": Part("hash", "increment"),
     "window": Part("string", "append", binary=True),
     "served_window": Part("string", "append", binary=True),
@@ -55,8 +51,7 @@ PARTS: dict[str, Part] = {
     "history_stats": Part("hash", "increment"),
 }
 
-REPLICATED = tuple(name for name, part in PARTS.items() if part.replicated)
-
+REPLICATED = ("classes", "names", "checkpoint", "segments", "memory")  # what a replica can give
 # Each index, with the parts that it lists.
 INDEXES = {
     index: tuple(name for name, part in PARTS.items() if part.listed_in == index)

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple, Self
 
 from tallybayes.factory import new_classifier
 from tallybayes.learning.classifier import Classifier
-from tallybayes.snapshot import cells
+from tallybayes.snapshot import checkpoint
 from tallybayes.snapshot.parts import INDEXES
-from tallybayes.spec import FORMAT, Spec
+from tallybayes.spec import Spec
 
 
 class IndexedRow(NamedTuple):
@@ -23,13 +23,12 @@ class IndexedRow(NamedTuple):
 class Snapshot:
     spec: Spec
     parts: dict[str, Any] = field(default_factory=dict)  # by their names in `PARTS`
-    format: int = FORMAT
     # It can outgrow memory, so it is kept apart, and read as it is needed.
     history: Iterable[IndexedRow] = ()
 
     @classmethod
     def of(cls, classifier: Classifier) -> Self:
-        return cls(classifier.spec, dict(cells.encode(classifier.dump())))
+        return cls(classifier.spec, checkpoint.as_parts(classifier.dump()))
 
     @property
     def events(self) -> int:
@@ -40,10 +39,11 @@ class Snapshot:
         return len(self.parts.get("id_times", ()))
 
     def classifier(self) -> Classifier:
-        tally, classifier = cells.decode(self.parts), new_classifier(self.spec)
-        if min([1, *tally.classes.values(), *tally.counts.values()]) < 1:
-            raise ValueError("a count is under one")
-        classifier.set(tally)
+        classifier = new_classifier(self.spec)
+        for tally in checkpoint.tallies(self.parts):
+            classifier.add(tally)
+        if classifier.class_counts != self.parts["classes"]:
+            raise ValueError("its classes are not those of its checkpoint")
         return classifier
 
 

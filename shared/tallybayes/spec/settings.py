@@ -30,7 +30,7 @@ from tallybayes.spec.kinds import (
 )
 from tallybayes.values import fold, quote, to_name
 
-FORMAT = 2  # of all that is stored: specs, counters, ids, histories and exports
+FORMAT = 3  # of all that is stored: specs, counters, ids, histories and exports
 
 LABEL_ALIAS = "_label"
 RESERVED = frozenset(

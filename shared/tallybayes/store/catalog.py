@@ -4,8 +4,6 @@ The registry, a set of their names, is only an index. A model exists if its `met
 that the set lacks, as when its maker may not write the set, is added when a scan meets it.
 """
 
-import json
-import secrets
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
@@ -14,9 +12,12 @@ from tallybayes.data.columns import Batch
 from tallybayes.data.schema import Schema
 from tallybayes.errors import NoSuchModel, SetupError, SpecError
 from tallybayes.factory import fit_spec, new_classifier
+from tallybayes.snapshot.old_formats import OLD_PARTS
 from tallybayes.snapshot.parts import PARTS
-from tallybayes.spec import FORMAT, Spec, changes, check_format
+from tallybayes.spec import Spec, changes
 from tallybayes.store.database import ALL_KEYS, Database, Store, is_model_name
+from tallybayes.store.meta import Meta, read_meta, spec_options
+from tallybayes.store.migration import migrate
 from tallybayes.store.rows import HISTORY_KEYS
 from tallybayes.store.script import Script
 
@@ -25,42 +26,6 @@ _UPDATE = Script("update", "clock", "log")
 _SCAN_PAGE = 1000
 
 Sampler = Callable[[Schema], Batch]
-
-
-class LogLimits(NamedTuple):
-    log_bytes: int = 16 * 2**20
-    log_entries: int = 5000
-
-
-LOG_LIMITS = LogLimits()
-
-
-class Meta(NamedTuple):
-    spec: Spec
-    revision: str  # changes with the spec
-    head: str  # names the newest change
-    position: str  # of that change in the log
-    format: int
-
-
-def new_token() -> str:
-    """Random, not counted: after a failover a number could name two different changes."""
-    return secrets.token_hex(8)
-
-
-def read_meta(store: Store) -> Meta:
-    fields = ("format", "spec", "revision", "head", "offset")
-    version, spec, *tokens = store.link.call("HMGET", store.key("meta"), *fields)
-    if version is None:
-        raise store.absent()
-    check_format(int(version) if version.isdigit() else version, f"the model {store.model}")
-    current, head, offset = (token.decode() for token in tokens)
-    return Meta(Spec.from_stored(json.loads(spec)), current, head, f"{offset}-0", int(version))
-
-
-def spec_options(spec: Spec) -> dict[str, object]:
-    """What a script needs to store a spec."""
-    return {"format": FORMAT, "spec": json.dumps(spec.stored()), "token": new_token()}
 
 
 def create(store: Store, spec: Spec, sample: Sampler | None = None) -> tuple[Spec, bool]:
@@ -96,7 +61,7 @@ def update(
 ) -> list[str]:
     """Change the spec of a live model. Returns the differences. Only `yes` lets it delete data."""
     while True:
-        meta = read_meta(store)
+        meta = migrate(store)
         wanted = changes.inherit(spec, meta.spec)
         classes = map(bytes.decode, store.link.call("HKEYS", store.key("classes")))
         changes.check_update(meta.spec, wanted, classes)
@@ -115,14 +80,14 @@ def store_spec(store: Store, live: Meta, spec: Spec) -> bool:
         revision=live.revision,
         had_history=bool(live.spec.history),
         has_history=bool(spec.history),
-        **spec_options(spec) | LOG_LIMITS._asdict(),
+        **spec_options(spec),
     )
     return bool(store.link.run(command))
 
 
 def delete(store: Store) -> None:
     """Remove a model with its streams. Replies that nobody has read expire by themselves."""
-    removed = store.link.call("UNLINK", *store.keys(*ALL_KEYS))
+    removed = store.link.call("UNLINK", *store.keys(*ALL_KEYS, *OLD_PARTS))
     unregister(store)
     if not removed:
         raise store.absent()

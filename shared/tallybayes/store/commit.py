@@ -19,15 +19,14 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from tallybayes.counts.tally import Cell, Tally
 from tallybayes.learning.classifier import ModelUpdate
 from tallybayes.learning.outcomes import OUTCOME
 from tallybayes.rows.deferred import DeferredEvent
-from tallybayes.snapshot import cells
-from tallybayes.snapshot.parts import PARTS, REPLICATED, Merge
+from tallybayes.snapshot import checkpoint
+from tallybayes.snapshot.parts import PARTS, Merge
 from tallybayes.spec import Spec
-from tallybayes.store.catalog import LOG_LIMITS, LogLimits, new_token
 from tallybayes.store.database import Store
+from tallybayes.store.meta import new_token
 from tallybayes.store.replica import Replica
 from tallybayes.store.rows import history_limits, retention
 from tallybayes.store.script import Argument, Command, Script
@@ -51,7 +50,7 @@ _COMMIT = Script(
     "history",
 )
 _TYPES = {"changes": "stream", "dead": "stream", "hold": "hash"} | {
-    name: part.type for name, part in PARTS.items()
+    name: part.type for name, part in PARTS.items() if name not in ("checkpoint", "segments")
 }
 
 
@@ -88,7 +87,7 @@ class Commit:
     consumed: dict[str, bytes] = field(default_factory=dict)  # served records, as they were read
     deferred: list[DeferredEvent] = field(default_factory=list)
     released: list[DeferredEvent] = field(default_factory=list)  # no longer deferred
-    pruned: dict[Cell, int] = field(default_factory=dict)  # with the counts that were read
+    prunes: bool = False  # `update.removed` is what the replica holds, so that must be current
     history: dict[str, bytes] = field(default_factory=dict)  # records, which the script stamps
     history_edits: dict[str, bytes] = field(default_factory=dict)  # whole, to stay where they are
     holder: str = ""  # of the hold, if this is a repair's commit
@@ -100,43 +99,39 @@ class Commit:
         records = len(self.learned) + len(self.letters) + len(self.deferred)
         return len(self.update.added) + len(self.update.removed) + records
 
-    def command(self, store: Store, replica: Replica, log: LogLimits = LOG_LIMITS) -> Command:
+    def command(self, store: Store, replica: Replica) -> Command:
         """Stores this commit, which was worked out from that replica. The reply is a verdict."""
-        spec, names = replica.classifier.spec, self.update.added.names
+        spec, added, removed = replica.classifier.spec, self.update.added, self.update.removed
+        # Such a commit always moves the head, which then vouches for the ids' records too.
+        ordered = bool(in_stream_order(spec) or self.holder or self.prunes)
         changes = [change for change in self._changes(spec) if change.fields]
         classes = next((change.fields for change in changes if change.part == "classes"), [])
         return _COMMIT(
             store.keys("events", "meta", *_TYPES),
             self.entries,
-            [names.get(str(label), label) for label in classes],
+            [checkpoint.pack_delta(added, removed)] if added or removed or ordered else [],
+            [added.names.get(str(label), label) for label in classes],
             *(items for change in changes for items in (change.fields, change.values)),
             *(letter.fields() for letter in self.letters),
             revision=replica.revision,
-            head=bool(in_stream_order(spec) or self.holder) and not self.pruned and replica.head,
+            head=ordered and replica.head,
+            erases=bool(self.stats["forgotten"]),
             holder=self.holder or False,
             held=self.held._asdict() if self.held else False,
             max_classes=spec.max_classes,
             dead_letters=DEAD_LETTERS,
             types=_TYPES,
-            changes=[
-                {
-                    "part": change.part,
-                    "merge": change.merge,
-                    "replicated": change.part in REPLICATED,
-                }
-                for change in changes
-            ],
+            changes=[{"part": change.part, "merge": change.merge} for change in changes],
             token=self.token,
-            **log._asdict(),
             **retention(spec),
             **history_limits(spec),
         )
 
     def _changes(self, spec: Spec) -> Iterator[_Change]:
-        yield from _counter_changes(self.update.added, self.update.removed)
-        yield _Change.of(
-            "counts", cells.encode(Tally(counts=self.pruned))["counts"], "remove_unchanged"
-        )
+        classes = Counter(self.update.added.classes)
+        classes.subtract(self.update.removed.classes)
+        yield _Change.of("classes", {label: n for label, n in classes.items() if n})
+        yield _Change.of("memory", self.update.added.memory)
         yield _Change.of("stats", {name: n for name, n in self.stats.items() if n})
         kept = spec.window * OUTCOME.itemsize
         outcomes = self.update.outcomes[-spec.window :].tobytes()
@@ -160,17 +155,3 @@ class Commit:
 
 def in_stream_order(spec: Spec) -> bool:
     return bool(spec.id_field or spec.adaptive or spec.checks_answers)
-
-
-def _counter_changes(added: Tally, removed: Tally) -> Iterator[_Change]:
-    plus, minus = cells.encode(added), cells.encode(-removed)
-    for part in REPLICATED:
-        if part == "names":  # the script names a class when it arrives
-            continue
-        more, less = plus.get(part, {}), minus.get(part, {})
-        if less and PARTS[part].merge == "add":
-            net = Counter[str](more)
-            net.update(less)
-            yield _Change.of(part, {name: n for name, n in net.items() if n})
-        else:
-            yield _Change(part, [*more, *less], [*more.values(), *less.values()], PARTS[part].merge)

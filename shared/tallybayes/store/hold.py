@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from tallybayes.errors import SetupError, TallybayesError
-from tallybayes.store.catalog import new_token
 from tallybayes.store.database import Store
+from tallybayes.store.meta import new_token
 from tallybayes.store.script import Script
 
 LEASE_S = 5.0

@@ -1,30 +1,36 @@
-"""A model in memory that follows the store.
+"""A model in memory that follows the store: a checkpoint, and then a log of deltas.
 
-The change log holds cells' new values, so replaying an entry is harmless, and each entry names
-the one before it. Whenever that chain breaks, or the head is a token that the replica has not met
-(Redis has gone back in time, or the model was replaced), the hashes are read afresh.
+Each entry of the log names the one before it by a random token. Whenever that chain breaks, or the
+head is a token that the replica has not met (Redis has gone back in time, the model was replaced,
+or the log was trimmed past the replica), it is loaded afresh. So no delta is ever applied twice.
 """
 
 import json
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections import deque
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import contextmanager
 from enum import Enum, auto
-from functools import cache, partial
-from typing import Any, NamedTuple, Self
+from itertools import groupby
+from typing import Any, Self
 
-from tallybayes.counts.tally import Tally
+from tallybayes.counts.tally import EVERYTHING, KeyRange, Place, Tally
+from tallybayes.errors import TallybayesError
 from tallybayes.factory import new_classifier
 from tallybayes.learning.classifier import Classifier
-from tallybayes.snapshot import cells
-from tallybayes.snapshot.parts import REPLICATED
+from tallybayes.snapshot import checkpoint
+from tallybayes.snapshot.checkpoint import Damaged, Segment
 from tallybayes.spec import Spec
-from tallybayes.store.catalog import read_meta
 from tallybayes.store.database import Store
-from tallybayes.store.script import Command
+from tallybayes.store.meta import read_meta
+from tallybayes.store.migration import migrating
+from tallybayes.store.script import Command, Script
 from tallybayes.wire.entries import Entry
 
-PAGE_CELLS = 5000
-_LOG_PAGE = 8  # changes in one poll, so that catching up never holds a worker for long
+_FOLD = Script("fold", "clock", "log")
+_LOG_PAGE = 8  # entries in one read, so that catching up never holds a worker or Redis for long
+_ENTRY_BYTES = 4096  # what an entry adds to the log's position beside its body; log.lua agrees
+_APPLIED_AT_ONCE = 2**16  # bytes of the log, in one step of loading
+_MEMORY_PAGE = 2000
 
 
 class Freshness(Enum):
@@ -33,24 +39,16 @@ class Freshness(Enum):
     BROKEN = auto()  # the log cannot bring it up to date, so it must be loaded again
 
 
-class _Anticipated(NamedTuple):
-    token: str
-    added: Tally
-    before: Tally  # but for the counts, which are many, and subtract exactly
-
-
 class Replica:
     classifier: Classifier
     revision: str
-    position: str
+    position: int  # in the log
 
-    def __init__(self, store: Store, page_cells: int = PAGE_CELLS) -> None:
+    def __init__(self, store: Store) -> None:
         self._store = store
-        self._page_cells = page_cells
         self._log_page = _LOG_PAGE
-        self._anticipated: _Anticipated | None = None
+        self._unapplied: deque[Entry] | None = None  # while the checkpoint is being read
         self.head = ""
-        self.changes = 0  # how many it has followed
 
     @classmethod
     def load(cls, store: Store) -> Self:
@@ -59,22 +57,7 @@ class Replica:
             pass
         return replica
 
-    def loading(self) -> Iterator[None]:
-        """Read the hashes a page at a time, so that neither Redis nor the caller is held long."""
-        whole = False
-        while not whole:
-            spec, self.revision, self.head, self.position, _ = read_meta(self._store)
-            self.classifier = new_classifier(spec)
-            for whole in (chained for name in REPLICATED for chained in self._pages(name)):
-                yield
-                if not whole:
-                    break
-
-    def anticipate(self, token: str, added: Tally) -> None:
-        """Count a commit that is on its way. It is taken back unless it is the log's next entry."""
-        before = self.classifier.state.get(replace(added, counts={}))
-        self.classifier.add(added)
-        self._anticipated = _Anticipated(token, added, before)
+    # Following the log.
 
     def poll(self) -> list[Command]:
         """Commands that fetch the next changes, for `follow`."""
@@ -92,61 +75,166 @@ class Replica:
 
     def catch_up(self) -> bool:
         """Apply every change so far. False if it must be loaded again."""
-        head, log = self._store.link.pipeline(self._read_log())
-        return self.advance(head, log[0][1] if log else ())
+        while (found := self.follow(*self._store.link.pipeline(self.poll()))) is Freshness.BEHIND:
+            pass
+        return found is Freshness.CURRENT
 
-    def advance(
-        self, head: bytes | None, entries: Sequence[Entry], page: Tally | None = None
-    ) -> bool:
-        """Apply a page of a scan, then the log. False, and no change, if they don't chain."""
+    def advance(self, head: bytes | None, entries: Sequence[Entry]) -> bool:
+        """Apply the log's next entries. False, with no change, unless they chain to `head`."""
         chain = [self.head, *(fields[3].decode() for _, fields in entries)]
-        if head is None or head.decode() not in chain:
+        afters = [fields[1].decode() for _, fields in entries]
+        if head is None or head.decode() not in chain or afters != chain[:-1]:
             return False
-        if any(
-            fields[1].decode() != token for (_, fields), token in zip(entries, chain, strict=False)
-        ):
-            return False
-        counted = self._settle_anticipation(chain[1:2])
-        # Specs go first: the page may hold cells of a feature that one of them adds.
-        for _, (*_, token, kind, body) in entries:
+        for entry, token in zip(entries, chain[1:], strict=True):
+            *_, kind, body = entry[1]
             if kind == b"spec":
                 self.classifier.configure(Spec.from_stored(json.loads(body)))
-                self.revision = token.decode()
-        if page is not None:
-            self.classifier.set(page)
-        for position, (*_, token, kind, body) in entries:
-            if kind == b"cells" and token.decode() != counted:
-                self.classifier.set(cells.decode_change(body))
-            self.position = position.decode()
-        self.head, self.changes = chain[-1], self.changes + len(entries)
+                self.revision = token
+            elif self._unapplied is None:
+                self._apply(entry)
+            else:
+                self._unapplied.append(entry)
+            self.head, self.position = token, _position(entry)
         return True
-
-    def _settle_anticipation(self, next_tokens: list[str]) -> str | None:
-        """The token of the entry that is counted already, if there is one."""
-        own, self._anticipated = self._anticipated, None
-        if own and own.token not in next_tokens:
-            self.classifier.add(-Tally(counts=own.added.counts))
-            self.classifier.set(own.before)
-            return None
-        return own.token if own else None
 
     def _read_log(self, *count: str | int) -> list[Command]:
         """The head is read first, so the log that follows reaches it."""
         return [
             ("HGET", self._store.key("meta"), "head"),
-            ("XREAD", *count, "STREAMS", self._store.key("changes"), self.position),
+            ("XREAD", *count, "STREAMS", self._store.key("changes"), f"{self.position}-0"),
         ]
 
-    def _pages(self, name: str) -> Iterator[bool]:
-        """Each page is followed by the log, and is parsed while Redis scans the next one."""
+    def _apply(self, entry: Entry, spans: Sequence[KeyRange] = (EVERYTHING,)) -> None:
+        with self._reporting_damage(f"the entry {entry[0].decode()} of its log"):
+            added, removed = checkpoint.unpack_delta(entry[1][-1])
+        for tally in filter(None, (added, -removed)):
+            if spans == (EVERYTHING,):
+                self.classifier.add(tally)
+            else:
+                for part in [*map(tally.within, spans), Tally(memory=tally.memory)]:
+                    self.classifier.add(part)
 
-        def scan(cursor: bytes) -> Command:
-            return ("HSCAN", self._store.key(name), cursor, "COUNT", self._page_cells)
+    # Loading.
 
-        scanned = [self._store.link.run(scan(b"0"))]
-        while scanned:
-            cursor, flat = scanned[0]
-            page = cache(partial(cells.decode_page, name, flat))
-            commands = self._read_log() + ([] if cursor == b"0" else [scan(cursor)])
-            head, log, *scanned = self._store.link.pipeline(commands, meanwhile=page)
-            yield self.advance(head, log[0][1] if log else (), page())
+    def loading(self) -> Iterator[None]:
+        """Load it a step at a time, so that neither Redis nor the caller is held long."""
+        while True:
+            yield from migrating(self._store)
+            if (yield from self._load()):
+                return
+
+    def _load(self) -> Generator[None, None, bool]:
+        """False if the log's chain broke meanwhile.
+
+        Segments are replaced and the log is trimmed while this runs. So the log is read first, and
+        followed throughout: it then holds whatever a segment that is read later may lack.
+        """
+        spec, self.revision, self.head, self.position, _ = read_meta(self._store)
+        self.classifier = new_classifier(spec)
+        log = yield from self._read_log_so_far()
+        whole_from = _start(log[0]) if log else self.position
+        self._unapplied = deque(entry for entry in log if entry[1][-2] == b"delta")
+        positions: list[tuple[KeyRange, int]] = []
+        start: Place | None = EVERYTHING.start
+        while start:
+            name = checkpoint.segment_name(start)
+            data = self._store.link.call("HGET", self._store.key("checkpoint"), name)
+            if not self.catch_up():
+                return False
+            with self._reporting_damage(f"the segment {name!r} of its checkpoint"):
+                segment = Segment(EVERYTHING, 0, Tally())  # of a model that has only a log
+                if data is not None or whole_from or positions:
+                    segment = checkpoint.unpack_segment(start, data)
+                if not whole_from <= segment.position <= self.position:
+                    raise Damaged("the log lacks what came after it")
+            self.classifier.add(segment.tally)
+            positions.append((segment.span, segment.position))
+            start = segment.span.end
+            yield
+        yield from self._read_memory()
+        while self.catch_up():
+            until = _start(self._unapplied[0]) + _APPLIED_AT_ONCE if self._unapplied else 0
+            while self._unapplied and _start(self._unapplied[0]) < until:
+                entry = self._unapplied.popleft()
+                self._apply(entry, _lacking(positions, _position(entry)))
+            if not self._unapplied:
+                self._unapplied = None
+                return True
+            yield
+        return False
+
+    def _read_log_so_far(self) -> Generator[None, None, list[Entry]]:
+        """The entries that lead up to the head with no gap, oldest first."""
+        log: list[Entry] = []
+        key, last, token = self._store.key("changes"), self.position, self.head.encode()
+        while page := self._store.link.call("XREVRANGE", key, f"{last}-0", "-", "COUNT", _LOG_PAGE):
+            for entry in page:
+                if entry[1][3:4] != [token]:
+                    return log[::-1]
+                log.append(entry)
+                last, token = _position(entry) - 1, entry[1][1]
+            yield
+        return log[::-1]
+
+    def _read_memory(self) -> Iterator[None]:
+        """Its cells are overwritten, so the log that is applied afterwards leaves the latest."""
+        key, cursor = self._store.key("memory"), None
+        while cursor != b"0":
+            cursor, flat = self._store.link.call("HSCAN", key, cursor or 0, "COUNT", _MEMORY_PAGE)
+            texts = map(bytes.decode, flat)
+            self.classifier.add(Tally(memory=dict(zip(texts, texts, strict=True))))
+            yield
+
+    @contextmanager
+    def _reporting_damage(self, part: str) -> Iterator[None]:
+        try:
+            yield
+        except Damaged as error:
+            raise TallybayesError(
+                f"the model {self._store.model} is damaged, in {part}: {error}; "
+                "restore it with `tallybayes import --replace`"
+            ) from None
+
+    # Folding the log into the checkpoint.
+
+    def fold(self, until: int, segment_bytes: int = checkpoint.SEGMENT_BYTES) -> bool:
+        """Rewrite the oldest segment from this replica, if it lacks the log up to that position.
+
+        False if there is none, or if another worker or a change of the model came first.
+        """
+        store = self._store
+        flat = store.link.call("ZRANGE", store.key("segments"), 0, -1, "WITHSCORES")
+        flat = flat or [checkpoint.segment_name(EVERYTHING.start).encode(), 0]
+        starts = [checkpoint.segment_start(name.decode()) for name in flat[::2]]
+        if (was := int(float(flat[1]))) >= min(until, self.position):
+            return False
+        span = KeyRange(starts[0], min((s for s in starts if s > starts[0]), default=None))
+        segment = Segment(span, self.position, self.classifier.state.dump(span))
+        segment.tally.memory = {}
+        packed = checkpoint.pack_segments(segment, segment_bytes)
+        command = _FOLD(
+            store.keys("meta", "changes", "checkpoint", "segments"),
+            list(packed),
+            list(packed.values()),
+            revision=self.revision,
+            head=self.head,
+            position=self.position,
+            was=was,
+        )
+        return bool(store.link.run(command))
+
+
+def _lacking(positions: list[tuple[KeyRange, int]], entry: int) -> tuple[KeyRange, ...]:
+    """The ranges of the segments that do not include that entry, with neighbours joined."""
+    runs = groupby(positions, lambda segment: segment[1] < entry)
+    spans = ([span for span, _ in run] for lacks, run in runs if lacks)
+    return tuple(KeyRange(run[0].start, run[-1].end) for run in spans)
+
+
+def _position(entry: Entry) -> int:
+    return int(entry[0].partition(b"-")[0])
+
+
+def _start(entry: Entry) -> int:
+    """The position of the entry before it."""
+    return _position(entry) - len(entry[1][-1]) - _ENTRY_BYTES

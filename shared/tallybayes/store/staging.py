@@ -6,11 +6,12 @@ from itertools import chain, islice
 from typing import Any, NamedTuple, Self
 
 from tallybayes.errors import SetupError, TallybayesError
+from tallybayes.snapshot.old_formats import OLD_PARTS
 from tallybayes.snapshot.parts import PARTS
 from tallybayes.spec import Spec
-from tallybayes.store import catalog
 from tallybayes.store.database import Store
 from tallybayes.store.hold import interrupted
+from tallybayes.store.meta import new_token, spec_options
 from tallybayes.store.script import Command, Script
 
 _INSTALL = Script("install", "groups", "paging", "deferred")
@@ -31,7 +32,7 @@ class Staging:
 
     def __init__(self, store: Store, parts: Iterable[str]) -> None:
         self.store = store
-        self._stem = f"staged:{catalog.new_token()}:"
+        self._stem = f"staged:{new_token()}:"
         self._sizes = dict.fromkeys(parts, 0)  # as they must be, unless a key was evicted
 
     def __enter__(self) -> Self:
@@ -70,14 +71,15 @@ class Staging:
         store, sources = self.store, {name: self._stem + name for name in self._sizes}
         expected = replaced._asdict() if replaced else dict.fromkeys(Replaced._fields)
         command = _INSTALL(
-            store.keys("meta", "changes", "events", "requests", "hold", *PARTS, *sources.values()),
+            store.keys("meta", "changes", "events", "requests", "hold", *PARTS, *OLD_PARTS)
+            + store.keys(*sources.values()),
             staged=[
                 {"part": name, "source": sources[name], "type": PARTS[name].type, "size": size}
                 for name, size in self._sizes.items()
             ],
             open_ids=open_ids or False,
             **{name: value or False for name, value in expected.items()},
-            **catalog.spec_options(spec),
+            **spec_options(spec),
         )
         verdict: bytes = store.link.run(command)
         if verdict == b"evicted":

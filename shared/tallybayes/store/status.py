@@ -19,6 +19,7 @@ from tallybayes.learning.cutoff import SUMMARY, CheckWindow, Estimate, Summary, 
 from tallybayes.learning.outcomes import OUTCOME, Quality, ratio
 from tallybayes.learning.weights import WEIGHTS, read_weights
 from tallybayes.rows.history import show_time
+from tallybayes.snapshot.checkpoint import COUNTERS
 from tallybayes.spec import Spec, changes, check_format
 from tallybayes.spec.classes import ClassRules
 from tallybayes.store.catalog import Found
@@ -261,7 +262,7 @@ def _commands(store: Store, spec: Spec, exact: bool) -> list[Command]:
         ("HMGET", store.key("memory"), BLEND, CODES, WEIGHTS),
         *(("GETRANGE", key, tail, -1) for key in store.keys("window", "served_window")),
         ("XLEN", store.key("dead")),
-        *(("HLEN", key) for key in store.keys("counts", "moments")),
+        ("HGET", store.key("checkpoint"), COUNTERS),
         *(("ZCARD", key) for key in store.keys("id_times", "deferred_order")),
         Extent.command(store),
         ("ZRANGE", store.key("history_times"), 0, 0, "WITHSCORES"),
@@ -293,7 +294,7 @@ def _status(store: Store, spec: Spec, replies: list[Any], size: int | None) -> M
         served=served,
         routing=Routing.read(store, spec, totals, rolling),
         dead=reply(),
-        cells=reply() + reply(),
+        cells=int(reply() or 0),
         ids=reply(),
         deferred=reply(),
         history=(history := Extent.of(reply())),

@@ -1,7 +1,6 @@
 """A model's input streams: their backlogs and workers, reading them, and delivering replies."""
 
 import os
-import re
 import secrets
 import socket
 from collections.abc import Mapping, Sequence
@@ -36,8 +35,10 @@ _MAINTENANCE = Script(
     "ids",
     "deferred",
     "history",
+    "log",
 )
-_MAINTAINED = (*ID_KEYS, *HISTORY_KEYS, "workers", "predictions", "deferred_order")
+_MAINTAINED: tuple[str, ...] = (*ID_KEYS, *HISTORY_KEYS, "workers", "predictions", "deferred_order")
+_MAINTAINED += ("changes", "checkpoint", "segments")
 _LEAVE = Script("leave", "groups")
 _PAUSE = Script("pause", "clock")
 _TRY = Script("try")
@@ -98,12 +99,6 @@ def _alive(beats: list[bytes], now_ms: int) -> list[str]:
     return [name.decode() for name, ms in times if ms >= now_ms - ALIVE_MS]
 
 
-def workers_older_than(store: Store, format: int) -> list[str]:
-    """The live workers that cannot read that format. A name ends in the newest one that it can."""
-    names = _alive(store.link.run(heartbeats(store)), Backlog.read(store, "events").now_ms)
-    return [n for n in names if int(m[1] if (m := re.search(r"-v(\d+)$", n)) else 1) < format]
-
-
 # A worker's commands.
 
 
@@ -119,6 +114,10 @@ class VisitOptions(NamedTuple):
     retain_ms: int = 2**50
     lease_ms: int = 0
     dead_after_ms: int = 2**40
+    log_bytes: int = 2**50
+    log_grace_ms: int = 2**50
+    erase_after_ms: int = 2**50
+    counters: tuple[str, int] = ("", 0)  # how many the model has, as of that head
 
 
 class MaintenanceReport(NamedTuple):
@@ -129,6 +128,7 @@ class MaintenanceReport(NamedTuple):
     mended: int
     deferred: int
     defaults_due: int
+    fold_until: int  # the position up to which the log is to be folded, or zero
 
 
 class GroupConsumer:

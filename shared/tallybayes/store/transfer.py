@@ -14,6 +14,8 @@ from tallybayes.snapshot.plain import IndexedRow, Snapshot, columns_of
 from tallybayes.store import catalog
 from tallybayes.store.database import Store
 from tallybayes.store.hold import holding
+from tallybayes.store.meta import read_meta
+from tallybayes.store.migration import refuse_beside_old_workers
 from tallybayes.store.open_ids import Kept, OpenIds
 from tallybayes.store.paging import PAGE_ROWS, IndexReader, Spool
 from tallybayes.store.replica import Replica
@@ -40,6 +42,7 @@ def copy_out(store: Store, page_ids: int = PAGE_ROWS) -> Snapshot:
 
 def copy_in(store: Store, snapshot: Snapshot, replace: bool) -> Kept:
     """Build the model under other keys, then swap them in. The streams are left alone."""
+    refuse_beside_old_workers(store)
     revision = store.link.call("HGET", store.key("meta"), "revision")
     if revision and not replace:
         raise SpecError(f"the model {store.model} exists; pass --replace to overwrite it")
@@ -62,7 +65,7 @@ def _replace(staging: Staging, snapshot: Snapshot, revision: str) -> Kept:
     store, spec = staging.store, snapshot.spec
     old = spec
     with suppress(ValueError):  # a spec that is damaged must not stand in the way of a restore
-        old = catalog.read_meta(store).spec
+        old = read_meta(store).spec
     open_ids = OpenIds(staging, old, spec, snapshot.parts.get("learned", ()))
     with holding(store) as holder:
         _keep_deferred(staging, snapshot, open_ids.kept)
@@ -104,6 +107,8 @@ class _Copy:
             for index, reader in self._readers.items():
                 for page in reader.pages():
                     self._note(index, page)
+                    if not self._replica.catch_up():  # before the log is trimmed past it
+                        return None
             if not self._replica.catch_up():
                 return None
             reply = self._read_the_rest()
@@ -121,7 +126,7 @@ class _Copy:
     def _read_the_rest(self) -> Any:
         command = _SNAPSHOT(
             self._store.keys("meta", "changes", *PARTS),
-            position=self._replica.position,
+            position=f"{self._replica.position}-0",
             pages=[reader.next_page() for reader in self._readers.values()],
             whole=[(name, PARTS[name].type) for name in _WHOLE],
         )

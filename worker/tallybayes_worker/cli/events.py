@@ -14,11 +14,11 @@ from tallybayes.data.parsers import NO_LIMITS
 from tallybayes.data.schema import Schema
 from tallybayes.errors import InputError, NoSuchModel, PublishError, TallybayesError, Timeout
 from tallybayes.factory import new_classifier
-from tallybayes.features.text.kind import without_encoders
+from tallybayes.features.text import without_encoders
 from tallybayes.spec import Spec
 from tallybayes.store import dead_letters
-from tallybayes.store.catalog import read_meta
 from tallybayes.store.database import Store
+from tallybayes.store.meta import read_meta
 from tallybayes_worker.cli import options as o
 from tallybayes_worker.cli.sources import check_columns
 from tallybayes_worker.cli.terminal import console, emit, note, say

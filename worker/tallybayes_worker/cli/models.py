@@ -16,6 +16,7 @@ from tallybayes.snapshot.plain import Snapshot
 from tallybayes.spec import Spec
 from tallybayes.store import catalog, transfer
 from tallybayes.store.database import Database
+from tallybayes.store.meta import read_meta
 from tallybayes.store.open_ids import Kept
 from tallybayes.store.status import Listing, ModelStatus
 from tallybayes_worker.cli import options as o
@@ -69,7 +70,7 @@ def create(
     )
     layout, existing = o.layout(encoding, delimiter, columns, decimal, sheet), None
     with suppress(NoSuchModel):
-        existing = catalog.read_meta(store).spec
+        existing = read_meta(store).spec
     with _sampled(spec_source, source, layout, existing) as wanted:
         stored, is_new = catalog.create(store, *wanted)
     note(f"created the model {model}" if is_new else f"the model {model} exists, with this spec")

@@ -8,7 +8,7 @@ from typer import BadParameter
 
 from tallybayes.encoders import ENCODERS
 from tallybayes.errors import InputError
-from tallybayes.features.text.kind import TextSpec
+from tallybayes.features.text import TextSpec
 from tallybayes.inference.infer import infer
 from tallybayes.inference.sample import NoSuchColumn, Sample, SampleSize, flatten
 from tallybayes.inference.warnings import misspelt, rare, review

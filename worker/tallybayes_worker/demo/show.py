@@ -17,6 +17,7 @@ from tallybayes.learning.prediction import Prediction
 from tallybayes.spec import Spec
 from tallybayes.store import catalog
 from tallybayes.store.database import PREFIX, Store
+from tallybayes.store.meta import read_meta
 from tallybayes.store.status import ModelStatus
 from tallybayes_worker.demo.sample import SPEC, Tickets
 from tallybayes_worker.handlers.predictor import Predictor
@@ -155,7 +156,7 @@ class Feed:
                 self._client.learn({"account_days": "a while"}, team)
 
     def _check_model(self) -> str:
-        spec = catalog.read_meta(self._store).spec
+        spec = read_meta(self._store).spec
         if (spec.label, [*spec.features]) != (SPEC.label, [*SPEC.features]) or not spec.id_field:
             raise SpecError(
                 f"the model {self._store.model} is not the sample one (deploy/model.toml), "

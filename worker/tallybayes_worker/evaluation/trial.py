@@ -11,7 +11,7 @@ from tallybayes.data.columns import Batch, Floats, Ints, Mask
 from tallybayes.data.parsers import NO_LIMITS
 from tallybayes.data.schema import Schema
 from tallybayes.factory import SAMPLE_ROWS, fit_spec, new_classifier, without_ids
-from tallybayes.features.text.kind import without_encoders
+from tallybayes.features.text import without_encoders
 from tallybayes.learning.class_codes import ClassCodes
 from tallybayes.learning.classifier import Classifier, ModelUpdate, Watcher
 from tallybayes.learning.cutoff import Check, log_odds

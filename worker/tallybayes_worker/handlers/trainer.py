@@ -3,16 +3,15 @@
 from collections import Counter
 from collections.abc import Sequence
 from functools import partial
-from itertools import accumulate, islice, takewhile
+from itertools import accumulate, takewhile
 
 import numpy as np
 
 from tallybayes import limits
-from tallybayes.counts.tally import Cell
 from tallybayes.data.columns import Batch
 from tallybayes.data.schema import RawColumns, Schema
 from tallybayes.learning.admission import Admission
-from tallybayes.learning.classifier import Classifier
+from tallybayes.learning.classifier import Classifier, ModelUpdate
 from tallybayes.rows import history
 from tallybayes.rows.deferred import DeferredEvent, Queue
 from tallybayes.rows.ids import Ledger, Records
@@ -158,7 +157,7 @@ class Trainer(Handler[TrainingBatch]):
         self._target_cells = model.tuning.commit_cells
         self._target_at = self._report_at = 0.0
         self._blocker = b"", 0.0  # another trainer's entry that must go first, and since when
-        self._surplus: dict[Cell, int] = {}  # cells that are still to be pruned
+        self._fold_until = 0  # the log's position
         self._is_held = False
         self._read_ahead = ReadAhead(model)
         self._due = DueEvents(model, self._learn_due)
@@ -220,15 +219,23 @@ class Trainer(Handler[TrainingBatch]):
     def on_visit(self, report: MaintenanceReport) -> None:
         self._due.deferred = report.deferred
         self._due.defaults_due = bool(report.defaults_due)
+        self._fold_until = self._fold_until or report.fold_until
 
     @property
     def due_at(self) -> float:
-        return 0.0 if self._surplus else self._due.due_at
+        return 0.0 if self._fold_until else self._due.due_at
 
     def run_due(self) -> Outcome:
-        self._surplus = self._surplus or self.model.classifier.overflow()
-        if self._surplus:
-            return self._prune()
+        if surplus := self.model.classifier.overflow():
+            self._commit(
+                Commit(
+                    update=ModelUpdate(removed=surplus),
+                    stats=Counter(pruned=len(surplus)),
+                    prunes=True,
+                )
+            )
+            return Outcome(1)
+        self._fold()
         return Outcome(self._due.run(self.schema.spec))
 
     def _work_out(self, messages: list[Message], due: Due | None = None) -> TrainingBatch:
@@ -249,7 +256,7 @@ class Trainer(Handler[TrainingBatch]):
         if done and model.buffer.state is not ReadState.RECOVERING:
             held = model.buffer.entries
             change.held = HeldEntries(model.consumer.name, len(held), held[-1][0].decode())
-        commands = [change.command(model.store, model.replica, model.tuning.log)]
+        commands = [change.command(model.store, model.replica)]
         commands += self._read_ahead.commands(done)
         reply, *read = model.store.link.pipeline(commands)
         if read:
@@ -264,13 +271,13 @@ class Trainer(Handler[TrainingBatch]):
         self._is_held = verdict == "held"
         return verdict
 
-    def _prune(self) -> Outcome:
-        page = dict(islice(self._surplus.items(), self._target_cells))
-        for cell in page:
-            del self._surplus[cell]
-        if self._commit(Commit(pruned=page)) != "ok":
-            self._surplus = {}
-        return Outcome(1)
+    def _fold(self) -> None:
+        """Bring a few segments of the checkpoint up to date, if that is due."""
+        replica, tuning = self.model.replica, self.model.tuning
+        for _ in range(tuning.segments_per_turn if self._fold_until else 0):
+            if not (replica and replica.fold(self._fold_until, tuning.segment_bytes)):
+                self._fold_until = 0
+                return
 
     def _learn_due(self, messages: list[Message], due: Due) -> int:
         batch = self.isolation.prepare(messages, partial(self._work_out, due=due))

@@ -23,6 +23,7 @@ from tallybayes.factory import fit_spec
 from tallybayes.spec import Spec, changes
 from tallybayes.store import catalog
 from tallybayes.store.database import Store
+from tallybayes.store.meta import read_meta
 from tallybayes.store.status import ModelStatus
 from tallybayes.values import quote, to_name, to_text
 from tallybayes.wire.codec import parse_json
@@ -234,7 +235,7 @@ def _create(store: Store, spec: Spec) -> tuple[Spec, bool]:
         return catalog.create(store, spec)
     except SpecError as error:
         with suppress(NoSuchModel):  # then the spec is at fault by itself
-            stored = catalog.read_meta(store).spec
+            stored = read_meta(store).spec
             found = changes.differences(stored, changes.inherit(spec, stored))
             raise HttpError(409, str(error), differences=found) from None
         raise

@@ -7,8 +7,9 @@ from itertools import takewhile
 from typing import Any
 
 from tallybayes.learning.classifier import Classifier
-from tallybayes.spec import Spec
-from tallybayes.store.catalog import Meta, read_meta
+from tallybayes.spec import FORMAT, Spec
+from tallybayes.store.meta import Meta, read_meta
+from tallybayes.store.migration import refuse_beside_old_workers
 from tallybayes.store.replica import Freshness, Replica
 from tallybayes.store.script import Command
 from tallybayes.store.streams import GroupConsumer, MaintenanceReport, VisitOptions
@@ -182,6 +183,10 @@ class ModelHandle:
     def visit(self, options: VisitOptions) -> Command:
         """The command whose reply `visited` takes."""
         self.meta = self.meta or read_meta(self.store)
+        if self.meta.format < FORMAT:  # it is migrated when it is loaded
+            refuse_beside_old_workers(self.store)
+        if self.replica:
+            options = options._replace(counters=(self.replica.head, self.classifier.state.counters))
         return self.consumer.maintenance(self.meta.spec, self.meta.revision, options)
 
     def visited(self, reply: Any, next_in_s: float) -> MaintenanceReport:
@@ -237,7 +242,7 @@ class ModelHandle:
         """Go on loading the replica, for one slice of time."""
         now = self.clock.now()
         if self._loading is None:
-            replica = Replica(self.store, self.tuning.page_cells)
+            replica = Replica(self.store)
             self._loading = replica, replica.loading(), now + self.tuning.stand_in_after_s
         (replica, pages, stand_in_at), deadline = self._loading, now + self.tuning.load_slice_s
         for _ in pages:

@@ -85,6 +85,9 @@ class Maintenance:
             retain_ms=0 if self._is_nearly_full(model) else int(settings.retain * 1000),
             lease_ms=int((tuning.longest_pause_s if model.paused else max(interval - 1, 0)) * 1000),
             dead_after_ms=int(tuning.dead_after_s * 1000),
+            log_bytes=tuning.log_bytes,
+            log_grace_ms=int(tuning.log_grace_s * 1000),
+            erase_after_ms=int(tuning.erase_after_s * 1000),
         )
 
     def _is_nearly_full(self, model: ModelHandle) -> bool:

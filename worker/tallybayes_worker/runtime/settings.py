@@ -11,10 +11,9 @@ from pydantic import BeforeValidator, ByteSize, Field, SecretStr, ValidationErro
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from tallybayes.errors import SetupError
+from tallybayes.snapshot.checkpoint import SEGMENT_BYTES
 from tallybayes.spec import seconds
-from tallybayes.store.catalog import LOG_LIMITS, LogLimits
 from tallybayes.store.database import PREFIX
-from tallybayes.store.replica import PAGE_CELLS
 
 Seconds = Annotated[float, BeforeValidator(seconds)]
 
@@ -94,11 +93,16 @@ class Tuning:
     shared_batch: int = 1000  # with several models, whose requests wait behind it in Redis
     load_slice_s: float = 0.005  # of loading one model, before the others get a turn
     answer_slice_s: float = 0.01  # the same for a batch of requests
-    page_cells: int = PAGE_CELLS
-    log: LogLimits = LOG_LIMITS
     commit_cells: int = 5000  # a request may have to wait for one commit, and then to apply it
     commit_cells_beside_requests: int = 1000
     turn_patience_s: float = 1.0  # with another trainer that holds earlier entries
+
+    # Checkpoints.
+    log_bytes: int = 2**18  # so short a log is not worth folding
+    log_grace_s: float = 1.5  # for replicas that are behind, before what was folded is trimmed
+    erase_after_s: float = 10.0  # from one fold to the next, if a row was forgotten
+    segment_bytes: int = SEGMENT_BYTES
+    segments_per_turn: int = 6
 
     # Poisonous entries.
     suspect_deliveries: int = 3

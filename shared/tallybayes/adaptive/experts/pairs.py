@@ -3,14 +3,14 @@
 A cell's value names one or two features by their index in the spec: `0='sunny'`, `0='sunny' 3='2'`.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from itertools import combinations
 from typing import Any
 
 import numpy as np
 
 from tallybayes.counts.running import Timeline
-from tallybayes.counts.tally import Cell, Tally
+from tallybayes.counts.tally import Cells, Tally
 from tallybayes.data.columns import MISSING, Batch, DictionaryColumn, Floats, Ints
 from tallybayes.features.base import Feature
 from tallybayes.features.categorical import Categorical, Discrete
@@ -86,8 +86,9 @@ class Pairs(Categorical):
         names += [names[a] and names[b] and f"{names[a]} {names[b]}" for a, b in pairs]
         return DictionaryColumn.of(names)
 
-    def count(self, values: DictionaryColumn[str], timeline: Timeline, into: Tally) -> None:
-        self._count(values, timeline.labels.repeat(self.width), None, timeline.classes, into)
+    def tally(self, column: DictionaryColumn[str], timeline: Timeline, into: Tally) -> None:
+        labels = timeline.labels.repeat(self.width)
+        into.count(PAIRS, self.count(column, labels, timeline.classes, spelt=False))
 
     def dependence(
         self, values: DictionaryColumn[str], timeline: Timeline, totals: Floats
@@ -110,13 +111,10 @@ class Pairs(Categorical):
         mean: Floats = top + np.log(np.exp(by_parent - top).mean(axis=0))
         return mean.reshape(len(stored), rows)
 
-    def overflow(self) -> Iterator[tuple[Cell, int]]:
-        if len(self.counts) > self._max_cells:
-            totals = self.counts.value_totals
-            rarest = sorted(self.counts, key=lambda cell: (totals[cell[0]], cell[0]))
-            # A tenth more than needed, so that the search is rare.
-            for value, label, n in rarest[: len(rarest) - self._max_cells + self._max_cells // 10]:
-                yield (PAIRS, value, label), n
+    def overflow(self) -> Cells | None:
+        # A tenth more than needed, so that the search is rare.
+        excess = len(self.counts) - self._max_cells
+        return self.counts.rarest(cells=excess + self._max_cells // 10) if excess > 0 else None
 
 
 def _distinct(keys: Ints, bound: int) -> tuple[Ints, Ints]:

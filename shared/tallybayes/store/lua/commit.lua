@@ -2,13 +2,15 @@
 --
 -- KEYS     events, meta, changes, dead, hold, and every stored part
 -- options  revision, head (false unless commits go in stream order), max_classes, dead_letters,
---          types (of the keys, by name), changes (each with part, merge and replicated),
+--          types (of the keys, by name), changes (each with part and merge), erases (a row is
+--          forgotten, so a checkpoint must follow),
 --          holder (false for a trainer), held (consumer, total and last, of all the entries that
 --          the trainer holds; or false), and those of log_change, touch_ids and the history
--- lists    the entries; the classes' names; each change's fields, then its values; dead letters
+-- lists    the entries; the delta, if any; the classes' names; each change's fields, then its
+--          values; dead letters
 -- returns  "ok", or why it refused: "spec", "pending", "order", "classes" or "held"
 
-local entries, class_names, changes = next_list(), next_list(), options.changes
+local entries, delta, class_names, changes = next_list(), next_list()[1], next_list(), options.changes
 for _, change in ipairs(changes) do change.fields, change.values = next_list(), next_list() end
 
 local function acknowledge(ids)
@@ -59,33 +61,12 @@ end
 
 -- A class gets its name when it arrives, and loses it when it goes. Nil if there is no room.
 local function name_classes(classes)
-  local names, arrivals = {part = 'names', replicated = true, fields = classes.fields, values = {}}, 0
+  local names, arrivals = {part = 'names', fields = classes.fields, values = {}}, 0
   for i, old in ipairs(read(key.classes, classes.fields)) do
     names.values[i] = classes.values[i] == GONE and GONE or not old and class_names[i]
     if not old and classes.values[i] ~= GONE then arrivals = arrivals + 1 end
   end
   if arrivals == 0 or call('HLEN', key.classes) + arrivals <= options.max_classes then return names end
-end
-
--- The log's entry: the small hashes' new values by part, then the counts' fields, then theirs.
-local function log_body()
-  local small, cells, counts, n = {}, {}, {}, 0
-  for _, change in ipairs(changes) do
-    local fields, values, gone = change.fields, change.values, change.merge == 'add' and '0' or GONE
-    for i = 1, change.replicated and #fields or 0 do
-      if values[i] and change.part == 'counts' then
-        n = n + 1
-        cells[n], counts[n] = fields[i], values[i] == GONE and '0' or values[i]
-      elseif values[i] then
-        small[change.part] = small[change.part] or {}
-        small[change.part][fields[i]] = values[i] == GONE and gone or values[i]
-      end
-    end
-  end
-  -- With ids the head moves on every commit, so that it vouches for their records too.
-  if n == 0 and not next(small) and not options.head then return nil end
-  local hashes = next(small) and cjson.encode(small) or '{}'
-  return '[' .. hashes .. ',[' .. table.concat(cells, ',') .. '],[' .. table.concat(counts, ',') .. ']]'
 end
 
 write.history, write.history_edit = write_history, edit_history
@@ -112,7 +93,7 @@ if options.head and not (head == options.head and is_oldest(ranges)) then return
 
 -- Work out every field's new value.
 
-local touched_ids, pruned = {}, 0
+local touched_ids = {}
 for i = 1, #changes do
   local change = changes[i]
   if new_values[change.merge] then
@@ -124,11 +105,8 @@ for i = 1, #changes do
     changes[#changes + 1] = names
   elseif change.part == 'learned' then
     touched_ids = change.fields
-  elseif change.part == 'counts' and change.merge == 'remove_unchanged' then
-    for _, value in ipairs(change.values) do pruned = pruned + (value and 1 or 0) end
   end
 end
-local body = log_body()
 
 -- Write. Once a script has written, Redis lets it finish even at maxmemory, and XACK needs none.
 
@@ -136,8 +114,8 @@ acknowledge(entries)
 for _, change in ipairs(changes) do
   (write[change.merge or ''] or write_hash)(key[change.part], change.fields, change.values)
 end
-if body then log_change('cells', body) end
-if pruned > 0 then call('HINCRBY', key.stats, 'pruned', pruned) end
+local position = delta and log_change('delta', delta)
+if options.erases and position then call('HSET', key.meta, 'erased', position) end
 if #touched_ids > 0 then touch_ids(touched_ids) end
 while cursor < #ARGV do
   call('XADD', key.dead, 'MAXLEN', options.dead_letters, '*', unpack(next_list()))

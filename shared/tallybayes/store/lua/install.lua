@@ -1,6 +1,6 @@
 -- Swaps staged keys in for some or all of a model's parts, creating the model if it is not there.
 --
--- KEYS     meta, changes, events, requests, hold, every stored part, and the staged keys
+-- KEYS     meta, changes, events, requests, hold, every stored part, those of old formats, and the staged keys
 -- options  format, spec, token,
 --          revision (of the model to replace; false if there must be none), holder,
 --          head (the state that the new one was worked out from; false for an import),
@@ -36,9 +36,10 @@ for stream, group in pairs(revision and {} or {[key.events] = 'trainers', [key.r
   end
 end
 -- The new head follows from no logged change, so every replica reloads.
-call('UNLINK', key.changes)
+call('UNLINK', key.changes, key.counts, key.moments, key.vectors) -- the last three are of old formats
 call('HSET', key.meta, 'format', options.format, 'spec', options.spec,
-  'revision', options.token, 'head', options.token, 'offset', 0)
+  'revision', options.token, 'head', options.token, 'offset', 1)
+call('HDEL', key.meta, 'erased')
 -- A predictor may answer from the model that a repair started from, while it loads this one.
 if options.head then call('HSET', key.meta, 'succeeds', revision) else call('HDEL', key.meta, 'succeeds') end
 for _, staged in ipairs(options.staged) do

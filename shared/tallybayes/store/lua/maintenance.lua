@@ -1,12 +1,14 @@
 -- A worker's visit to one stream: mend the group, send a heartbeat, claim stale entries, trim.
 --
--- KEYS     the stream, workers, predictions, deferred_order, and those of touch_ids and the history
+-- KEYS     the stream, workers, predictions, deferred_order, and those of touch_ids, the history
+--          and the log
 -- options  group, consumer, lease_ms (how long the heartbeat is good for beyond the usual),
 --          reclaim_ms, claim (how many at most), retain_ms, dead_after_ms,
+--          counters (a head, and the model's size then), those of maintain_log,
 --          revision, and those of touch_ids and the history, if the model has them
 -- returns  nil if there is no model; else the time in ms, the spec's revision, the log's head,
 --          how many entries it claimed, whether it mended the group, how many events are
---          deferred, and whether default labels may be due
+--          deferred, whether default labels may be due, and how far the log is to be folded
 
 local stream, name, consumer = KEYS[1], options.group, options.consumer
 
@@ -96,4 +98,8 @@ if options.max_ids and revision == options.revision then
   end
   touch_ids({})
 end
-return {now, revision, head, claimed, mended and 1 or 0, note_deferred_span(), defaults_due and 1 or 0}
+if head == options.counters[1] and call('HGET', key.checkpoint, 'counters') ~= whole(options.counters[2]) then
+  call('HSET', key.checkpoint, 'counters', whole(options.counters[2]))
+end
+local fold_until = name == 'trainers' and maintain_log(now) or 0
+return {now, revision, head, claimed, mended and 1 or 0, note_deferred_span(), defaults_due and 1 or 0, fold_until}

@@ -16,13 +16,11 @@ local new_values = {}
 
 function new_values.overwrite(_, _, values) return values end
 
--- Counts are most of a commit's work, so they stay strings.
-function new_values.add(target, fields, deltas)
-  local values, format, byte, MINUS = read(target, fields), string.format, string.byte, 45
+function new_values.add(target, fields, amounts)
+  local values = read(target, fields)
   for i = 1, #fields do
-    local n = values[i] and format('%d', values[i] + deltas[i]) or deltas[i]
-    -- A row that is taken out may have had its cells pruned since, hence the floor.
-    values[i] = (n == '0' or byte(n) == MINUS) and GONE or n
+    local n = (values[i] or 0) + amounts[i]
+    values[i] = n > 0 and whole(n) or GONE
   end
   return values
 end
@@ -33,48 +31,6 @@ function new_values.remove_unchanged(target, fields, as_read)
   for i = 1, #fields do values[i] = values[i] == as_read[i] and GONE end
   return values
 end
-
--- Chan's formula, as in Moments.merge.
-local function merge_moments(one, other)
-  local function numbers(text)
-    local n, mean, m2 = string.match(text, '(%S+) (%S+) (%S+)')
-    return tonumber(n) or 0, tonumber(mean), tonumber(m2)
-  end
-  local n_one, mean_one, m2_one = numbers(one)
-  local n_other, mean_other, m2_other = numbers(other)
-  local n = n_one + n_other
-  if n <= 0 then return GONE end
-  if n_one == 0 then return other end
-  local gap = mean_other - mean_one
-  local m2 = m2_one + m2_other + gap * gap * n_one * n_other / n
-  if n == 1 or m2 < m2_one * 1e-13 then m2 = 0 end
-  return string.format('%d %.17g %.17g', n, mean_one + gap * n_other / n, m2)
-end
-
--- For such a rule a field may come twice: with what is added, then with what is taken out.
-local function folding(merge)
-  return function(target, fields, changes)
-    local values, earlier = read(target, fields), {}
-    for i, field in ipairs(fields) do
-      local at = earlier[field] or i
-      values[i], earlier[field] = merge(values[at] or GONE, changes[i]), i
-      if at ~= i then values[at] = false end
-    end
-    return values
-  end
-end
-
-new_values.moments = folding(merge_moments)
-
--- Whole numbers: how many vectors, then their sum in each dimension. As in add_vectors.
-new_values.vector = folding(function(one, other)
-  local sums, n, next_stored, format = {}, 0, string.gmatch(one, '%S+'), string.format
-  for amount in string.gmatch(other, '%S+') do
-    n = n + 1
-    sums[n] = format('%d', (one ~= GONE and next_stored() or 0) + amount)
-  end
-  return tonumber(sums[1]) > 0 and table.concat(sums, ' ') or GONE
-end)
 
 -- These write, and cannot fail once `check_before_writing` has passed.
 local write = {}

@@ -7,16 +7,13 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import Field, model_validator
 
 from tallybayes.features.base import PrunedSpec
-from tallybayes.features.text.bags import Text
-from tallybayes.features.text.bernoulli import Bernoulli
-from tallybayes.features.text.multinomial import Complement, Multinomial
-from tallybayes.features.text.parser import TextField, WeightedTextField
-from tallybayes.features.text.weighted import Weighted
-from tallybayes.features.vector.parser import EmbeddedTextField, Encoder
-from tallybayes.features.vector.statistics import Vector
+from tallybayes.features.text_models import Bernoulli, Complement, Multinomial, TokenModel
+from tallybayes.features.tokens import TextField, Tokenizer
+from tallybayes.features.vector import EmbeddedTextField, Encoder, Vector
+from tallybayes.features.weighted_text import Weighted
 from tallybayes.spec import Formerly, Spec, register
 
-_MODELS: dict[str, type[Text]] = {
+_MODELS: dict[str, type[TokenModel]] = {
     "weighted": Weighted,
     "multinomial": Multinomial,
     "bernoulli": Bernoulli,
@@ -48,15 +45,16 @@ class TextSpec(PrunedSpec):
         return self
 
     def parser(self, name: str, spec: Spec) -> TextField | EmbeddedTextField:
-        if self.model != "weighted":
-            return TextField(name, spec, self.ngrams, self.normalize)
-        text = WeightedTextField(name, spec, self.ngrams)
+        tokenizer = Tokenizer(self.ngrams, self.normalize, once=self.model == "bernoulli")
+        if self.model == "weighted":
+            tokenizer = Tokenizer(max(self.ngrams, 2), normalized=True, grams=True, once=True)
+        text = TextField(name, spec, tokenizer)
         if self.embed is None:
             return text
         encoder = partial(TextSpec.find_encoder, self.embed, self.embed_sha256)
         return EmbeddedTextField(text, spec, encoder)
 
-    def statistics(self, name: str, spec: Spec) -> Text:
+    def statistics(self, name: str, spec: Spec) -> TokenModel:
         return (Vector if self.embed else _MODELS[self.model])(name, spec)
 
     @property
