@@ -14,7 +14,8 @@ from jsonschema import Draft202012Validator
 
 from support.data import COLOR, T
 from support.rig import until
-from tallybayes.store import catalog
+from tallybayes.client import core
+from tallybayes.store import catalog, commit
 from tallybayes_worker.http.bodies import MAX_BODY
 from tallybayes_worker.runtime.local_redis import free_port
 
@@ -102,11 +103,13 @@ def test_waiting_lists_the_rejected_rows_of_that_request_alone(call, real_rig):
     assert (rig.status["events"], rig.call("XLEN", "events") > 4) == (3000 - len(bad), True)
 
 
-def test_more_rejections_than_redis_keeps_are_not_passed_off_as_all(call, real_rig):
+def test_more_rejections_than_redis_keeps_are_not_passed_off_as_all(call, real_rig, monkeypatch):
+    for module in (core, commit):
+        monkeypatch.setattr(module, "TRACE_RECORDS", 5)
     rig = real_rig(COLOR)
     with rig.running(rig.trainer):
-        report = call("POST", f"{rig.model}/events?wait=1", [{"color": "red"}] * 10_001).json
-    assert (len(report["rejected"]), report["incomplete"]) == (10_000, True)
+        report = call("POST", f"{rig.model}/events?wait=1", [{"color": "red"}] * 60).json
+    assert (len(report["rejected"]), report["incomplete"]) == (50, True)
 
 
 def test_an_id_may_hold_any_character(call, real_rig):

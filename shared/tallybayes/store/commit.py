@@ -25,13 +25,13 @@ from tallybayes.rows.deferred import DeferredEvent
 from tallybayes.snapshot import checkpoint
 from tallybayes.snapshot.parts import PARTS, Merge
 from tallybayes.spec import Spec
-from tallybayes.store.database import Store
+from tallybayes.store.database import REJECTIONS, Store
 from tallybayes.store.meta import new_token
 from tallybayes.store.replica import Replica
 from tallybayes.store.rows import history_limits, retention
 from tallybayes.store.script import Argument, Command, Script
 from tallybayes.wire import codec
-from tallybayes.wire.dead_letters import DeadLetter
+from tallybayes.wire.dead_letters import TRACE_RECORDS, DeadLetter, Rejection, trace_records
 from tallybayes.wire.entries import position
 
 DEAD_LETTERS = 10_000
@@ -48,6 +48,7 @@ _COMMIT = Script(
     "ids",
     "deferred",
     "history",
+    "rejections",
 )
 _TYPES = {"changes": "stream", "dead": "stream", "hold": "hash"} | {
     name: part.type for name, part in PARTS.items() if name not in ("checkpoint", "segments")
@@ -81,6 +82,7 @@ class Commit:
     held: HeldEntries | None = None  # if known; `entries` are the first of them
     update: ModelUpdate = field(default_factory=ModelUpdate)
     letters: list[DeadLetter] = field(default_factory=list)
+    rejections: list[Rejection] = field(default_factory=list)  # all, though letters are capped
     stats: Counter[str] = field(default_factory=Counter)
     served_outcomes: bytes = b""
     learned: dict[str, bytes] = field(default_factory=dict)
@@ -107,11 +109,12 @@ class Commit:
         changes = [change for change in self._changes(spec) if change.fields]
         classes = next((change.fields for change in changes if change.part == "classes"), [])
         return _COMMIT(
-            store.keys("events", "meta", *_TYPES),
+            store.keys("events", "meta", REJECTIONS, *_TYPES),
             self.entries,
             [checkpoint.pack_delta(added, removed)] if added or removed or ordered else [],
             [added.names.get(str(label), label) for label in classes],
             *(items for change in changes for items in (change.fields, change.values)),
+            trace_records(self.rejections),
             *(letter.fields() for letter in self.letters),
             revision=replica.revision,
             head=ordered and replica.head,
@@ -120,6 +123,7 @@ class Commit:
             held=self.held._asdict() if self.held else False,
             max_classes=spec.max_classes,
             dead_letters=DEAD_LETTERS,
+            trace_records=TRACE_RECORDS,
             types=_TYPES,
             changes=[{"part": change.part, "merge": change.merge} for change in changes],
             token=self.token,

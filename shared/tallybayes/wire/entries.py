@@ -44,10 +44,6 @@ def position(entry_id: bytes) -> Position:
     return int(ms), int(sequence)
 
 
-def entry_id(place: Position) -> bytes:
-    return b"%d-%d" % place
-
-
 def sent_ms(entry_id: bytes, now_ms: float) -> int | None:
     """When the entry was added, or None if its producer chose an id that is no time."""
     ms = int(entry_id.partition(b"-")[0])

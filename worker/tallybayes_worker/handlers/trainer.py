@@ -20,7 +20,7 @@ from tallybayes.spec import Spec
 from tallybayes.store.commit import DEAD_LETTERS, Commit, HeldEntries, in_stream_order
 from tallybayes.store.rows import read_records
 from tallybayes.store.streams import Backlog, MaintenanceReport
-from tallybayes.wire.dead_letters import DeadLetter, pack_row
+from tallybayes.wire.dead_letters import DeadLetter, Rejection, pack_row
 from tallybayes.wire.entries import Entry, Message, parse_messages, position, sent_ms
 from tallybayes_worker.handlers.due import Due, DueEvents, WaitingRequests
 from tallybayes_worker.runtime.handle import ModelHandle, ReadState
@@ -130,6 +130,10 @@ class TrainingBatch:
         ]
         self.kinds.update(error.kind for _, _, error in faults)
         self.commit.stats["rejected"] = len(faults)
+        self.commit.rejections = [
+            Rejection.of(self.messages[at], error, None if row < 0 else row)
+            for at, row, error in faults
+        ]
         kept = sorted(faults, key=lambda fault: fault[:2])[-DEAD_LETTERS:]
         # A packed column can repeat one long value in every row.
         room = 2 * limits.ENTRY_BYTES // max(len(kept), 1)

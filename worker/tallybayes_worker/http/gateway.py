@@ -26,11 +26,9 @@ from tallybayes.errors import (
 )
 from tallybayes.spec import Spec
 from tallybayes.store import catalog
-from tallybayes.store.commit import DEAD_LETTERS
 from tallybayes.store.database import Database, Store
 from tallybayes.store.status import Listing
-from tallybayes.wire.dead_letters import DeadLetter
-from tallybayes.wire.entries import Decoder, Message, Position, entry_id, payloads, position
+from tallybayes.wire.entries import Decoder, Message, Position, payloads, position
 from tallybayes_worker.http.bodies import HttpError, to_json
 from tallybayes_worker.http.settings import HttpSettings
 
@@ -38,7 +36,6 @@ T = TypeVar("T")
 Entry = tuple[Fields, int]  # with its number of rows
 
 _FRESH_S = 0.25  # for how long a look at the spec or the backlog is trusted
-_LETTERS_PER_PAGE = 200
 _QUICK_BYTES = 50_000  # a larger body is worked on in a thread, so that others are served meanwhile
 _MOST_GATEWAYS = 10_000
 _RESCAN_S = 60.0
@@ -146,22 +143,18 @@ class Gateway:
 
     async def send(self, entries: Sequence[Entry], wait: bool) -> dict[str, Any]:
         """Add entries in order. A failure says how many rows went before it."""
-        sent: dict[Position, range] = {}  # each entry's rows
-        log, rows, in_flight = SentEntries(), 0, 0
+        sent, rows, in_flight = SentEntries(), 0, 0
         try:
             await self._admit(sum(size for _, size in entries))
-            newest_letter = await self._newest_letter() if wait else b""
             for fields, size in entries:
                 in_flight = size
-                entry = await self._add(fields, size)
-                log.add(entry, size)
-                sent[entry], rows, in_flight = range(rows, rows + size), rows + size, 0
+                sent.add(await self._add(fields, size), size)
+                rows, in_flight = rows + size, 0
             if not wait:
                 return {"sent": rows}
-            if sent:
-                timeout = self._settings.http_timeout
-                await log.wait(self.channel, timeout, while_moving=True)
-            return {"sent": rows, **await self._rejections(sent, newest_letter)}
+            rejected = await sent.wait(self.channel, self._settings.http_timeout, while_moving=True)
+            caveat = {"incomplete": True} if rejected.incomplete else {}
+            return {"sent": rows, "rejected": [row._asdict() for row in rejected], **caveat}
         except TallybayesError as error:
             in_doubt = in_flight if isinstance(error, Unavailable) and error.in_doubt else 0
             raise HttpError.of(error, sent=rows, in_doubt=in_doubt) from None
@@ -194,27 +187,3 @@ class Gateway:
             raise store.absent()
         self._counter.add(entry := position(added), rows)
         return entry
-
-    async def _newest_letter(self) -> bytes:
-        key = self.channel.store.key("dead")
-        newest = await self.channel.run(("XREVRANGE", key, "+", "-", "COUNT", 1))
-        return bytes(newest[0][0]) if newest else b"0-0"
-
-    async def _rejections(self, sent: dict[Position, range], after: bytes) -> dict[str, Any]:
-        """The dead letters of those entries, which all came after the letter `after`."""
-        rows_of = {entry_id(entry).decode(): rows for entry, rows in sent.items()}
-        key, rejected, seen = self.channel.store.key("dead"), {}, 0
-        while True:
-            command = ("XRANGE", key, b"(" + after, "+", "COUNT", _LETTERS_PER_PAGE)
-            page = await self.channel.run(command)
-            for letter in map(DeadLetter.read, page):
-                rows = rows_of.get(letter.entry, range(0))
-                for row in rows if letter.row is None else rows[letter.row : letter.row + 1]:
-                    rejected[row] = {"row": row, "kind": letter.kind, "reason": letter.reason}
-            seen += len(page)
-            if len(page) < _LETTERS_PER_PAGE or seen >= DEAD_LETTERS:
-                break
-            after = page[-1][0]
-        # The stream is capped, so with that many, some of ours may have been pushed out.
-        caveat = {"incomplete": True} if seen >= DEAD_LETTERS else {}
-        return {"rejected": [rejected[row] for row in sorted(rejected)], **caveat}

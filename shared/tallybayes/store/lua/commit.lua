@@ -1,13 +1,14 @@
 -- Acknowledges a batch of events and stores all that it changes, or does nothing.
 --
--- KEYS     events, meta, changes, dead, hold, and every stored part
+-- KEYS     events, meta, changes, dead, hold, the trace of rejections, and every stored part
 -- options  revision, head (false unless commits go in stream order), max_classes, dead_letters,
 --          types (of the keys, by name), changes (each with part and merge), erases (a row is
 --          forgotten, so a checkpoint must follow),
 --          holder (false for a trainer), held (consumer, total and last, of all the entries that
---          the trainer holds; or false), and those of log_change, touch_ids and the history
+--          the trainer holds; or false), and those of log_change, touch_ids, trace_rejections
+--          and the history
 -- lists    the entries; the delta, if any; the classes' names; each change's fields, then its
---          values; dead letters
+--          values; the trace's records; dead letters
 -- returns  "ok", or why it refused: "spec", "pending", "order", "classes" or "held"
 
 local entries, delta, class_names, changes = next_list(), next_list()[1], next_list(), options.changes
@@ -117,6 +118,7 @@ end
 local position = delta and log_change('delta', delta)
 if options.erases and position then call('HSET', key.meta, 'erased', position) end
 if #touched_ids > 0 then touch_ids(touched_ids) end
+trace_rejections(next_list())
 while cursor < #ARGV do
   call('XADD', key.dead, 'MAXLEN', options.dead_letters, '*', unpack(next_list()))
 end
