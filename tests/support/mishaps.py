@@ -25,8 +25,8 @@ def intercepted(exchange):
     """A transport that hands each round trip to `exchange(send, commands)`."""
 
     class Intercepted(Transport):
-        def exchange(self, node, commands, meanwhile=None, overdue_s=None):
+        def exchange(self, node, commands, overdue_s=None):
             real = super().exchange
-            return exchange(lambda some: real(node, some, meanwhile, overdue_s), commands)
+            return exchange(lambda some: real(node, some, overdue_s), commands)
 
     return Intercepted

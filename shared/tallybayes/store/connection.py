@@ -21,8 +21,6 @@ from tallybayes.errors import Unavailable
 from tallybayes.store.address import MOVING, Address, Node, code_of, moved_to, translate
 from tallybayes.store.script import BulkyCommand, Command, name_of, with_source
 
-Work = Callable[[], object]
-
 LONGEST_BLOCK_S = 1.0  # that any blocking command asks for
 MIGRATION_PATIENCE_S = 5.0
 _BLOCKING = ("BLPOP", "XREADGROUP")
@@ -75,13 +73,9 @@ class Transport:
         self._turns = self._new_limit()
 
     def exchange(
-        self,
-        node: Node,
-        commands: Sequence[Command],
-        meanwhile: Work | None = None,
-        overdue_s: float | None = None,
+        self, node: Node, commands: Sequence[Command], overdue_s: float | None = None
     ) -> list[Any]:
-        """Run commands in one round trip, and `meanwhile` while Redis is at them.
+        """Run commands in one round trip.
 
         An error reply takes its command's place in the list. An idle Redis checks the timeouts
         of blocked commands only ten times a second; with `overdue_s`, it is then woken to do so.
@@ -95,8 +89,6 @@ class Transport:
             connection = self._borrow(node)
             try:
                 connection.send(commands)
-                if meanwhile:
-                    meanwhile()
                 woken = 0
                 for command in commands:
                     if command[0] in _BLOCKING:
@@ -199,9 +191,9 @@ class Link:
     def run(self, command: Command) -> Any:
         return self.pipeline([command])[0]
 
-    def pipeline(self, commands: Sequence[Command], meanwhile: Work | None = None) -> list[Any]:
-        """Run commands in order, in one round trip; and `meanwhile`, while Redis is at them."""
-        return self.resolve(commands, self.transport.exchange(self.node, commands, meanwhile))
+    def pipeline(self, commands: Sequence[Command]) -> list[Any]:
+        """Run commands in order, in one round trip."""
+        return self.resolve(commands, self.transport.exchange(self.node, commands))
 
     def resolve(self, commands: Sequence[Command], replies: list[Any]) -> list[Any]:
         """Deal with the error replies, or raise."""
@@ -214,7 +206,7 @@ class Link:
         return replies
 
     def resends(
-        self, commands: Sequence[Command], replies: list[Any], disconnect: Work
+        self, commands: Sequence[Command], replies: list[Any], disconnect: Callable[[], object]
     ) -> Iterator[Resend]:
         """What to send again, until no error is left: to load a script, or follow a moving slot.
 

@@ -55,7 +55,7 @@ class Database:
         for node, places in by_node.items():
             commands = [command for at in places for command in pipelines[at][1]]
             try:
-                replies, stop = self.transport.exchange(node, commands, None, overdue_s), 0
+                replies, stop = self.transport.exchange(node, commands, overdue_s), 0
             except TallybayesError as error:
                 for at in places:
                     results[at] = error
