@@ -65,7 +65,10 @@ def test_each_user_can_run_its_commands(server, cli, spawn):
     for user, commands in BY_USER.items():
         for command in commands:
             done = cli(*command.replace(" M", " tickets").split(), "--redis", url_of(server, user))
-            assert done.code == 0, (user, command, done.err)
+            if command.startswith("publish"):  # its bad row gives `dead` something to show
+                assert done.error == "error: 1 of 3 rows were rejected"
+            else:
+                assert done.code == 0, (user, command, done.err)
     assert [worker.poll() for worker in workers] == [None] * 3
     assert [(entry["username"], entry["object"]) for entry in admin(server).acl_log()] == []
     tested = {command.split()[0] for command in BY_USER["operator"]}
