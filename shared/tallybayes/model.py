@@ -83,7 +83,7 @@ class Model:
         answers.fail({row: str(error) for row, error in rejected.items()})
         answer = answers[0]
         if explain and answer.label is not None:
-            answer.explanation = next(self._classifier.explain_each(batch))
+            answer.explanation = next(self._classifier.explain(batch))
         if top:
             answer.probabilities = likeliest(answer.probabilities, top)
         return answer
@@ -123,11 +123,11 @@ def _checked(parsed: Parsed) -> Parsed:
     return parsed
 
 
-# What the scikit-learn and River adapters share: a model that follows their conventions.
-
-
 class TypedModel(Model):
-    """Remembers each label as it was given. A row with no features still counts for its class."""
+    """The model of the scikit-learn and River adapters, which follows their conventions.
+
+    It remembers each label as it was given. A row with no features counts for its class.
+    """
 
     def __init__(self, spec: Spec, sample: dict[str, Any] | None = None) -> None:
         super().__init__(spec, sample)

@@ -16,7 +16,7 @@ from tallybayes.rows.records import Layout
 def test_explanations_add_up(trained, settings):
     classifier, rows = rebuilt(trained), [*mixed(20, seed=1), {"colour": "unseen"}]
     classifier.configure(trained.spec.but(**settings))
-    explanations = classifier.explain(parse(classifier.spec, rows))
+    explanations = list(classifier.explain(parse(classifier.spec, rows)))
     for explanation, expected in zip(explanations, answers(classifier, rows), strict=True):
         score = np.array(list(explanation["score"].values()))
         assert np.exp(score) / np.exp(score).sum() == pytest.approx(expected)

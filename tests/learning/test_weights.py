@@ -12,7 +12,8 @@ from support.rig import as_spec, assert_same_counters, clean_run
 from tallybayes import Model
 from tallybayes.factory import new_classifier
 from tallybayes.features.categorical import Categorical
-from tallybayes.learning.classifier import ModelUpdate, Revisions
+from tallybayes.learning.classifier import ModelUpdate
+from tallybayes.learning.naive_bayes import Revisions
 from tallybayes.learning.weights import WEIGHTS
 
 COPIES = as_spec({"features": dict.fromkeys("abcdefghij", "categorical")})
@@ -124,6 +125,13 @@ def test_a_sorted_file_keeps_equal_weights_until_mixed_rows_come():
     assert answers(classifier, rows[::99]).max(axis=1) == pytest.approx(0.8, abs=0.07)
 
 
+def test_labels_that_come_in_lots_of_one_class_stay_calibrated():
+    spec, rows = outvoted(15_000, 3, rare=0.02)
+    days = (sorted(rows[at : at + 500], key=lambda row: row["y"]) for at in range(0, 15_000, 500))
+    classifier, _ = trained(spec, [row for day in days for row in day], 5000)
+    assert answers(classifier, rows)[:, 1].mean() == pytest.approx(0.02, rel=0.2)
+
+
 def test_a_wild_number_has_no_veto_and_does_not_stop_the_fit():
     spec, rows = outvoted(900, 4)
     spec = spec.but(features=spec.features | {"x": "gaussian"})
@@ -204,6 +212,14 @@ def test_the_weights_recover_quickly_once_many_wrong_labels_are_taken_back():
     train(classifier, rows[5000:])
     assert_same_counters(classifier, clean_run(spec, rows[:3000] + rows[5000:]))
     assert weights(classifier)["strong"] == pytest.approx(1, abs=0.2)
+
+
+def test_steady_corrections_do_not_hold_the_fit_back():
+    classifier, rows = new_classifier(COPIES), copies(1500)
+    for start in range(0, 1500, 100):
+        train(classifier, rows[start : start + 100])
+        forget(classifier, rows[start : start + 30])
+    assert weights(classifier)["a"] == pytest.approx(0.1, abs=0.03)
 
 
 def test_under_a_hundred_events_the_weights_are_equal_again():

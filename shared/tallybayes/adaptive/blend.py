@@ -48,7 +48,7 @@ _CAUTION = 0.2
 class Expert(NamedTuple):
     name: str
     weight: float  # its share of the weights' magnitudes; the shares add up to one
-    log_loss: float  # its own, of late
+    log_loss: float  # of late, were it alone
     short: bool
 
 

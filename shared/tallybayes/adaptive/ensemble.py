@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +20,7 @@ from tallybayes.adaptive.blend import (
 from tallybayes.adaptive.experts.geometry import Geometry
 from tallybayes.adaptive.experts.pairs import PAIRS, Pairs, discrete
 from tallybayes.adaptive.experts.short_memory import ShortMemoriesAtRest, short_memories
-from tallybayes.adaptive.recent_rows import History, RecentRows, RowEncoder, Rows, sequences_of
+from tallybayes.adaptive.recent_rows import PastRows, RecentRows, RowEncoder, Rows, sequences_of
 from tallybayes.counts.running import Timeline
 from tallybayes.counts.tally import Tally
 from tallybayes.data.columns import Batch, DictionaryColumn, Floats, Ints
@@ -98,10 +99,8 @@ class Ensemble(NaiveBayes):
     ) -> tuple[Scores, Tally]:
         if not timeline.learns:
             return self.score(batch, timeline, codes), Tally()
-        (plain, question), tally = (
-            self._question(batch, timeline, codes),
-            super().tally(batch, timeline),
-        )
+        plain, question = self._question(batch, timeline, codes)
+        tally = super().tally(batch, timeline)
         total, served = self._teach(question, served_scores, tally)
         return plain._replace(total=total, served_scores=served), tally
 
@@ -204,20 +203,20 @@ class Ensemble(NaiveBayes):
         if evidence.size:
             sequences = sequences_of(self.next_sequence, timeline.learned)
             if cells or len(rows) > 1:
-                history = History(self._recent, self.next_sequence, codes, rows, cells)
-                short = short_memories(history, rows, sequences)
+                past = PastRows(self._recent, self.next_sequence, codes, rows, cells)
+                short = short_memories(past, rows, sequences)
             else:
-                if not self._at_rest or self._at_rest.history.classes is not codes:
-                    history = History(self._recent, self.next_sequence, codes, rows, ())
-                    self._at_rest = ShortMemoriesAtRest(history)
-                history, short = self._at_rest.history, self._at_rest.score(rows)
+                if not self._at_rest or self._at_rest.past_rows.classes is not codes:
+                    past = PastRows(self._recent, self.next_sequence, codes, rows, ())
+                    self._at_rest = ShortMemoriesAtRest(past)
+                past, short = self._at_rest.past_rows, self._at_rest.score(rows)
             prior = np.log(events)
             scores = {
                 "plain": (plain := prior + evidence),
                 "prior": prior,
                 "pairs": plain + self._pairs.dependence(pairs, timeline, events),
                 **short,
-                **self._geometry.score(history, rows, sequences),
+                **self._geometry.score(past, rows, sequences),
             }
         return ExpertScores.of(scores, np.broadcast_to(events > 0, evidence.shape))
 
@@ -232,5 +231,6 @@ def _with_experts(found: dict[str, Any], by_expert: Floats) -> dict[str, Any]:
         label: None if score is None else score - sum(term[label] or 0 for term in terms)
         for label, score in found["score"].items()
     }
-    members = zip(NAMES, by_expert, strict=True)
-    return found | {"members": {name: by_class(shown, scores) for name, scores in members}}
+    return found | {
+        "members": dict(zip(NAMES, map(partial(by_class, shown), by_expert), strict=True))
+    }

@@ -1,4 +1,8 @@
-"""When things are refitted: at fixed points in the order of learning, whatever the batches."""
+"""The newest rows, in a ring of memory cells: one cell is written for each row learned.
+
+A row's sequence number is its position in the order of learning. It is kept as numbers and hashed
+items. The experts refit at fixed sequence numbers, so the batches make no difference.
+"""
 
 import zlib
 from binascii import a2b_base64, b2a_base64
@@ -50,9 +54,6 @@ def runs(sequences: Ints, longest: int, most: int = 256) -> Iterator[tuple[slice
         stop = min(int(sequences.searchsorted(current.stop)), start + most)
         yield slice(start, stop), current
         start = stop
-
-
-# Rows in the compact form of the recent rows: a matrix of numbers and one of hashed items.
 
 
 FEATURES = 128  # only the first so many of a spec are kept for the recent rows
@@ -182,12 +183,6 @@ def _sample(rows: Ints, items: Items, size: int) -> Items:
     return sample
 
 
-# The newest rows, in a ring of memory cells: one cell is written for each row learned.
-#
-# A row's sequence number is its position in the order of learning.
-#
-
-
 WINDOW = 8192  # the most rows that any expert looks back on, from the start of its period
 PERIOD = 1024  # the longest period
 SLOTS = WINDOW + PERIOD
@@ -221,7 +216,7 @@ def _record(numbers: int, items: int) -> np.dtype[np.void]:
 
 
 class RecentRows:
-    """The cells, decoded. They may come in any order, and before or after the blend's own."""
+    """The cells, decoded. They may come in any order, and before or after the blend's."""
 
     def __init__(self) -> None:
         self.numbers = np.empty((SLOTS, 0))
@@ -231,7 +226,7 @@ class RecentRows:
 
     @property
     def nbytes(self) -> int:
-        return sum(own.nbytes for own in (self.numbers, self.items, self.codes, self.hashes))
+        return sum(array.nbytes for array in (self.numbers, self.items, self.codes, self.hashes))
 
     def set(self, cells: Mapping[str, str]) -> None:
         alike: dict[tuple[bytes, int], dict[int, bytes]] = defaultdict(dict)
@@ -253,7 +248,7 @@ class RecentRows:
                 self.codes[slots] = records["code"]
 
 
-class History:
+class PastRows:
     """The recent rows, then those that a batch learns, in order. A forgotten row is blank."""
 
     def __init__(

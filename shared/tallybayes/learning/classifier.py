@@ -22,8 +22,6 @@ from tallybayes.learning.prediction import STATUSES, Answers, Prediction
 from tallybayes.learning.state import State
 from tallybayes.spec import Spec
 
-__all__ = ["WORKING_SET", "Classifier", "ModelUpdate", "Revisions"]
-
 WORKING_SET = 2**19  # values times classes scored at once
 
 # Is shown the classes, the rows' true positions there, and their log scores by class and row.
@@ -216,13 +214,10 @@ class Classifier:
         prediction.novelty = scores.novelty
         return prediction, scores.served_scores
 
-    def explain_each(self, batch: Batch) -> Iterator[dict[str, Any]]:
+    def explain(self, batch: Batch) -> Iterator[dict[str, Any]]:
         """Each row's scores and their terms, built as it is read. Read all before any change."""
         for _, part in self._parts(batch, len(self.classes)):
             yield from self.scorer.explain(part)
-
-    def explain(self, batch: Batch) -> list[dict[str, Any]]:
-        return list(self.explain_each(batch))
 
     def describe(self, top: int) -> dict[str, Any]:
         """What the model has learned, for `inspect`."""
@@ -277,7 +272,7 @@ class Classifier:
 
 
 def _ignored(batch: Batch, unseen: Mask) -> DictionaryColumn[tuple[str, ...]]:
-    """Each row's unknown fields, and its features that held an unseen value."""
+    """Each row's unknown fields, and its features that had an unseen value."""
     rows = np.flatnonzero(unseen.any(axis=0))
     if not len(rows):
         return batch.unknown

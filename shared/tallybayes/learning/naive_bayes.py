@@ -239,8 +239,9 @@ class NaiveBayes:
             terms[weights.places[name]] = (
                 found.log_likelihood if found.terms is None else found.terms
             )
-        barred = np.where(scores.events > 0, 0, -np.inf)
-        return soften(terms, barred), swap + barred
+        if not (known := scores.events > 0).all():  # a class yet to come must not be the best
+            np.copyto(terms, -np.inf, where=~known)
+        return soften(terms), np.where(known, swap, -np.inf)
 
     def _terms_of_one(self, row: CleanRow) -> tuple[list[str], list[Any]]:
         names, terms, _ = self._evidence_of_one(row, self._state.classes)

@@ -19,7 +19,7 @@ import numpy as np
 
 from tallybayes.counts.running import Timeline
 from tallybayes.data.columns import Floats, Ints
-from tallybayes.features.base import FEW_CLASSES
+from tallybayes.features.base import as_row_scores
 from tallybayes.learning.class_codes import NO_CLASS, ClassCodes
 from tallybayes.learning.newton import Newton, newton_for, weighted_sum
 from tallybayes.learning.state import State
@@ -37,6 +37,8 @@ _DAMPING = 8.0
 _CAUTION = 0.5
 _LEAST_EVENTS = 5  # of a class, before its rows are fitted
 _UNLIKELY_RUN = 14.0  # nats: one label comes so often in a row once in a million, unless sorted
+_LOT_SHARE, _LOT_ROWS = 1 / 8, 8192  # of the events, and at most
+_PLAIN_PYTHON = 4  # classes, up to which NumPy is slower at weighing one row
 _ROWS_PER_STRIDE, _LONGEST_STRIDE = 4096, 16
 
 
@@ -52,17 +54,15 @@ def read_weights(spec: Spec, cell: str) -> dict[str, Any]:
     return {"prior_weight": weights.pop(PRIOR), "weights": weights}
 
 
-def soften(terms: Floats, barred: Floats) -> Floats:
+def soften(terms: Floats) -> Floats:
     """Measure terms from their best class, and shrink wide gaps, so that none has a veto.
 
-    The terms are by term, class and row, and are overwritten. Classes keep their order.
+    The terms are by term, class and perhaps row, and are overwritten. Classes keep their order.
     """
-    if barred.any():
-        np.copyto(terms, -np.inf, where=barred != 0)
     terms -= terms.max(axis=1, keepdims=True, initial=-1e300)
     flat = terms.reshape(-1)
-    wide = np.flatnonzero(~(flat >= -_LINEAR_GAP))
-    flat[wide] = -_LINEAR_GAP - np.log1p(np.fmin(-flat[wide], _WIDEST_GAP) - _LINEAR_GAP)
+    if len(wide := (~(flat >= -_LINEAR_GAP)).nonzero()[0]):
+        flat[wide] = -_LINEAR_GAP - np.log1p(np.fmin(-flat[wide], _WIDEST_GAP) - _LINEAR_GAP)
     return terms
 
 
@@ -119,12 +119,12 @@ class FeatureWeights:
     def score_one(self, names: Sequence[str], terms: list[Any]) -> Any:
         """`soften` and sum the terms of those features, for one row. Ask `in_use` first."""
         weights = [weight for name in names for weight in self._by_name[name]]
-        if len(terms[0]) > FEW_CLASSES:
-            return weights @ soften(np.array(terms)[:, :, None], np.zeros(1))[:, :, 0]
+        if len(terms[0]) > _PLAIN_PYTHON:
+            return as_row_scores(np.dot(weights, soften(np.array(terms, float))))
         for at, term in enumerate(terms):
             top = max(term)
             if not -_WIDEST_GAP < top <= min(term) + _LINEAR_GAP:
-                terms[at] = [_soften_one(max(top, -1e300) - score) for score in term]
+                terms[at] = _soften_one(term, max(top, -1e300))
         return [sum(map(mul, weights, scores)) for scores in zip(*terms, strict=True)]
 
     def test_then_train(
@@ -141,7 +141,7 @@ class FeatureWeights:
         barred = np.where(events.take(fitted, axis=1) > 0, 0, -np.inf)
         times, rows_fitted = times[fitted], rows[fitted]
 
-        newton, scores, start, seen = self._newton.copy(), [], 0, 0
+        newton, scores, start, seen = self._newton.copy(), [terms[0, :, :0]], 0, 0
         while True:
             last = int(counted.searchsorted(progress.due))  # the row before the next step
             stop = int(rows[last]) + 1 if last < len(rows) else terms.shape[2]
@@ -151,7 +151,7 @@ class FeatureWeights:
             if part.stop > seen:
                 _observe(newton, gaps[:, :, part].copy(), barred[:, part], times[part])
             if last == len(rows):
-                return np.hstack([terms[0, :, :0], *scores]), self._encode(progress, newton)
+                return np.hstack(scores), _cell(progress, self._encode_fit(newton))
             progress, start, seen = _step(progress, newton), stop, part.stop
 
     def train_one(self, label: str, score: Callable[[], tuple[list[str], list[Any]]]) -> str:
@@ -172,10 +172,12 @@ class FeatureWeights:
             places = [at for name in names for at in range(self.size)[self.places[name]]]
             gaps = np.zeros((self.size, len(state.classes), 1))
             gaps[places, :, 0] = terms
-            soften(gaps, np.zeros(1))
+            soften(gaps)
             gaps -= gaps[:, state.codes.positions[label], None]
             _observe(newton, gaps, np.zeros(1), times)
-        return self._encode(_step(progress, newton) if rows == before.due else progress, newton)
+        if rows == before.due:
+            progress = _step(progress, newton)
+        return _cell(progress, self._encode_fit(newton))
 
     def _plan(self, classes: Ints, labels: Ints, events: Floats) -> tuple[_Progress, Ints, Ints]:
         """The progress after a batch; and by row, `rows` after it and how many it stands for."""
@@ -208,17 +210,12 @@ class FeatureWeights:
         self._newton = newton_for(vector, _CAUTION)
         if data and list(stored.items()) == list(self._by_name.items()):
             numbers = np.frombuffer(a2b_base64(data), "<f8")
-            self._newton.gradient[:], self._newton.packed = (
-                numbers[: self.size],
-                numbers[self.size :],
-            )
+            self._newton.gradient[:] = numbers[: self.size]
+            self._newton.packed = numbers[self.size :]
             self._fit = fit
         else:  # the features have changed or many rows have gone, so the fit is young again
             self._progress = self._progress._replace(rows=0, due=_FIRST_STEP, taken_back=0)
             self._fit = self._encode_fit(self._newton)
-
-    def _encode(self, progress: _Progress, newton: Newton) -> str:
-        return _cell(progress, self._encode_fit(newton))
 
     def _encode_fit(self, newton: Newton) -> str:
         weights = newton.weights.tolist()
@@ -238,7 +235,7 @@ def after_taking_back(cell: str, rows: int, events: int) -> str:
     if events < (_FIRST_STEP if progress.has_stepped else 1):
         return ""
     progress = progress._replace(taken_back=progress.taken_back + rows)
-    if progress.has_stepped and progress.taken_back > _period(progress.rows):
+    if progress.has_stepped and progress.taken_back > max(_period(progress.rows), _FIRST_STEP):
         fit = fit.partition("\n")[0]
     return _cell(progress, fit)
 
@@ -247,25 +244,27 @@ def _cell(progress: _Progress, fit: str) -> str:
     return f"{' '.join(map(str, progress))}\n{fit}"
 
 
-def _soften_one(gap: float) -> float:
-    if gap <= _LINEAR_GAP:
-        return -gap
-    return -_LINEAR_GAP - math.log1p(min(gap, _WIDEST_GAP) - _LINEAR_GAP)
+def _soften_one(term: list[float], top: float) -> list[float]:
+    return [
+        -gap
+        if (gap := top - score) <= _LINEAR_GAP
+        else -_LINEAR_GAP - math.log1p(min(gap, _WIDEST_GAP) - _LINEAR_GAP)
+        for score in term
+    ]
 
 
 def _is_usable(class_events: Any, events: Any, run: Any) -> Any:
     """Whether a row is fit to learn weights from, given the events before it. Arrays will do too.
 
     In rows that are sorted by class the prior looks all-knowing, so a run of one label is left out
-    once it is too long to be chance, judged by the class's share before the run.
+    once it is too long to be chance. But labels often come in lots of one class, and to cut those
+    short would skew the classes' shares, so each class is allowed its share of a stretch of rows.
     """
-    earlier, everyone = class_events - run + 1, events - run + 1
-    chance = (np.maximum(earlier, 0) / np.maximum(everyone, 1)) ** run
-    return (
-        (class_events >= _LEAST_EVENTS)
-        & (class_events < events)
-        & (chance > math.exp(-_UNLIKELY_RUN))
-    )
+    earlier, everyone = class_events - run + 1, abs(events - run + 1)  # before the run
+    share = earlier * (earlier > 0) / (everyone + 1e-9)
+    is_chance = share**run > math.exp(-_UNLIKELY_RUN)
+    is_lot = (run <= earlier * _LOT_SHARE) & (run <= share * _LOT_ROWS)
+    return (class_events >= _LEAST_EVENTS) & (class_events < events) & (is_chance | is_lot)
 
 
 def _times(class_events: Any, classes: Any, rows: Any) -> Any:

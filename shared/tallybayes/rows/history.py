@@ -21,7 +21,8 @@ from tallybayes.data.columns import DictionaryColumn, Ints
 from tallybayes.data.parsers import RawColumn
 from tallybayes.data.schema import Parsed, RawColumns
 from tallybayes.errors import InputError, SpecError
-from tallybayes.learning.classifier import Classifier, ModelUpdate, Revisions
+from tallybayes.learning.classifier import Classifier, ModelUpdate
+from tallybayes.learning.naive_bayes import Revisions
 from tallybayes.rows import records
 from tallybayes.rows.records import Layout, Row
 from tallybayes.spec import Spec, seconds

@@ -19,8 +19,9 @@ from tallybayes.data.parsers import Rejections
 from tallybayes.errors import InputError
 from tallybayes.learning.admission import Admission
 from tallybayes.learning.class_codes import NO_CLASS
-from tallybayes.learning.classifier import Classifier, ModelUpdate, Revisions
+from tallybayes.learning.classifier import Classifier, ModelUpdate
 from tallybayes.learning.cutoff import Check
+from tallybayes.learning.naive_bayes import Revisions
 from tallybayes.learning.outcomes import OUTCOME, Outcomes
 from tallybayes.rows import history
 from tallybayes.rows.history import Version

@@ -97,7 +97,7 @@ class PredictionBatch:
         elif live:
             yield from slices(live, self._score_together)
             answers, stop = _joined([answers for _, answers in self.parts]), 0
-            explanations = (e for part in self._explained for e in classifier.explain_each(part))
+            explanations = (e for part in self._explained for e in classifier.explain(part))
             for request in live:
                 start, stop = stop, stop + len(request.rows)
                 wanted = explanations if request.explain else None

@@ -1,4 +1,8 @@
-"""Rows as points: standardised numbers, and indicators of the commonest categories and tokens."""
+"""The experts that see rows as points: two linear discriminants, and three votes of neighbours.
+
+They are refitted once a period. A fit is checked against the hashes of the rows that it was made
+from, so it need not be told of a commit, a correction or a batch that was refused.
+"""
 
 import math
 from typing import NamedTuple
@@ -8,8 +12,8 @@ import numpy as np
 from tallybayes.adaptive.recent_rows import (
     PERIOD,
     WINDOW,
-    History,
     Index,
+    PastRows,
     RowEncoder,
     Rows,
     feature_indexes,
@@ -24,7 +28,10 @@ _OUTLIER = 10.0
 
 
 class Space:
-    """Fitted to some rows. A missing number stands at the mean."""
+    """Standardised numbers, and indicators of the commonest categories and tokens.
+
+    It is fitted to some rows. A missing number stands at the mean.
+    """
 
     def __init__(self, rows: Rows, encoder: RowEncoder) -> None:
         numbers = np.where(encoder.live_numbers, rows.numbers, np.nan)
@@ -64,16 +71,13 @@ def _moments(numbers: Floats) -> tuple[Floats, Floats]:
     return mean, np.sqrt((gaps * gaps).sum(axis=0) / n)
 
 
-# A linear discriminant: it weighs correlated features together, which counts cannot.
-
-
 _RIDGE = 1.0  # imagined rows for each dimension, in which the features are independent
 _FLOOR = 0.01  # added to every variance, however many rows there are
 _PSEUDO_COUNT = 0.5
 
 
 class Discriminant:
-    """Normal classes that share one covariance, shrunk towards the identity."""
+    """Normal classes that share one covariance, so correlated features are weighed together."""
 
     def __init__(
         self, points: Floats, labels: Ints, classes: int, half_life: float = math.inf
@@ -108,12 +112,6 @@ def _sums(points: Floats, labels: Ints, weights: Floats, classes: int) -> Floats
     return np.vstack([((labels == group[:, None]) * weights) @ points for group in groups])
 
 
-# Votes of the nearest rows, which find the boundaries that are neither straight nor additive.
-#
-# A vote fades to nothing at the edge of the neighbourhood, so rounding cannot swing an answer.
-#
-
-
 REACH = 2048
 _VOTE_PERIOD = 64
 _NEAREST = 26
@@ -133,7 +131,10 @@ _UNLEARNED = _AGES[:, _RECENT_VOTERS:] <= 0
 
 
 class Neighbours:
-    """The rows from number `first` on, in a metric that stresses the relevant dimensions."""
+    """The rows from number `first` on, in a metric that stresses the relevant dimensions.
+
+    A vote fades to nothing at the edge of the neighbourhood, so rounding cannot swing an answer.
+    """
 
     def __init__(self, first: int, stop: int, relevance: Floats, met: int) -> None:
         self._first = first
@@ -205,13 +206,6 @@ def _nearest(distances: Floats, at_least: int) -> _Voters:
     return _Voters(owners, columns, np.square(1 - distances.take(within) / edges.take(owners)))
 
 
-# The experts that see rows as points, and the caches that spare them refitting.
-#
-# A cache is checked against the hashes of the rows that it was made from, so it is never told of a
-# commit, a correction or a batch that was refused.
-#
-
-
 _NAMES = ("linear", "recent_linear", "neighbours", "fading_neighbours", "recent_neighbours")
 _RECENT_PERIOD = 64
 _RECENT_HALF_LIFE = 100
@@ -222,39 +216,31 @@ class Geometry:
     def __init__(self, encoder: RowEncoder) -> None:
         self._encoder = encoder
         self._fit: _Fit | None = None
-        self._checked: tuple[History, int] | None = None  # if that history learns nothing
 
     @property
     def nbytes(self) -> int:
         return self._fit.nbytes if self._fit else 0
 
-    def score(self, history: History, rows: Rows, sequences: Ints) -> dict[str, Floats]:
+    def score(self, past: PastRows, rows: Rows, sequences: Ints) -> dict[str, Floats]:
         """By expert, class and row."""
-        scores = np.empty((len(_NAMES), len(history.classes.names), len(rows)))
+        scores = np.empty((len(_NAMES), len(past.classes.names), len(rows)))
         for run, period in runs(sequences, PERIOD, 2 * PERIOD):
-            fit = self._fit_for(history, period, int(sequences[run.stop - 1]))
-            fit.score(rows[run], sequences[run], scores[:, :, run])
+            hashes = past.hashes(period.start - WINDOW, period.start).tobytes()
+            basis = period, past.classes.names, hashes
+            if self._fit is None or self._fit.basis != basis:
+                self._fit = _Fit(past, period, self._encoder, basis)
+            self._fit.follow(past, int(sequences[run.stop - 1]))
+            self._fit.score(rows[run], sequences[run], scores[:, :, run])
         return dict(zip(_NAMES, scores, strict=True))
-
-    def _fit_for(self, history: History, period: range, stop: int) -> "_Fit":
-        if self._fit and self._checked == (history, stop):
-            return self._fit
-        hashes = history.hashes(period.start - WINDOW, period.start).tobytes()
-        basis, self._checked = (period, history.classes.names, hashes), None
-        if self._fit is None or self._fit.basis != basis:
-            self._fit = _Fit(history, period, self._encoder, basis)
-        self._fit.follow(history, stop)
-        self._checked = (history, stop) if stop == history.next_sequence == history.stop else None
-        return self._fit
 
 
 class _Fit:
     """What is fitted at the start of a period, and the points of the rows around it."""
 
-    def __init__(self, history: History, period: range, encoder: RowEncoder, basis: object) -> None:
+    def __init__(self, past: PastRows, period: range, encoder: RowEncoder, basis: object) -> None:
         self.basis = basis
-        self._classes = len(history.classes.names)
-        window = history.rows(period.start - WINDOW, period.start)
+        self._classes = len(past.classes.names)
+        window = past.rows(period.start - WINDOW, period.start)
         self._space = Space(window[-REACH:], encoder)
         self._linear = Discriminant(self._space.points(window), window.labels, self._classes)
 
@@ -267,14 +253,14 @@ class _Fit:
         self.nbytes = 2 * self._points.nbytes + 2**18  # the neighbours' copy, and an `Index`
         self._recent: tuple[int, Discriminant] | None = None
 
-    def follow(self, history: History, stop: int) -> None:
+    def follow(self, past: PastRows, stop: int) -> None:
         """Bring the points up to that sequence number."""
-        hashes = history.hashes(self._first, stop)
+        hashes = past.hashes(self._first, stop)
         stale = np.flatnonzero(hashes != self._hashes[: len(hashes)])
         if not len(stale):
             return
         span = slice(int(stale[0]), len(hashes))
-        rows = history.rows(self._first + span.start, stop)
+        rows = past.rows(self._first + span.start, stop)
         self._points[span], self._labels[span] = self._space.points(rows), rows.labels
         self._hashes[span] = hashes[span]
         self._neighbours.set(span, self._points[span], rows.labels)

@@ -140,7 +140,7 @@ Pair = tuple[str, str]
 
 
 def discrete(spec: Spec) -> list[str]:
-    return [n for n, own in spec.enabled.items() if own.discrete]
+    return [name for name, feature in spec.enabled.items() if feature.discrete]
 
 
 def choose_pairs(spec: Spec, sample: Batch | None) -> tuple[Pair, ...]:
@@ -202,8 +202,8 @@ def _dependence(
     )
 
     def choices(codes: Ints) -> Ints:
-        held = np.bincount(np.unique(codes * classes + c) % classes, minlength=classes)
-        return np.maximum(held - 1, 0)
+        seen = np.bincount(np.unique(codes * classes + c) % classes, minlength=classes)
+        return np.maximum(seen - 1, 0)
 
     return fit - float(choices(a) @ choices(b)) / 2
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tallybayes.adaptive.recent_rows import History, Index, Items, Rows, buckets, runs
+from tallybayes.adaptive.recent_rows import Index, Items, PastRows, Rows, buckets, runs
 from tallybayes.counts.running import Timeline, sum_before
 from tallybayes.data.columns import MISSING, DictionaryColumn, Floats, Ints
 
@@ -21,14 +21,14 @@ _DECAY = np.exp2(np.maximum(np.arange(-_REACH - _PERIOD, 0) / _HALF_LIVES[:, Non
 class ShortMemoriesAtRest:
     """For single rows, while the recent rows stay as they are: each item's terms are kept."""
 
-    def __init__(self, history: History) -> None:
-        self.history = history
+    def __init__(self, past_rows: PastRows) -> None:
+        self.past_rows = past_rows
         self._terms: dict[int, Floats] = {}
         self._prior: Floats | None = None
 
     def score(self, row: Rows) -> dict[str, Floats]:
         items = row.items[0].tolist()
-        if len(self._terms) * len(self.history.classes) > _REMEMBERED_TERMS:
+        if len(self._terms) * len(self.past_rows.classes) > _REMEMBERED_TERMS:
             self._terms = {}
         if (new := [item for item in items if item not in self._terms]) or self._prior is None:
             alone = self._score([0, *new]).transpose(2, 0, 1)  # zero is no item
@@ -41,20 +41,20 @@ class ShortMemoriesAtRest:
         """For each item, a row that holds it alone."""
         size = len(items)
         rows = Rows(np.empty((size, 0)), np.array(items, np.int32)[:, None], np.full(size, MISSING))
-        sequences = np.full(size, self.history.next_sequence)
-        return np.stack([*short_memories(self.history, rows, sequences).values()])
+        sequences = np.full(size, self.past_rows.next_sequence)
+        return np.stack([*short_memories(self.past_rows, rows, sequences).values()])
 
 
-def short_memories(history: History, rows: Rows, sequences: Ints) -> dict[str, Floats]:
+def short_memories(past_rows: PastRows, rows: Rows, sequences: Ints) -> dict[str, Floats]:
     """Scores by expert, class and row."""
-    scores = np.empty((len(_HALF_LIVES), len(history.classes.names), len(rows)))
+    scores = np.empty((len(_HALF_LIVES), len(past_rows.classes.names), len(rows)))
     for run, period in runs(sequences, _PERIOD, 2 * _PERIOD):
-        past = history.rows(period.start - _REACH, int(sequences[run.start]))
-        scores[:, :, run] = _Memory(past, rows[run], history.classes.names).score()
+        past = past_rows.rows(period.start - _REACH, int(sequences[run.start]))
+        scores[:, :, run] = _FadingCounts(past, rows[run], past_rows.classes.names).score()
     return dict(zip(_NAMES, scores, strict=True))
 
 
-class _Memory:
+class _FadingCounts:
     """Decayed counts as each row meets them, by half-life and class.
 
     Rather than shrink the old rows at each step, it lets the new ones grow, and divides.
@@ -72,12 +72,12 @@ class _Memory:
         totals[:-1] += _PSEUDO_COUNT
         totals[-1] += _LAST_PSEUDO_COUNT
         scores = np.log(totals)
-        held = self._rows.items != 0
-        owners = held.nonzero()[0]
+        present = self._rows.items != 0
+        owners = present.nonzero()[0]
         if len(owners):
-            sizes = held.sum(axis=1)
+            sizes = present.sum(axis=1)
             filled = sizes.nonzero()[0]
-            terms = self._terms(self._rows.items[held], owners, sizes)
+            terms = self._terms(self._rows.items[present], owners, sizes)
             scores[:-1, :, filled] += np.add.reduceat(terms, owners.searchsorted(filled), axis=2)
         return scores
 
@@ -94,7 +94,7 @@ class _Memory:
         return np.log(counts, out=counts)
 
     def _by_class(self, old: Floats | float, new: Ints | float) -> Floats:
-        sums = [np.bincount(self._labels, own, self._classes) for own in self._weights * old]
+        sums = [np.bincount(self._labels, row, self._classes) for row in self._weights * old]
         totals = np.array(sums, float)[:, :, None]
         if not self._timeline.learns:
             return totals.repeat(len(self._rows), axis=2)
