@@ -86,7 +86,8 @@ def test_inspect_and_evaluate_show_the_weights(real_rig, cli, tmp_path):
     (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
     (tmp_path / "spec.toml").write_text(model.spec.to_toml())
     expected = weights(model.stored)
-    for command in ("inspect", model.model), ("evaluate", "rows.jsonl", "--spec", "spec.toml"):
+    inspect = "inspect", model.model, "--redis", model.url
+    for command in inspect, ("evaluate", tmp_path / "rows.jsonl", "--spec", tmp_path / "spec.toml"):
         assert json.loads(cli(*command, "--json").out)["weights"] == pytest.approx(expected)
         lines = [line.split() for line in cli(*command).out.splitlines()]
         assert ["j", f"{expected['j']:.2f}"] in [line[::2] for line in lines]

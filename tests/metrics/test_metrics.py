@@ -85,6 +85,15 @@ def test_classes_get_a_bounded_number_of_series_and_stay_text(real_rig):
     assert ("rolling_recall", odd) in found
 
 
+def test_weights_get_a_bounded_number_of_series(real_rig):
+    rig = real_rig({"features": {f"f{n}": "categorical" for n in range(70)}})
+    rig.learn([[n % 2] * 70 + [n % 2 if n % 5 else 1 - n % 2] for n in range(120)])
+    found, learned = samples(page(rig.trainer)), rig.stored.describe(1)
+    assert sum(key[0] == "feature_weight" for key in found) == 50
+    assert found["feature_weight", "f0"] == learned["weights"]["f0"] < 1
+    assert found["prior_weight",] == learned["prior_weight"]
+
+
 def test_a_scrape_works_while_redis_is_down_and_declares_every_metric(real_rig):
     lonely = Rig(f"redis://127.0.0.1:{free_port()}", "m").predictor
     text, rig = page(lonely), real_rig(COLOR)
