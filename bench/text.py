@@ -65,7 +65,10 @@ class _Trial:
 
     def __init__(self, train: Data, test: Data, feature: Any) -> None:
         self._spec = ENCODERS.trust(train.spec(feature))
-        schema, batches = Schema(self._spec, labelled=True, limits=NO_LIMITS), list[Batch]()
+        schema, batches = (
+            Schema(self._spec, labelled=True, limits=NO_LIMITS, embed=ENCODERS.embed),
+            list[Batch](),
+        )
         tables = [as_frame(data.frame) for data in (train, test)]
         seconds = timed(lambda: batches.extend(schema.parse(table).batch for table in tables))
         self._train, self._test = batches

@@ -4,6 +4,7 @@ import numpy as np
 
 from tallybayes.adaptive import Ensemble, choose_pairs
 from tallybayes.data.columns import Batch
+from tallybayes.encoders import ENCODERS
 from tallybayes.learning.classifier import WORKING_SET, Classifier
 from tallybayes.learning.naive_bayes import NaiveBayes
 from tallybayes.learning.state import State
@@ -14,6 +15,7 @@ SAMPLE_ROWS = 1000  # of a file, for whatever is fitted once
 
 def fit_spec(spec: Spec, sample: Batch | None) -> Spec:
     """Settle what is chosen once, when a model is created."""
+    spec = ENCODERS.pin(spec)
     columns = {} if sample is None else sample.features
     features = {
         name: feature if feature.is_fitted else feature.fitted(name, columns.get(name))

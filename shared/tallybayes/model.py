@@ -39,8 +39,10 @@ class Model:
 
     def __init__(self, spec: Spec | Mapping[str, Any], sample: Table | None = None) -> None:
         spec = ENCODERS.trust(Spec.of(spec))
-        self._events = Schema(without_ids(spec), labelled=True, limits=NO_LIMITS)
-        self._requests = Schema(spec, labelled=False, limits=NO_LIMITS)
+        self._events = Schema(
+            without_ids(spec), labelled=True, limits=NO_LIMITS, embed=ENCODERS.embed
+        )
+        self._requests = Schema(spec, labelled=False, limits=NO_LIMITS, embed=ENCODERS.embed)
         batch = None if sample is None else _checked(self._events.parse(_rows(sample))).batch
         self._classifier = new_classifier(fit_spec(spec, batch))
 

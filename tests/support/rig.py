@@ -11,6 +11,7 @@ import redis
 
 from tallybayes import Client, NoSuchModel, Spec, Unavailable
 from tallybayes.data.schema import Schema
+from tallybayes.encoders import ENCODERS
 from tallybayes.factory import new_classifier
 from tallybayes.store import catalog, dead_letters
 from tallybayes.store.connection import Transport
@@ -48,7 +49,7 @@ def clean_run(spec, rows):
     """A classifier that has learned those rows in process."""
     spec = as_spec(spec)
     classifier = new_classifier(spec)
-    parsed = Schema(spec, labelled=True).parse(list(rows))
+    parsed = Schema(spec, labelled=True, embed=ENCODERS.embed).parse(list(rows))
     assert not parsed.rejected
     classifier.learn(parsed.batch)
     return classifier

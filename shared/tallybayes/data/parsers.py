@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 import numpy as np
 
 from tallybayes import limits
-from tallybayes.data.columns import DictionaryColumn, Numbers
+from tallybayes.data.columns import DictionaryColumn, Floats, Numbers
 from tallybayes.errors import InputError
 from tallybayes.spec import Spec
 from tallybayes.spec.classes import ClassRules
@@ -17,6 +17,9 @@ from tallybayes.values import fold, to_name, to_number, to_text
 
 RawColumn = list[Any] | DictionaryColumn[Any] | Numbers
 Rejections = dict[int, InputError]  # by row
+Embed = Callable[
+    [Any, str], Floats
+]  # a text's vector, by the encoder that a feature's options name
 Value = TypeVar("Value")
 Clean = TypeVar("Clean")
 
@@ -42,7 +45,9 @@ class Field(ABC, Generic[Value, Clean]):
 
     of: ClassVar[Callable[..., Any]]  # builds the column from values that are clean already
 
+    # The schema sets both.
     limits = ColumnLimits()
+    embed: Embed | None = None
 
     def __init__(self, name: str, spec: Spec) -> None:
         self.name = name

@@ -10,7 +10,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tallybayes.data.columns import Batch, DictionaryColumn, Numbers
-from tallybayes.data.parsers import ColumnLimits, Field, IdField, LabelField, RawColumn, Rejections
+from tallybayes.data.parsers import (
+    ColumnLimits,
+    Embed,
+    Field,
+    IdField,
+    LabelField,
+    RawColumn,
+    Rejections,
+)
 from tallybayes.errors import InputError
 from tallybayes.limits import VALUE_CHARS
 from tallybayes.spec import LABEL_ALIAS, Spec
@@ -99,14 +107,21 @@ class CleanRow(NamedTuple):
 class Schema:
     """Reads the rows of one spec: events if `labelled`, else requests."""
 
-    def __init__(self, spec: Spec, *, labelled: bool, limits: ColumnLimits = Field.limits) -> None:
+    def __init__(
+        self,
+        spec: Spec,
+        *,
+        labelled: bool,
+        limits: ColumnLimits = Field.limits,
+        embed: Embed | None = None,
+    ) -> None:
         self.spec = spec
         self.labelled = labelled
         self.features: dict[str, Field[Any, Any]] = {
             name: feature.parser(name, spec) for name, feature in spec.features.items()
         }
         for field in self.features.values():
-            field.limits = limits
+            field.limits, field.embed = limits, embed
         self.enabled = {name: self.features[name] for name in spec.enabled}
         self._label = LabelField(spec.label, spec)
         self._id = IdField(spec.id_field or "", spec)

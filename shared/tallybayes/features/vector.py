@@ -17,10 +17,10 @@ class's mean, over `N` vectors of unit length in `K` classes:
 import base64
 import hashlib
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import cached_property, lru_cache
-from typing import Any, Literal, Protocol
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -136,14 +136,6 @@ def _size(value: Embedding | None) -> int:
     return size_of(value[0]) + 2 * HASHES if value else 0
 
 
-class Encoder(Protocol):
-    @property
-    def digest(self) -> str:
-        """Of its exact weights."""
-
-    def encode(self, text: str) -> Floats: ...
-
-
 class _EmbeddingField(Field[Embedding, Embeddings]):
     tokenizer = Tokenizer(grams=True, once=True)
 
@@ -202,11 +194,11 @@ class VectorField(_EmbeddingField):
 
 
 class EmbeddedTextField(_EmbeddingField):
-    """`encoder` is called only when there is a text to embed, and may raise `SetupError`."""
+    """`embed` is called only when there is a text, and may raise `SetupError` or `Unavailable`."""
 
-    def __init__(self, text: TextField, spec: Spec, encoder: Callable[[], Encoder]) -> None:
+    def __init__(self, text: TextField, spec: Spec, options: FeatureSpec) -> None:
         super().__init__(text.name, spec)
-        self._text, self._encoder, self.tokenizer = text, encoder, text.tokenizer
+        self._text, self._options, self.tokenizer = text, options, text.tokenizer
 
     def column(self, raw: RawColumn, rejected: Rejections) -> Embeddings:
         distinct = distinct_values(raw)
@@ -219,7 +211,10 @@ class EmbeddedTextField(_EmbeddingField):
         text = self._text._convert(raw)
         if isinstance(text, tuple):
             text = self._text._convert(" ".join(text))
-        return (text, quantise(self._encoder().encode(text))) if isinstance(text, str) else None
+        if not isinstance(text, str):
+            return None
+        assert self.embed, "the schema was given no way to embed"
+        return text, quantise(self.embed(self._options, text))
 
 
 def vector_sums(totals: Ints, labels: Sequence[str]) -> Cells:

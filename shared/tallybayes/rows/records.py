@@ -15,8 +15,9 @@ import msgpack
 import numpy as np
 
 from tallybayes.data.columns import Batch, Column, DictionaryColumn, Ints
-from tallybayes.data.parsers import NO_LIMITS, Field, RawColumn, Rejections
+from tallybayes.data.parsers import NO_LIMITS, Embed, Field, RawColumn, Rejections
 from tallybayes.data.schema import Parsed, RawColumns, Schema
+from tallybayes.encoders import ENCODERS
 from tallybayes.spec import FeatureSpec, Spec
 from tallybayes.spec.classes import ClassRules
 from tallybayes.wire import codec
@@ -74,8 +75,8 @@ class Learned(NamedTuple):
 class Layout:
     """One spec's rows: from raw columns, to a batch again, and to and from bytes."""
 
-    def __init__(self, spec: Spec) -> None:
-        self.spec, self.rules = spec, ClassRules(spec)
+    def __init__(self, spec: Spec, embed: Embed = ENCODERS.embed) -> None:
+        self.spec, self.rules, self._embed = spec, ClassRules(spec), embed
         self._counted = [name if f.enabled else None for name, f in spec.features.items()]
         self._others = [n for n in (*spec.features, *spec.extra_fields) if n not in self._counted]
         self._places = {spec.fold(name): at for at, name in enumerate(self._counted) if name}
@@ -218,7 +219,7 @@ class Layout:
 
     @cached_property
     def _fields(self) -> dict[str, Field[Any, Any]]:
-        return Schema(self.spec, labelled=True, limits=NO_LIMITS).features
+        return Schema(self.spec, labelled=True, limits=NO_LIMITS, embed=self._embed).features
 
     @cached_property
     def _keys(self) -> dict[str, bytes]:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from tallybayes.data.columns import Batch
 from tallybayes.data.schema import Schema
+from tallybayes.encoders import ENCODERS
 from tallybayes.errors import NoSuchModel, SetupError, SpecError
 from tallybayes.factory import fit_spec, new_classifier
 from tallybayes.snapshot.old_formats import OLD_PARTS
@@ -94,7 +95,9 @@ def delete(store: Store) -> None:
 
 
 def _fit(spec: Spec, sample: Sampler | None) -> Spec:
-    fitted = fit_spec(spec, sample(Schema(spec, labelled=True)) if sample else None)
+    fitted = fit_spec(
+        spec, sample(Schema(spec, labelled=True, embed=ENCODERS.embed)) if sample else None
+    )
     new_classifier(fitted)  # no spec is stored that a worker could not run
     return fitted
 

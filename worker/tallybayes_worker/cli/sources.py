@@ -146,8 +146,8 @@ def _embedded(spec: Spec, encoder: str | None) -> Spec:
     if not encoder:
         return spec
     texts = {
-        name: feature.given()
-        | {"kind": "text", "model": "weighted", "embed": encoder, "embed_sha256": None}
+        name: {k: v for k, v in feature.given().items() if not k.startswith("embed")}
+        | {"kind": "text", "model": "weighted", "embed": encoder}
         for name, feature in spec.features.items()
         if isinstance(feature, TextSpec) and feature.model == "weighted"
     }

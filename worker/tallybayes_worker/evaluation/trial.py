@@ -10,6 +10,7 @@ import numpy as np
 from tallybayes.data.columns import Batch, Floats, Ints, Mask
 from tallybayes.data.parsers import NO_LIMITS
 from tallybayes.data.schema import Schema
+from tallybayes.encoders import ENCODERS
 from tallybayes.factory import SAMPLE_ROWS, fit_spec, new_classifier, without_ids
 from tallybayes.features.text import without_encoders
 from tallybayes.learning.class_codes import ClassCodes
@@ -43,7 +44,9 @@ class Trial:
         self, model: Spec | Classifier, training: Iterable[Record] = (), positive: str | None = None
     ) -> None:
         spec = model if isinstance(model, Spec) else model.spec
-        self._schema = Schema(without_ids(spec), labelled=True, limits=NO_LIMITS)
+        self._schema = Schema(
+            without_ids(spec), labelled=True, limits=NO_LIMITS, embed=ENCODERS.embed
+        )
         if isinstance(model, Spec):
             model = new_classifier(fit_spec(spec, sample_of(training, self._schema)))
         self.classifier = model

@@ -18,7 +18,8 @@ from tallybayes import limits
 from tallybayes.data.columns import MISSING, Batch, DictionaryColumn, Floats, Ints
 from tallybayes.data.parsers import Rejections
 from tallybayes.data.schema import CleanRow, Frame, RawColumns, Schema
-from tallybayes.errors import InputError
+from tallybayes.encoders import ENCODERS
+from tallybayes.errors import InputError, SetupError, Unavailable
 from tallybayes.learning.classifier import Classifier
 from tallybayes.learning.cutoff import is_audited, log_odds
 from tallybayes.learning.prediction import Answers, Prediction
@@ -233,8 +234,8 @@ class Predictor(Handler[PredictionBatch]):
         self._slice_bytes = 0.0  # of requests, that took about one turn's time to score
 
     def new_schema(self, spec: Spec) -> Schema:
-        self._layout = Layout(spec)
-        return Schema(spec, labelled=False)
+        self._layout = Layout(spec, ENCODERS.embed_if_loaded)
+        return Schema(spec, labelled=False, embed=ENCODERS.embed_if_loaded)
 
     def handle(self, others_wait: bool) -> Outcome:
         work, self._unfinished = self._unfinished, None
@@ -287,6 +288,9 @@ class Predictor(Handler[PredictionBatch]):
                     self._unfinished = work
                     model.begin_slices()
                     return False
+        except (SetupError, Unavailable):  # of its encoder
+            model.end_slices()
+            raise
         except Exception:  # it is done again in one go, where the error can be blamed on a row
             self._may_slice = False
             model.end_slices()

@@ -10,6 +10,7 @@ import numpy as np
 from tallybayes import limits
 from tallybayes.data.columns import Batch
 from tallybayes.data.schema import RawColumns, Schema
+from tallybayes.encoders import ENCODERS
 from tallybayes.learning.admission import Admission
 from tallybayes.learning.classifier import Classifier, ModelUpdate
 from tallybayes.rows import history
@@ -167,8 +168,8 @@ class Trainer(Handler[TrainingBatch]):
         self._due = DueEvents(model, self._learn_due)
 
     def new_schema(self, spec: Spec) -> Schema:
-        self._layout = Layout(spec)
-        return Schema(spec, labelled=True)
+        self._layout = Layout(spec, ENCODERS.embed_if_loaded)
+        return Schema(spec, labelled=True, embed=ENCODERS.embed_if_loaded)
 
     def handle(self, others_wait: bool) -> Outcome:
         """While a repair holds the model, work out nothing, as it could not be committed."""

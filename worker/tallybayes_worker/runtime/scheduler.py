@@ -12,6 +12,7 @@ from contextlib import suppress
 from fnmatch import fnmatchcase
 from typing import Any
 
+from tallybayes.encoders import EncoderLoading
 from tallybayes.errors import NoSuchModel, SetupError, TallybayesError
 from tallybayes.store.connection import LONGEST_BLOCK_S
 from tallybayes.store.database import Database, Store, check_model
@@ -208,6 +209,8 @@ class Scheduler:
                 done, retry_in = handler.handle(others_wait)
                 if retry_in:
                     model.rest(retry_in)
+        except EncoderLoading:
+            model.rest(self._tuning.encoder_poll_s)
         except Exception as error:
             self._failed(model, error)
         else:

@@ -71,6 +71,7 @@ class Tuning:
     shared_block_s: float = 0.004  # while idle models may wake meanwhile
     poll_s: float = 0.002  # where nothing can be blocked on
     held_poll_s: float = 0.02  # while a repair keeps trainers from committing
+    encoder_poll_s: float = 0.05  # while another thread loads a model's encoder
     stand_in_after_s: float = 0.4  # of loading a repaired model, after which the old one answers
     idle_after_s: float = 1.0
     first_backoff_s: float = 0.02
