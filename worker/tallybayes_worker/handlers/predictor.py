@@ -74,8 +74,8 @@ class PredictionBatch:
         self._is_tracked = bool(self._spec.id_field or self._spec.checks_answers)
         self._explained: list[Batch] = []
         # By request: each row's id and then its record; a letter for each answer's status.
-        self._records = defaultdict[bytes, list[str | bytes]](list)
-        self._statuses = defaultdict[bytes, list[str]](list)
+        self._records: dict[bytes, list[str | bytes]] = defaultdict(list)
+        self._statuses: dict[bytes, list[str]] = defaultdict(list)
         self.steps = self._answer(live, stale, slices)
 
     def _answer(self, requests: list[Message], stale: list[Message], slices: Slices) -> Steps:

@@ -31,7 +31,7 @@ from tallybayes_worker.http import schemas, several
 from tallybayes_worker.http.access import Permission
 from tallybayes_worker.http.bodies import HttpError, read_body, reply
 from tallybayes_worker.http.gateway import Entry, Front, Gateway, work_on
-from tallybayes_worker.runtime.logs import log, origin
+from tallybayes_worker.runtime.logs import log, where_raised
 
 
 class _AnyText(PathConvertor):
@@ -52,7 +52,7 @@ class _Route(APIRoute):
             except TallybayesError as error:
                 return HttpError.for_model(error, request.path_params.get("model", "")).response()
             except Exception as error:  # its message is kept out of the log, as it may quote a row
-                log.error("%s %s failed: %s", request.method, self.path_format, origin(error))
+                log.error("%s %s failed: %s", request.method, self.path_format, where_raised(error))
                 return HttpError(500, "the front failed; its log says where").response()
 
         return respond

@@ -11,7 +11,7 @@ from tallybayes.errors import InputError, NoSuchModel, SetupError, Unavailable
 from tallybayes.learning.classifier import Classifier
 from tallybayes.spec import LABEL_ALIAS
 from tallybayes.wire.entries import Message
-from tallybayes_worker.runtime.logs import log, origin
+from tallybayes_worker.runtime.logs import log, where_raised
 from tallybayes_worker.runtime.settings import Clock, Tuning
 
 Work = TypeVar("Work")
@@ -115,7 +115,7 @@ class Isolation(Generic[Work]):
             return
         if self._in_a_row >= self._most_in_a_row or any(map(self._fails, self._controls())):
             raise error
-        reason = InputError(f"tallybayes failed on this: {origin(error)}", "internal")
+        reason = InputError(f"tallybayes failed on this: {where_raised(error)}", "internal")
         rows = [message.rows[row] for row in range(len(message.rows))]
         culprits = set(islice(self._culprits(message, rows, 0), _MOST_CULPRITS + 1))
         spared = [InvalidRow(r, reason) if at in culprits else r for at, r in enumerate(rows)]
@@ -128,7 +128,7 @@ class Isolation(Generic[Work]):
         else:
             message.fail(reason)
         self._in_a_row += 1
-        log.error("entry %s raised %s; please report it", message.id.decode(), origin(error))
+        log.error("entry %s raised %s; please report it", message.id.decode(), where_raised(error))
 
     def _culprits(self, message: Message, rows: list[object], start: int) -> Iterator[int]:
         if not rows or not self._fails(replace(message, rows=rows)):

@@ -1,4 +1,4 @@
-"""A Redis of our own: persistent under `serve`, and thrown away after `demo`."""
+"""A Redis that we start: persistent under `serve`, and thrown away after `demo`."""
 
 import fcntl
 import shutil

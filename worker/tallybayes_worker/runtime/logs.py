@@ -26,7 +26,7 @@ def configure(log_format: str) -> None:
     log.setLevel(logging.INFO)
 
 
-def origin(error: BaseException) -> str:
+def where_raised(error: BaseException) -> str:
     """An exception's type and place. Its message is left out: it may quote a row."""
     frames = traceback.extract_tb(error.__traceback__)[-3:]
     places = [f"{frame.filename.rpartition('/')[2]}:{frame.lineno}" for frame in frames]

@@ -80,7 +80,7 @@ class Maintenance:
         settings, tuning = model.settings, self._tuning
         return VisitOptions(
             reclaim_ms=int(settings.reclaim_after * 1000),
-            # Claiming its own entries would start a batch in slices all over again.
+            # It could claim the batch that is in slices, which would then start again.
             claim=0 if model.paused or model.state is State.SLICING else _MOST_CLAIMED,
             retain_ms=0 if self._is_nearly_full(model) else int(settings.retain * 1000),
             lease_ms=int((tuning.longest_pause_s if model.paused else max(interval - 1, 0)) * 1000),

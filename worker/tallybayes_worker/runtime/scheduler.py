@@ -22,7 +22,7 @@ from tallybayes_worker.runtime import reader
 from tallybayes_worker.runtime.faults import OUTAGES, OutageLog
 from tallybayes_worker.runtime.handle import ModelHandle, ReadState, State
 from tallybayes_worker.runtime.handler import Handler
-from tallybayes_worker.runtime.logs import log, origin
+from tallybayes_worker.runtime.logs import log, where_raised
 from tallybayes_worker.runtime.maintenance import Maintenance
 from tallybayes_worker.runtime.settings import Clock, Settings, Tuning
 
@@ -259,7 +259,7 @@ class Scheduler:
             model.reset()
             raise error  # nothing else depends on this worker, and its supervisor should know
         else:
-            reason = str(error) if isinstance(error, TallybayesError) else origin(error)
+            reason = str(error) if isinstance(error, TallybayesError) else where_raised(error)
             if reason != model.paused:
                 log.error("%s is paused, and its entries wait: %s", self._who(model), reason)
             model.pause(reason)

@@ -1,4 +1,4 @@
--- A worker that stops signs off. If it still holds entries, they stay for a peer to claim.
+-- A worker that stops signs off. If it has pending entries, they stay for a peer to claim.
 --
 -- KEYS     the stream, workers, paused
 -- options  group, consumer

@@ -12,7 +12,7 @@
 
 local stream, name, consumer = KEYS[1], options.group, options.consumer
 
--- Puts the group back where the model's own record says that it should be.
+-- Puts the group back where the model's record says that it should be.
 local function mend_group()
   local progress = load_progress(stream, name)
   local group = groups_of(stream)[name]

@@ -2,7 +2,7 @@
 -- and a small entry says nothing of the next one's size.
 --
 -- KEYS     the stream
--- options  count, bytes, group, consumer, after ('>' for new entries, '0' for its own pending
+-- options  count, bytes, group, consumer, after ('>' for new entries, '0' for its pending
 --          ones). With no group it only looks, from that start of a range
 -- returns  the entries, and 1 if more may be waiting
 

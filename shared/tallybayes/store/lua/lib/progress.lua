@@ -1,4 +1,4 @@
--- The model's own record of the entries that it has dealt with, kept in `meta`. An operator can
+-- The model's record of the entries that it has dealt with, kept in `meta`. An operator can
 -- destroy or move a consumer group, so the group cannot be that record.
 --
 -- `done` lists ranges of entry ids, {first, last}, in order. The first range starts at 0-0.
