@@ -205,3 +205,49 @@ def test_ignore_covers_nested_fields():
     assert "User.login" in Spec.infer(rows, "y", ignore=["user.home"]).features
     with pytest.raises(InputError, match="no column 'use'"):
         Spec.infer(rows, "y", ignore=["use"])
+
+
+def sparse(rows):
+    """Without the fields that are empty, as JSON often has them."""
+    return [{name: value for name, value in row.items() if value != ""} for row in rows]
+
+
+@pytest.mark.parametrize("form", [list, sparse])
+@pytest.mark.parametrize(
+    ("value", "kind"),
+    [
+        (lambda c: "yes", "categorical"),
+        (lambda c: c.choice("abc"), "categorical"),
+        (lambda c: c.gauss(50, 9), "binned"),
+        (lambda c: f"{c.getrandbits(64):x}", "filled"),
+        (lambda c: f"2025-03-{c.randint(1, 28):02}", "filled"),
+        (lambda c: f"{letters(c, 2)} {letters(c, 2)} {letters(c, 2)}", "filled"),
+    ],
+    ids=["checkbox", "category", "number", "id", "date", "text"],
+)
+def test_whether_a_cell_is_filled(value, kind, form):
+    rows = table(lambda c, y: value(c) if (y == "food") != (c.random() < 0.04) else "")
+    rows = form(row | {"y": str(row["y"] == "food")} for row in rows)
+    assert Spec.infer(rows, "y").features["x"].kind == kind
+    assert accuracy(rows) > 0.9
+
+
+@pytest.mark.parametrize("empty", ["", None, "NA", "-"])
+def test_debit_and_credit(empty):
+    def row(chance, y):
+        amount = chance.gauss(900 if y == "travel" else 40, 9)
+        sides = (empty, amount) if y == "tools" else (amount, empty)
+        return dict(zip(["debit", "credit"], sides, strict=True))
+
+    assert accuracy([row["x"] | {"y": row["y"]} for row in table(row)]) > 0.95
+
+
+def test_cells_that_are_empty_by_chance_are_not_counted():
+    spec = Spec.infer(table(lambda c, y: c.choice(["", c.gauss(len(y), 1)])), "y")
+    assert spec.features["x"].kind == "gaussian"
+
+
+@pytest.mark.parametrize("filled", [{"food"}, {"food", "tools"}])
+def test_an_id_that_the_outcome_fills_in_stays_out(evaluate, filled):
+    rows = table(lambda c, y: f"R{c.getrandbits(40)}" if y in filled else "", "refund")
+    assert "'refund' is left out: whether it is filled gives the label away" in evaluate(rows).err

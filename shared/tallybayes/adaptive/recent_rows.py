@@ -103,6 +103,7 @@ class RowEncoder:
         for at, name in enumerate(self.numeric):
             if isinstance(column := batch.features.get(name), Numbers):
                 numbers[:, at] = column.values
+        numbers[np.isinf(numbers)] = np.nan  # a missing number that is counted
         items, texts = [np.zeros((len(batch), 0), np.int32)], []
         for name, index in self._indexes.items():
             column, feature = batch.features.get(name), self._features[name]
@@ -127,8 +128,9 @@ class RowEncoder:
             elif value:
                 tokens += (_item(index, token) for token in set(feature.tokens(value)))
         items += sorted(tokens, key=lambda item: (item % _BUCKETS, item))[:TOKENS]
-        numbers = [values.get(name, np.nan) for name in self.numeric]
-        return Rows(np.array([numbers], float), np.array([items], np.int32), labels)
+        numbers = np.array([[values.get(name, np.nan) for name in self.numeric]], float)
+        numbers[np.isinf(numbers)] = np.nan
+        return Rows(numbers, np.array([items], np.int32), labels)
 
 
 def buckets(items: Items) -> Items:

@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
 
@@ -48,6 +48,9 @@ class Field(ABC, Generic[Value, Clean]):
     # The schema sets both.
     limits = ColumnLimits()
     embed: Embed | None = None
+    # What stands for a missing value, where that is counted too. A raw None is never counted: in
+    # a stored row it says that the feature was disabled. So the schema puts "" for an absent field.
+    when_missing: Value | None = None
 
     def __init__(self, name: str, spec: Spec) -> None:
         self.name = name
@@ -62,9 +65,14 @@ class Field(ABC, Generic[Value, Clean]):
 
     def value(self, raw: object) -> Value | None:
         try:
-            return self._convert(raw)
+            value = self._convert(raw)
         except InputError as error:
             raise InputError(f"{self.name}: {error}", error.kind) from None
+        return self.when_missing if value is None and raw is not None else value
+
+    def counting_missing(self, stand_in: Value | None) -> Self:
+        self.when_missing = stand_in
+        return self
 
     def flatten(self, value: Value) -> Any:
         """One clean value as its column's `to_list` gives it: hashable, and fit for msgpack."""
@@ -143,7 +151,7 @@ class NumberField(Field[float, Numbers]):
 
     def value(self, raw: object) -> float | None:
         if (type(raw) is float or type(raw) is int) and abs(raw) <= limits.MAGNITUDE:
-            return None if raw in self._sentinels else float(raw)
+            return self.when_missing if raw in self._sentinels else float(raw)
         return super().value(raw)
 
     def _convert(self, raw: object) -> float | None:
@@ -155,7 +163,8 @@ class NumberField(Field[float, Numbers]):
 
     def column(self, raw: RawColumn, rejected: Rejections) -> Numbers:
         numbers = raw if isinstance(raw, Numbers) else _plain_numbers(raw)
-        if numbers is None or self._sentinels or (abs(numbers.values) > limits.MAGNITUDE).any():
+        is_plain = not self._sentinels and self.when_missing is None
+        if numbers is None or not is_plain or (abs(numbers.values) > limits.MAGNITUDE).any():
             distinct = self._each_distinct(raw, rejected)
             return Numbers(distinct.spread(distinct.values, math.nan))
         return numbers

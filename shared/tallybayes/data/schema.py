@@ -123,6 +123,7 @@ class Schema:
         for field in self.features.values():
             field.limits, field.embed = limits, embed
         self.enabled = {name: self.features[name] for name in spec.enabled}
+        self._counting_missing = [n for n, f in self.enabled.items() if f.when_missing is not None]
         self._label = LabelField(spec.label, spec)
         self._id = IdField(spec.id_field or "", spec)
 
@@ -150,6 +151,8 @@ class Schema:
             columns, unknown = self._from_frame(rows, rejected)
         else:
             columns, unknown = self._from_rows(rows, rejected)
+        if self._counting_missing:
+            columns = columns | self._with_empty_cells(columns, len(rows))
         if sent is not None:
             sent.append(RawColumns(columns, len(rows)))
         nothing: DictionaryColumn[Any] = DictionaryColumn.repeat(None, len(rows))
@@ -162,7 +165,7 @@ class Schema:
 
     def parse_one(self, row: object) -> CleanRow:
         """Clean one row without NumPy, whose overhead would outweigh the work."""
-        known, unknown = self._sort_fields(self._as_row(row))
+        known, unknown = self._fields_of(row)
         values = {
             name: value
             for name, field in self.enabled.items()
@@ -174,8 +177,37 @@ class Schema:
 
     def sent_one(self, row: object) -> Row:
         """One row's features and history fields, as they were sent."""
-        known = self._sort_fields(self._as_row(row))[0]
+        known = self._fields_of(row)[0]
         return {name: v for name, v in known.items() if v is not None and name != self._id.name}
+
+    def _fields_of(self, row: object) -> tuple[Row, list[str]]:
+        known, unknown = self._sort_fields(self._as_row(row))
+        for name in self._counting_missing:
+            if known.get(name) is None:
+                known[name] = ""
+        return known, unknown
+
+    def _with_empty_cells(self, columns: dict[str, RawColumn], rows: int) -> dict[str, RawColumn]:
+        """The features that count a missing value, with "" wherever they are absent."""
+
+        def cells(name: str) -> list[Any]:
+            column = columns.get(name, [None] * rows)
+            return column if isinstance(column, list) else column.to_list()
+
+        late = [False] * rows
+        if self.labelled and self._id.name in columns:
+            # An id with no values is a late label, and takes the features of its request. But if
+            # every feature counts a missing value, a row with empty cells is a whole event.
+            is_void = _is_absent if len(self._counting_missing) == len(self.enabled) else _is_empty
+            found = zip(cells(self._id.name), *map(cells, self.enabled), strict=True)
+            late = [not _is_empty(id) and all(map(is_void, values)) for id, *values in found]
+        return {
+            name: [
+                None if is_late else "" if cell is None else cell
+                for cell, is_late in zip(cells(name), late, strict=True)
+            ]
+            for name in self._counting_missing
+        }
 
     def _from_frame(
         self, frame: Frame, rejected: Rejections
@@ -277,6 +309,14 @@ class Schema:
                 known[name] = value
             elif value is not None and value != known[name]:
                 raise InputError(f"{name}: given twice, with different values")
+
+
+def _is_absent(cell: object) -> bool:
+    return cell is None
+
+
+def _is_empty(cell: object) -> bool:
+    return cell is None or (isinstance(cell, str | bytes) and not cell.strip())
 
 
 def _pick(rows: Sequence[Row], keys: list[object]) -> list[list[Any]]:

@@ -12,7 +12,7 @@ from tallybayes.data.columns import MISSING, DictionaryColumn, Floats, Ints, Num
 from tallybayes.data.parsers import NumberField
 from tallybayes.errors import SpecError
 from tallybayes.features.base import CountedSpec
-from tallybayes.features.categorical import Discrete
+from tallybayes.features.categorical import MISSING_NAME, Discrete
 from tallybayes.spec import Live, Name, Spec, register
 
 
@@ -23,6 +23,7 @@ class BinnedSpec(CountedSpec):
     bins: Live[int] = Field(default=10, ge=2, le=limits.BINS)
     edges: tuple[float, ...] | None = Field(default=None, max_length=limits.BINS - 1)
     names: Live[tuple[Name, ...] | None] = None
+    count_missing: bool = False
 
     numeric = True
     discrete = True
@@ -37,7 +38,7 @@ class BinnedSpec(CountedSpec):
         return self
 
     def parser(self, name: str, spec: Spec) -> NumberField:
-        return NumberField(name, spec)
+        return NumberField(name, spec).counting_missing(-np.inf if self.count_missing else None)
 
     def statistics(self, name: str, spec: Spec) -> "Binned":
         return Binned(name, spec)
@@ -49,9 +50,9 @@ class BinnedSpec(CountedSpec):
     def fitted(self, name: str, sample: Numbers | None) -> Self:
         if sample is None:
             return self
-        if not sample.present.any():
+        if not len(numbers := sample.values[np.isfinite(sample.values)]):
             raise SpecError(f"features.{name}: the sample has no numbers to fit bins on")
-        edges = fit_edges(sample.values[sample.present], self.strategy, self.bins)
+        edges = fit_edges(numbers, self.strategy, self.bins)
         if self.names and len(self.names) != len(edges) + 1:
             raise SpecError(
                 f"features.{name}: the sample fills only {len(edges) + 1} of the "
@@ -74,12 +75,14 @@ class Binned(Discrete[Numbers]):
             raise SpecError(
                 f"features.{self.name} has no bin edges: give edges, or a sample to fit them on"
             )
-        self._edges = own.edges
-        self.fixed_size = len(own.edges) + 1
+        # A missing number that is counted comes as minus infinity, and gets the first bin.
+        self._extra = int(own.count_missing)
+        self._edges = (np.finfo(float).min,) * self._extra + own.edges
+        self.fixed_size = len(self._edges) + 1
         self._bins = [str(position) for position in range(self.fixed_size)]
         bounds = pairwise(["-inf", *(f"{edge:.10g}" for edge in own.edges), "inf"])
-        ranges = [f"[{low}, {high})" for low, high in bounds]
-        self._shown = dict(zip(self._bins, own.names or ranges, strict=True))
+        names = own.names or tuple(f"[{low}, {high})" for low, high in bounds)
+        self._shown = dict(zip(self._bins, (MISSING_NAME,) * self._extra + names, strict=True))
 
     def categories(self, column: Numbers) -> DictionaryColumn[str]:
         codes = np.searchsorted(self._edges, column.values, side="right")
@@ -93,7 +96,11 @@ class Binned(Discrete[Numbers]):
         found["values"].sort(key=lambda item: int(item["value"]))
         for item in found["values"] + found["telling"]:
             item["value"] = self._shown[item["value"]]
-        return {**found, "telling": found["telling"][:top], "edges": list(self._edges)}
+        return {
+            **found,
+            "telling": found["telling"][:top],
+            "edges": list(self._edges[self._extra :]),
+        }
 
 
 # Fitting bin edges to a sample. No bin comes out empty, so there may be fewer than asked for.

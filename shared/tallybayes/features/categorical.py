@@ -5,15 +5,26 @@ from typing import Any, Literal, TypeVar
 
 import numpy as np
 
+from tallybayes import limits
 from tallybayes.counts.keys import key_of
 from tallybayes.counts.running import Timeline
 from tallybayes.counts.tally import Cells, Tally
 from tallybayes.data.columns import DictionaryColumn, Floats, Ints
-from tallybayes.data.parsers import CategoryField
-from tallybayes.features.base import FEW_CLASSES, Counted, Evidence, PrunedSpec, smoothed
+from tallybayes.data.parsers import ARRAYS, CategoryField
+from tallybayes.features.base import (
+    FEW_CLASSES,
+    Counted,
+    CountedSpec,
+    Evidence,
+    PrunedSpec,
+    smoothed,
+)
 from tallybayes.spec import Spec, register
+from tallybayes.values import fold, to_text
 
 C = TypeVar("C")
+
+MISSING_NAME = "(missing)"
 
 _REMEMBERED_SCORES = 10_000
 _ZERO, _ONE = np.array([[0], [1]])
@@ -22,14 +33,40 @@ _ZERO, _ONE = np.array([[0], [1]])
 @register
 class CategoricalSpec(PrunedSpec):
     kind: Literal["categorical"] = "categorical"
+    count_missing: bool = False
 
     discrete = True
 
     def parser(self, name: str, spec: Spec) -> CategoryField:
-        return CategoryField(name, spec)
+        return CategoryField(name, spec).counting_missing(
+            MISSING_NAME if self.count_missing else None
+        )
 
     def statistics(self, name: str, spec: Spec) -> "Categorical":
         return Categorical(name, spec)
+
+
+@register
+class FilledSpec(CountedSpec):
+    """Two categories: the field has a value, or it has none."""
+
+    kind: Literal["filled"] = "filled"
+
+    discrete = True
+
+    def parser(self, name: str, spec: Spec) -> CategoryField:
+        return _FilledField(name, spec).counting_missing(MISSING_NAME)
+
+    def statistics(self, name: str, spec: Spec) -> "Categorical":
+        return Categorical(name, spec)
+
+
+class _FilledField(CategoryField):
+    def _convert(self, raw: object) -> str | None:
+        if isinstance(raw, (*ARRAYS, dict)):
+            return "filled" if len(raw) else None
+        text = fold(to_text(raw, limits.TEXT_CHARS), self._case_sensitive)
+        return None if text in self._missing else "filled"
 
 
 class Discrete(Counted[C]):

@@ -64,14 +64,60 @@ def judge(column: Column, sample: Sample, adaptive: bool) -> Verdict:
     if _copies_label(column, sample):
         return _left_out("it is a copy of the label")
     if column.is_constant:
-        verdict = _left_out("it is constant")
-    elif _are_times(column.filled):
-        verdict = _judge_times(column.filled)
-    elif holds_numbers(column):
-        verdict = _judge_numbers(column.filled, adaptive)
-    else:
-        verdict = _judge_words(column.filled)
+        return _left_out("it is constant")
+    if _are_times(column.filled):
+        return _judge_times(column.filled)
+    if holds_numbers(column):
+        return _judge_numbers(column.filled, adaptive)
+    return _judge_words(column.filled)
+
+
+def try_missing(column: Column, verdict: Verdict, sample: Sample, marks: set[str]) -> Verdict:
+    """Count whether a cell is filled, if that tells the classes apart. `marks` mean missing."""
+    feature, filled = verdict.feature or {}, column.filled
+    if feature.get("kind") == "categorical":  # to which any other mark is a value
+        filled = column.where([bool(value) and value not in marks for value in column.values])
+    rows = sample.rows_of(filled)
+    if rows.all() or not rows.any() or not column.name or fold(column.name) in RESERVED:
+        return verdict
+    gain = sample.evidence.of_categories(rows.tolist())
+    if gain < CONVINCING + sample.evidence.possible / 100:
+        return verdict
+    note = "counts as a value when it is missing, which tells the classes apart"
+    if not feature and column.is_constant:  # such as a checkbox
+        return Verdict({"kind": "categorical", "count_missing": True}, note)
+    if feature.get("kind") == "gaussian":
+        filled, numbers = _numbers(filled)
+        binned, edges = _best_bins(numbers, filled.evidence)
+        if _beats(gain + max(binned, 0), filled.evidence.of_gaussian(numbers)):
+            feature = {"kind": "binned", "edges": edges}
+    if feature.get("kind") in ("categorical", "binned"):
+        return Verdict(feature | {"count_missing": True}, note)
+    if not feature and _follows_label(filled, sample):
+        return _left_out("whether it is filled gives the label away")
+    if not feature or _beats(gain, _gain_of_values(filled, feature)):
+        return Verdict({"kind": "filled"}, "tells the classes apart by whether it is filled")
     return verdict
+
+
+def _follows_label(filled: Column, sample: Sample) -> bool:
+    """As the number of a refund is filled for one class, or a closing date for all but one."""
+    counts, rows = Counter(filter(None, filled.labels)), sample.classes.total()
+    empty = sample.classes - counts
+    return any(
+        (counts[label] >= _NEARLY_ALL * counts.total() and n < 0.9 * rows)
+        or empty[label] >= _NEARLY_ALL * max(n, empty.total())
+        for label, n in sample.classes.items()
+    )
+
+
+def _gain_of_values(column: Column, feature: dict[str, Any]) -> float:
+    """Of a text. Any other kind that cannot count a missing value has earned its place."""
+    if feature != _TEXT:
+        return math.inf
+    some = _thinned(column)
+    gain = some.evidence.of_tokens([{*tokenise(value)} for value in some.values])
+    return gain * len(column.cells) / max(len(some.cells), 1)
 
 
 def _left_out(why: str) -> Verdict:

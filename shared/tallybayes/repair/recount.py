@@ -37,14 +37,25 @@ class Converter:
     def __init__(self, old: Spec, new: Spec) -> None:
         self.old, self.new = Layout(old), Layout(new)
         self._same_places = list(old.features) == list(new.enabled) == list(new.features)
+        # Where the new spec counts a missing value, a field that was not sent is one. That holds
+        # only for the fields that the old spec kept, and for rows that came after they were added.
+        kept = dict.fromkeys(map(old.fold, old.extra_fields), -1)
+        kept |= {old.fold(name): at for at, name in enumerate(old.features)}
+        self._counting_missing = {
+            name: kept[old.fold(name)]
+            for name, feature in new.enabled.items()
+            if feature.parser(name, new).when_missing is not None and old.fold(name) in kept
+        }
 
     def __call__(self, version: Version) -> Version:
         return Version(self.old.rules.counted(version.label), self.row(version.row), *version[2:])
 
     def row(self, row: Row) -> Row:
-        if self._same_places and not (row.others or row.clean):
+        if self._same_places and not (row.others or row.clean or self._counting_missing):
             return row
-        return self.new.arrange(*self.old.portable(row))
+        fields, clean = self.old.portable(row)
+        empty = {name: "" for name, at in self._counting_missing.items() if at < len(row.values)}
+        return self.new.arrange(empty | fields, clean)
 
 
 class Screened(NamedTuple):
