@@ -57,6 +57,7 @@ def evaluate(cli, tmp_path):
         ("from", "{noise}@{firm}.test"),
         ("tags", "{noise};{firm};new"),
         ("Name", "{firm} {noise}"),
+        ("page", "https://shop.test/" + "catalogue/" * 60 + "{firm}/{noise}"),
         ("body", "Dear customer, thank you for writing. " * 40 + "{firm} {noise}"),
         ("body", "=" * 1200 + "{firm}"),
     ],
@@ -68,6 +69,11 @@ def test_the_parts_of_a_value_are_read(name, form):
         return form.format(firm=firm, noise=letters(chance, 5), number=chance.randrange(10**5))
 
     assert accuracy(table(make, name)) > 0.95
+
+
+def test_the_parts_are_read_in_a_file_that_is_sorted_by_them():
+    rows = table(lambda c, y: f"{letters(c, 1)}{c.choice(FIRMS[y])}*{c.randrange(10**6)}")
+    assert Spec.infer(sorted(rows, key=lambda row: row["x"]), "y").features["x"].kind == "text"
 
 
 def test_parts_that_tell_something_outweigh_a_header_that_says_id():
@@ -111,8 +117,9 @@ def test_ids_in_a_file_that_is_sorted_by_class_stay_out():
     assert list(Spec.infer(rows, "y").features) == ["desk"]
 
 
-def test_close_postcodes_go_together():
-    rows = table(lambda c, y: f"{3000 * list(FIRMS).index(y) + c.randrange(3000):05}", "zip")
+@pytest.mark.parametrize("codes", [70, 3000])
+def test_close_postcodes_go_together(codes):
+    rows = table(lambda c, y: f"{3000 * list(FIRMS).index(y) + c.randrange(codes):05}", "zip")
     assert accuracy(rows) > 0.85
 
 

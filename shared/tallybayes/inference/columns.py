@@ -140,7 +140,7 @@ _TEXT = {"kind": "text", "model": "weighted"}
 _MANY_VALUES = 30
 _ALPHAS = (1.0, 0.3, 0.1, 0.03, 0.01)
 _CLASS_ROWS = 1500  # of each class, whose cells are cut into parts
-_PART_CHARS = 300
+_RUN_CHARS = 300  # further on in a value, its words say enough
 
 
 def _judge_words(column: Column) -> Verdict:
@@ -190,16 +190,19 @@ def _judge_codes(column: Column) -> Verdict:
 
 def _try_parts(column: Column, verdict: Verdict) -> Verdict:
     """Text, if the parts of the values, such as the host of a link, tell more than the wholes."""
-    if not verdict.feature and _in_order(column.values):
-        return verdict  # its parts would tell when a row came
     some = _thinned(column)
-    parts = {value: _parts(value) for value in some.counts}
-    gain = some.evidence.of_tokens([parts[value] for value in some.values])
-    wholes = some.evidence.of_tokens([[value] for value in some.values]) if verdict.feature else 0
-    if not _beats(gain, wholes) or gain < some.evidence.possible / 20:
+    evidence, parts = some.evidence, {value: _parts(value) for value in some.counts}
+    if _in_order(column.values):
+        # It may be a serial, whose characters tell only when a row came. Or the file is sorted by
+        # it, and its later rows have other words than the earlier. So: words, and alternate rows.
+        evidence = Evidence(some.labels, first=np.arange(len(some.labels)) % 2 == 0)
+        parts = {value: {*filter(str.isalpha, found)} for value, found in parts.items()}
+    gain = evidence.of_tokens([parts[value] for value in some.values])
+    wholes = evidence.of_tokens([[value] for value in some.values]) if verdict.feature else 0
+    if not _beats(gain, wholes) or gain < evidence.possible / 20:
         return verdict
     is_id = _ID_NAME.search(column.name) or _SERIAL_NAME.search(column.name)
-    if _spells_label(some) or (is_id and gain > 0.9 * some.evidence.possible):
+    if _spells_label(some) or (is_id and gain > 0.9 * evidence.possible):
         return verdict if verdict.feature else _left_out("it is an id that gives the label away")
     return Verdict(_TEXT, "is read as text: its parts tell the classes apart")
 
@@ -214,8 +217,8 @@ def _thinned(column: Column) -> Column:
 
 def _parts(value: str) -> set[str]:
     """Words, and runs of letters. The first digits of a serial number would tell only its age."""
-    words = tokenise(value[:_PART_CHARS])
-    letters = [f" {run} " for run in re.findall(r"[^\W\d_]{2,}", value[:_PART_CHARS])]
+    words = tokenise(value)
+    letters = [f" {run} " for run in re.findall(r"[^\W\d_]{2,}", value[:_RUN_CHARS])]
     return {*words, *(f"|{run[at : at + 4]}" for run in letters for at in range(len(run) - 3))}
 
 
@@ -223,7 +226,7 @@ def _spells_label(column: Column) -> bool:
     """As the path `spam/0012.txt` does."""
     words = {label: {*tokenise(label)} for label in {*column.labels}}
     spelt = [
-        words[label] <= {*tokenise(re.sub(r"_|(\d+)", r" \1 ", value[:_PART_CHARS]))}
+        words[label] <= {*tokenise(re.sub(r"_|(\d+)", r" \1 ", value))}
         for value, label in zip(column.values, column.labels, strict=True)
     ]
     return sum(spelt) >= _NEARLY_ALL * len(spelt)
@@ -298,11 +301,12 @@ def _judge_measurement(column: Column, numbers: Floats) -> Verdict:
 
 
 def _try_ranges(column: Column, numbers: Floats, verdict: Verdict) -> Verdict:
-    """Codes that never repeat may yet be like their neighbours, as postcodes are."""
-    if verdict.feature or _SERIAL_NAME.search(column.name) or _in_order(column.values):
+    """Codes may be like their neighbours, as postcodes are."""
+    if _SERIAL_NAME.search(column.name) or _in_order(column.values):
         return verdict
     gain, edges = _best_bins(numbers, column.evidence)
-    if not _beats(gain, 0):
+    wholes = column.evidence.of_categories(column.values, 0.3) if verdict.feature else 0
+    if not _beats(gain, wholes):
         return verdict
     return Verdict({"kind": "binned", "edges": edges}, "is binned: close codes go with one class")
 

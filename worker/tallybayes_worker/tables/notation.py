@@ -15,6 +15,8 @@ _SPACES = " \u00a0\u202f'\u2019"
 _UNUSUAL = {".": re.compile(f"[,\u2212{_SPACES}]"), ",": re.compile(f"[.,\u2212{_SPACES}]")}
 _NEGATIVE = re.compile(r"\s*(?:\((.+)\)|(.+)[-\u2212])\s*")  # as accountants write it
 
+_BRACKETS = re.compile(r"\(([\d.,]+)\)")  # a spreadsheet leaves the currency outside: $ (5.00)
+
 _CURRENCY = r"[A-Z]{0,2}\p{Sc}|USD|EUR|GBP|CHF|JPY|CNY|INR|CAD|AUD|BRL|[SND][EOK]K|kr\.?|Rs\.?"
 _WITH_UNIT = regex.compile(
     rf"(?P<sign>[-+\u2212]?)(?:(?P<before>{_CURRENCY})\s?)?"
@@ -126,7 +128,7 @@ def _signed(cell: str) -> str:
 
 def _split_unit(cell: str) -> tuple[str, str] | None:
     """A cell's unit and its number."""
-    match = _WITH_UNIT.fullmatch(_signed(cell))
+    match = _WITH_UNIT.fullmatch(_signed(_BRACKETS.sub(r"-\1", cell)))
     if not match or (match["before"] and match["after"]):
         return None
     if match["minus"] and match["after"] and match["after"].islower():  # as in 5-star
@@ -136,6 +138,8 @@ def _split_unit(cell: str) -> tuple[str, str] | None:
 
 
 def _without(unit: str, cell: str) -> str:
+    if unit in cell and cell.replace(unit, "").strip() == "-":  # a spreadsheet's zero: $ -
+        return "0"
     found = _split_unit(cell)
     return found[1] if found and found[0] == unit else cell
 
