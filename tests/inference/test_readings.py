@@ -203,11 +203,18 @@ def test_a_label_that_is_written_twice(cli, tmp_path):
         assert list(tomllib.loads(spec)["features"]) == ["x"]
 
 
+def test_columns_that_rename_another_count_once():
+    rows = table(lambda chance, y: chance.choice(FIRMS[y]))
+    for n, row in enumerate(rows):
+        row |= {"page": f"https://{row['x']}.test", "nearly": row["x"] if n % 50 else "bakery"}
+    assert list(Spec.infer(rows, "y").features) == ["x", "desk", "nearly"]
+
+
 def test_ignore_covers_nested_fields():
     def make(chance, y):
         return {"login": chance.choice("ab"), "home": {"town": chance.choice("cd")}}
 
-    rows = [row | {"username": row["desk"]} for row in table(make, "User")]
+    rows = [row | {"username": "ab"[n % 2]} for n, row in enumerate(table(make, "User"))]
     assert list(Spec.infer(rows, "y", ignore=["user"]).features) == ["desk", "username"]
     assert "User.login" in Spec.infer(rows, "y", ignore=["user.home"]).features
     with pytest.raises(InputError, match="no column 'use'"):
