@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from support.adaptive import answers, copies, parse, rebuilt, train
-from support.data import ALL_KINDS, mixed_rows
+from support.data import ALL_KINDS, mixed_rows, overlapping
 from support.rig import as_spec, assert_same_counters, clean_run
 from tallybayes import Model
 from tallybayes.factory import new_classifier
@@ -249,3 +249,13 @@ def test_each_of_a_features_terms_gets_a_weight(monkeypatch):
     assert 2 * twice - against == pytest.approx(1, abs=0.3)
     assert (twice + against) / 2 == pytest.approx(weights(many)["strong"])
     assert twice != pytest.approx(against)
+
+
+def test_a_cutoff_is_not_kept_from_scores_of_another_scale():
+    spec = as_spec({"features": {"x": "gaussian", "copy": "gaussian"}, "precision": 0.9})
+    classifier, young = trained(spec, overlapping(700, seed=1))
+    assert (~young["inconclusive"][300:]).mean() > 0.3
+    classifier.configure(spec.but(weights="equal"))
+    after = train(classifier, overlapping(600, seed=2))
+    assert after["inconclusive"][:20].all()
+    assert after["correct"][~after["inconclusive"]].mean() > 0.88

@@ -140,9 +140,8 @@ class Classifier:
                 scores, tally = model.scorer.test_then_tally(
                     part, timeline, codes, served_scores[rows]
                 )
-                follow = window and partial(
-                    window.follow, codes.names, truths[rows], timeline.learned
-                )
+                seen = codes.names, truths[rows], timeline.learned
+                follow = partial(window.follow, *seen) if window else None
                 verdicts = self.decision.decide(scores, codes.names, follow)
                 found.append(outcomes.record(codes, truths[rows], verdicts))
                 if watch:

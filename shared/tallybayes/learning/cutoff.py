@@ -34,6 +34,7 @@ from tallybayes.spec import Spec, seconds
 SUMMARY = "checks"  # the memory cell that says where they are
 
 _BLOCK = 32  # checks in a cell
+_UNWEIGHTED_BLOCKS = 4  # the first, from before feature weights change the scale of the log-odds
 _CORRECTABLE = 8192  # checks that are kept beyond the window, where there are ids
 _LAG_OVER = 128  # errors, over which their lag is averaged
 _SPAN_PER_LAG = 3  # so that a burst of corrections is set against all the answers that it is about
@@ -142,6 +143,7 @@ def _wilson(share: Floats, n: Floats | float, z: Floats | float) -> Floats:
 @dataclass
 class Summary:
     positive: str = ""  # the class that the checks are about; empty for whichever was answered
+    weighted: bool = False  # the log-odds are those of learned feature weights
     first_block: int = 0
     count: int = 0
     lag: float = 0.0  # how many checks pass, on average, before an error is reported
@@ -190,12 +192,13 @@ class CheckWindow:
 
         self.summary = summary = Summary.read(memory.get(SUMMARY))
         positive = spec.fold(spec.positive or "")
-        if summary.positive != positive or not self._waits_us:
+        is_stale = (summary.positive, summary.weighted) != (positive, spec.learns_weights)
+        if is_stale or not self._waits_us:
             self._delete(*map(_waiting_cell, summary.waiting))
             summary.waiting = []
-        if summary.positive != positive:
+        if is_stale:
             self._delete(*map(_block_cell, summary.blocks))
-            self.summary = Summary(positive)
+            self.summary = Summary(positive, spec.learns_weights)
         if self.summary.found_for != [spec.precision, spec.window]:
             self._find_cutoff()
 
@@ -321,6 +324,8 @@ class CheckWindow:
             summary.lag += (lag - summary.lag) / _LAG_OVER
         if summary.count % self._period == 0:
             first = max((summary.count - max(self._kept, _BLOCK)) // _BLOCK, summary.first_block)
+            if summary.weighted and summary.count >= (_UNWEIGHTED_BLOCKS + 2) * _BLOCK:
+                first = max(first, _UNWEIGHTED_BLOCKS)
             self._delete(*map(_block_cell, range(summary.first_block, first)))
             summary.first_block = first
             self._find_cutoff()

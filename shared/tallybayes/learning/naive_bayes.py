@@ -251,7 +251,7 @@ class NaiveBayes:
         self, row: CleanRow, classes: list[str]
     ) -> tuple[list[str], list[Any], list[str]]:
         """The features that gave evidence, their terms, and the features with an unseen value."""
-        features, names, terms, unseen = self._state.features, [], [], []
+        features, names, terms, unseen = self._state.features, [], list[Any](), []
         for name, value in row.values.items():
             feature = features[name]
             several = feature.term_names and self._weights

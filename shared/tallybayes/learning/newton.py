@@ -7,7 +7,7 @@ step moves the weights. Feature weights and adaptive mode's blend are both fitte
 import copy
 from collections.abc import Callable
 from functools import cache
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -17,7 +17,7 @@ _FULL = 64  # weights, up to which the whole curvature is kept
 _SKETCH_NUMBERS = 2048
 _LEAST_DIRECTIONS = 8
 
-_Solver = Callable[[Floats, Mask], Floats]
+_Solver = Callable[[Floats, Mask], Any]
 
 
 class Newton:
@@ -92,7 +92,7 @@ class Newton:
         """The damped curvature times the weights, and what solves it for some of them."""
         matrix = self.curvature + damping * np.eye(len(self.weights))
 
-        def solve(target: Floats, free: Mask) -> Floats:
+        def solve(target: Floats, free: Mask) -> Any:
             return np.linalg.solve(matrix * free * free[:, None] + np.diag(~free), target * free)
 
         return matrix @ self.weights, solve
@@ -117,7 +117,7 @@ class SketchedNewton(Newton):
 
     @packed.setter
     def packed(self, numbers: Floats) -> None:
-        self.curvature.flat = numbers
+        self.curvature[:] = numbers.reshape(self.curvature.shape)
 
     def _add_products(self, share: float, left: Floats, right: Floats) -> None:
         self.curvature[:, 0] += share * np.einsum("ij,ij->i", left, right)
@@ -130,7 +130,7 @@ class SketchedNewton(Newton):
         factor = np.linalg.solve(np.linalg.cholesky(core), sketch.T).T
         diagonal = np.maximum(self.curvature[:, 0] - (factor**2).sum(axis=1), 0) + damping
 
-        def solve(target: Floats, free: Mask) -> Floats:
+        def solve(target: Floats, free: Mask) -> Any:
             """Woodbury's identity, for `diagonal + factor·factorᵀ`."""
             scaled = factor * (free / diagonal)[:, None]
             shared = np.linalg.solve(identity + factor.T @ scaled, scaled.T @ target)
