@@ -55,8 +55,9 @@ def test_a_feature_can_be_appended_and_another_disabled(trained):
 
 def settle(classifier, rows, forget=False, learned=None):
     """Apply rows with ids as a trainer does."""
-    layout, records, raw = Layout(classifier.spec), Records(learned or {}), []
-    batch = Schema(classifier.spec, labelled=True).parse(rows, raw).batch
+    layout, records = Layout(classifier.spec), Records(learned or {})
+    schema = Schema(classifier.spec, labelled=True)
+    batch = schema.clean(raw := [schema.columns(rows)]).batch
     ledger = Ledger(classifier, layout, records)
     assert not ledger.apply(batch, layout.rows(raw, batch), [forget] * len(rows), [0] * len(rows))
     classifier.add(ledger.update.added)

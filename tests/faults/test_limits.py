@@ -47,12 +47,11 @@ def test_large_entries_behind_small_ones_are_read_a_few_at_a_time(start_redis, c
     assert max(map(peak_megabytes, workers)) < 200
 
 
-def test_an_entry_of_too_many_counters_is_refused_before_it_is_scored(real_rig, capped):
-    rig = real_rig(TEXT)
-    trainer = capped(rig, "trainer", 6)
+def test_an_entry_of_two_million_counters_is_learned_in_bounded_memory(real_rig, capped):
+    rig = real_rig({"features": {"note": TEXT["features"]["note"] | {"max_values": 100_000}}})
+    trainer = capped(rig, "trainer", 60)
     rig.send([[" ".join(f"w{row}x{n}" for n in range(390)), row % 100] for row in range(1000)])
-    (letter,) = until(lambda: rig.letters)
-    assert (letter.kind, "100,000" in letter.reason) == ("limit", True)
+    until(lambda: rig.status["events"] == 1000, 120)
     assert peak_megabytes(trainer) < 200
 
 

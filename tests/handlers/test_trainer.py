@@ -101,22 +101,23 @@ def test_commits_stay_near_their_target_size(real_rig):
             sizes.append(work.commit.cells)
             return super().finish(work)
 
-    rig.trainer = rig.worker(Measured)
+    rig.trainer = rig.worker(Measured, tuning={"commit_cells": 5000})
     rig.learn(
         *[["small", "A"]] * 2000,
         *[[" ".join(f"w{n}x{m}" for m in range(400)), "A"] for n in range(100)],
     )
     assert rig.status["events"] == 2100
-    assert max(sizes) <= 2 * rig.tuning.commit_cells
+    assert max(sizes) <= 1.5 * 5000
 
 
 def test_commits_are_smaller_while_requests_are_coming(real_rig):
     def commits(rig):
-        rig.learn(*[[" ".join(f"w{n}x{m}" for m in range(50)), "A"] for n in range(400)])
+        rig.learn(*[[" ".join(f"w{n}x{m}" for m in range(50)), "A"] for n in range(200)])
         (timings,) = rig.trainer.meters.seconds.collect()
         return next(sample.value for sample in timings.samples if sample.name == "seconds_count")
 
-    quiet, asked = (real_rig({"features": {"note": "text"}}) for _ in range(2))
+    sizes = {"commit_cells": 10_000, "commit_cells_beside_requests": 2000}
+    quiet, asked = (real_rig({"features": {"note": "text"}}, tuning=sizes) for _ in range(2))
     asked.ask(["hello"])
     assert commits(asked) >= 3 * commits(quiet)
 

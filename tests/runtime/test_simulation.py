@@ -40,12 +40,26 @@ def test_the_same_on_both_servers(rig):
     assert simulate_events(rig(MIXED), seed=99, count=30)
 
 
+SLICES = {"commit_cells": 70, "commit_cells_beside_requests": 70}  # a row or two in each commit
+
+
+@pytest.mark.faults
+@pytest.mark.parametrize("settings", [{}, {"id_field": "id", "history": "1h"}], ids=str)
+def test_entries_that_go_in_slices_count_once(real_rig, settings):
+    for seed in range(4):
+        assert simulate_events(real_rig(MIXED.but(**settings), tuning=SLICES), seed, count=60)
+
+
+NO_SLICE_CHECK = {"not resumes(progress)": "false"}
 NO_PROGRESS_CHECK = {"#repeated(progress) > 0": "false"}
 NO_PENDING_CHECK = {"if not ranges then return 'pending' end": "ranges = ranges or {}"}
 
 
-@pytest.mark.parametrize("cuts", [NO_PROGRESS_CHECK, NO_PROGRESS_CHECK | NO_PENDING_CHECK])
-def test_the_simulation_fails_without_the_commits_checks(real_rig, cuts):
+@pytest.mark.parametrize(
+    ("cuts", "tuning"),
+    [(NO_PROGRESS_CHECK, {}), (NO_PROGRESS_CHECK | NO_PENDING_CHECK, {}), (NO_SLICE_CHECK, SLICES)],
+)
+def test_the_simulation_fails_without_the_commits_checks(real_rig, cuts, tuning):
     def tamper(command):
         if name_of(command) != "the commit script":
             return command
@@ -55,7 +69,7 @@ def test_the_simulation_fails_without_the_commits_checks(real_rig, cuts):
         return ("EVAL", source, *arguments)
 
     with pytest.raises(AssertionError):
-        [simulate_events(real_rig(MIXED), seed, tamper=tamper) for seed in range(8)]
+        [simulate_events(real_rig(MIXED, tuning=tuning), seed, tamper=tamper) for seed in range(8)]
 
 
 @pytest.mark.parametrize("seed", range(8))

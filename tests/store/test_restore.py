@@ -75,6 +75,50 @@ def test_ids_served_since_the_export_still_take_their_labels(rig):
     rig.assert_holds([*T, *({"color": color, "y": "B"} for color in ("green", "grey", "pink"))])
 
 
+def forget(rig, *ids):
+    for id in ids:
+        rig.client.forget(id)
+    rig.drain()
+
+
+@pytest.mark.parametrize("settings", [{}, {"history": "1h"}, {"adaptive": True}], ids=str)
+def test_forgets_outlive_any_number_of_restores(real_rig, cli, tmp_path, settings):
+    rig = real_rig(WITH_IDS | settings)
+    rig.learn(T, *({"id": id, "color": "secret", "y": "C"} for id in ("gone", "again")))
+    rig.ask({"id": "open", "color": "secret"})
+    through_a_file(rig, tmp_path / "m.json")
+    forget(rig, "gone", "again", "open")
+    rig.learn({"id": "again", **T[0]})
+    for _ in range(2):
+        done = cli("import", rig.model, tmp_path / "m.json", "--replace", "--redis", rig.url)
+        assert "left out 3 ids that have been forgotten since" in done.out
+        rig.assert_holds(T)
+        assert "secret" not in str([rig.call("HVALS", k) for k in ("learned", "served", "history")])
+    assert rig.status["history_rows"] == (4 if "history" in settings else None)
+    forget(rig, "gone")
+    assert rig.letters == []
+
+
+def test_a_forget_that_only_the_history_still_knows_is_kept(real_rig):
+    rig = real_rig(WITH_IDS | {"history": "1h", "max_ids": 1})
+    rig.learn({"id": 1, "color": "secret", "y": "C"}, {"id": 2, **T[0]})
+    backup = transfer.copy_out(rig.store)
+    forget(rig, 1)
+    rig.learn({"id": 3, **T[3]})
+    assert transfer.copy_in(rig.store, backup, replace=True).forgotten == 1
+    rig.assert_holds([T[0]])
+    assert kept_rows(rig) == [{"id": "2", **T[0]}]
+
+
+def test_a_row_that_was_learned_after_its_forget_is_restored(real_rig):
+    rig = real_rig(WITH_IDS | {"history": "1h"})
+    rig.learn({"id": 1, **T[0]})
+    forget(rig, 1)
+    rig.learn({"id": 1, **T[3]})
+    transfer.copy_in(rig.store, transfer.copy_out(rig.store), replace=True)
+    rig.assert_holds([T[3]])
+
+
 def test_under_another_spec_features_match_by_name(real_rig, cli, tmp_path):
     live = {"color": "categorical", "size": "gaussian", "note": "text"}
     other = {"size": "categorical", "new": "text", "color": "categorical"}
@@ -98,7 +142,7 @@ def test_a_staged_key_that_was_evicted_is_noticed(real_rig):
     def exchange(send, commands):
         replies = send(commands)
         name, key, *_ = commands[0]
-        if name == "HSET" and key.endswith(":memory") and not evicted:
+        if name == "HSET" and key.endswith(":checkpoint") and not evicted:
             evicted.append(rig.store.link.call("UNLINK", key))
         return replies
 

@@ -15,7 +15,7 @@ from tallybayes.data.schema import Schema
 from tallybayes.errors import InputError
 from tallybayes.learning.admission import Admission
 from tallybayes.wire.dead_letters import DeadLetter
-from tallybayes.wire.entries import Decoder, parse_messages
+from tallybayes.wire.entries import Decoder, raw_columns
 
 SPEC = MIXED.but(id_field="id", features={**MIXED.features, "a.b": "categorical"})
 CLASSIFIER = clean_run(SPEC, mixed_rows(50))
@@ -81,7 +81,7 @@ entries = st.one_of(
 def test_any_entry_gives_rows_or_reasons(entries, labelled):
     schema, decoder = Schema(SPEC, labelled=labelled), Decoder(SPEC)
     messages = [decoder.decode((b"1-0", fields)) for fields in entries]
-    parsed = parse_messages(messages, schema)
+    parsed = schema.clean(raw_columns(messages, schema))
     rows = [(m, at) for m in messages for at in range(len(m.rows))]
     assert len(parsed.batch) == len(rows)
 
@@ -128,7 +128,7 @@ import resource
 from msgpack import packb as pack
 from tallybayes import InputError, Spec, limits
 from tallybayes.data.schema import Schema
-from tallybayes.wire.entries import Decoder, parse_messages
+from tallybayes.wire.entries import Decoder, raw_columns
 
 spec = Spec.of({{"label": "y", "features": {{"t": {{"kind": "text", "model": "multinomial"}}}}}})
 entries = [{}]
@@ -136,7 +136,8 @@ resource.setrlimit(resource.RLIMIT_DATA, (600 * 2**20,) * 2)
 for fields in entries:
     message = Decoder(spec).decode((b"1-0", fields))
     try:
-        parse_messages([message], Schema(spec, labelled=True))
+        schema = Schema(spec, labelled=True)
+        schema.clean(raw_columns([message], schema))
     except InputError as error:
         message.fail(error)
     print(message.error)

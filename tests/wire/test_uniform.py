@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from support.data import MIXED, mixed_rows
 from tallybayes.data.schema import Schema
 from tallybayes.wire.dead_letters import DeadLetter
-from tallybayes.wire.entries import parse_messages
+from tallybayes.wire.entries import raw_columns
 from tallybayes.wire.uniform import UniformDecoder
 
 SPEC = MIXED.but(id_field="id", features={**MIXED.features, "a.b": "categorical"})
@@ -50,7 +50,7 @@ def runs(draw):
 
 
 def outcome(messages, schema):
-    batch, rejected = parse_messages(messages, schema)
+    batch, rejected = schema.clean(raw_columns(messages, schema))
     rows = zip(
         zip(*(column.to_list() for column in batch.features.values()), strict=True),
         batch.labels.to_list(),

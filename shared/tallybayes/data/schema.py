@@ -71,6 +71,8 @@ class RawColumns(NamedTuple):
 
     columns: dict[str, RawColumn]
     rows: int
+    unknown: DictionaryColumn[tuple[str, ...]]
+    rejected: Rejections  # those that are no rows at all
 
 
 class Parsed(NamedTuple):
@@ -144,8 +146,12 @@ class Schema:
             for length in (*spec.earlier_lengths, len(spec.features))
         }
 
-    def parse(self, rows: Sequence[Any] | Frame, sent: list[RawColumns] | None = None) -> Parsed:
-        """Clean many rows. A bad one costs only itself. Their raw columns join `sent`."""
+    def parse(self, rows: Sequence[Any] | Frame) -> Parsed:
+        """Clean many rows. A bad one costs only itself."""
+        return self.clean([self.columns(rows)])
+
+    def columns(self, rows: Sequence[Any] | Frame) -> RawColumns:
+        """The cheap half of `parse`."""
         rejected: Rejections = {}
         if isinstance(rows, Frame):
             columns, unknown = self._from_frame(rows, rejected)
@@ -153,15 +159,11 @@ class Schema:
             columns, unknown = self._from_rows(rows, rejected)
         if self._counting_missing:
             columns = columns | self._with_empty_cells(columns, len(rows))
-        if sent is not None:
-            sent.append(RawColumns(columns, len(rows)))
-        nothing: DictionaryColumn[Any] = DictionaryColumn.repeat(None, len(rows))
+        return RawColumns(columns, len(rows), unknown, rejected)
 
-        def read(field: Field[Any, Any]) -> Any:
-            return field.column(columns.get(field.name, nothing), rejected)
-
-        features = {name: read(field) for name, field in self.enabled.items()}
-        return Parsed(Batch(features, read(self._label), read(self._id), unknown), rejected)
+    def clean(self, parts: Sequence[RawColumns]) -> Parsed:
+        """The other half: the rows of those parts, in order, as one batch."""
+        return Parsed.concat(list(map(self._clean, parts or [self.columns([])])))
 
     def parse_one(self, row: object) -> CleanRow:
         """Clean one row without NumPy, whose overhead would outweigh the work."""
@@ -208,6 +210,16 @@ class Schema:
             ]
             for name in self._counting_missing
         }
+
+    def _clean(self, raw: RawColumns) -> Parsed:
+        rejected = dict(raw.rejected)
+        nothing: DictionaryColumn[Any] = DictionaryColumn.repeat(None, raw.rows)
+
+        def read(field: Field[Any, Any]) -> Any:
+            return field.column(raw.columns.get(field.name, nothing), rejected)
+
+        features = {name: read(field) for name, field in self.enabled.items()}
+        return Parsed(Batch(features, read(self._label), read(self._id), raw.unknown), rejected)
 
     def _from_frame(
         self, frame: Frame, rejected: Rejections

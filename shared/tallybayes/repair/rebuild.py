@@ -185,7 +185,7 @@ class _Ids:
             }
             self._staging.write(parts | {"learned": pack_learned(learned), "served": served})
             self._staging.remove("served", [row.name for row in page if row.name not in served])
-        return self._reader.next_page(["served"]) | {"as_is": True}
+        return self._reader.next_page(["served"])
 
     def _rebuilt(self, live: Learned, counted: Version | Learned | None) -> Learned:
         if live.label is None:

@@ -22,7 +22,7 @@ from tallybayes.spec.classes import ClassRules, check_class_changes, inherit_cla
 from tallybayes.store.database import Store
 from tallybayes.store.hold import interrupted
 from tallybayes.store.meta import Meta
-from tallybayes.store.paging import IndexReader, Spool
+from tallybayes.store.paging import DiskCopy, IndexReader
 from tallybayes.store.rows import Extent, require_history
 
 _SAMPLE_ROWS = 5000
@@ -91,7 +91,7 @@ class Recount:
         self.classifier.add(-update.removed)
 
 
-class Sample:
+class _Spread:
     """Versions spread evenly over all that are offered, however many those are."""
 
     def __init__(self, least: int) -> None:
@@ -118,7 +118,7 @@ class Plan(NamedTuple):
 def plan(live: Spec, given: Spec, pages: Iterable[Sequence[Version]]) -> Plan:
     """Bins and pairs are fitted on rows from all over the history."""
     spec, counted = _inherit(given, live), ClassRules(live).counted
-    sample, labels = Sample(_SAMPLE_ROWS), Counter[str]()
+    sample, labels = _Spread(_SAMPLE_ROWS), Counter[str]()
     for versions in pages:
         sample.offer([version for version in versions if counted(version.label)])
         labels.update(version.label for version in versions)
@@ -159,9 +159,9 @@ class HistoryRows:
     def __init__(self, store: Store, meta: Meta, since_us: int = 0) -> None:
         require_history(store, meta.spec)
         self.spec: Spec = meta.spec
-        self._spool, edits = Spool(), Extent.read(store).edits
+        self._copy, edits = DiskCopy(), Extent.read(store).edits
         for page in IndexReader(store, "history_times", after_us=since_us - 1).pages():
-            self._spool.add(page)
+            self._copy.add(page)
         self.extent = Extent.read(store)
         revision = store.link.call("HGET", store.key("meta"), "revision")
         if (self.extent.edits, revision) != (edits, meta.revision.encode()):
@@ -170,7 +170,7 @@ class HistoryRows:
     def __iter__(self) -> Iterator[Chunk]:
         """In the order in which they were last written, without those of retired classes."""
         counted, chunk, size = ClassRules(self.spec).counted, Chunk([], []), 0
-        for name, _, (record,) in self._spool:
+        for name, _, (record,) in self._copy:
             found = [v for v in in_effect(history.unpack(name, record)) if counted(v.label)]
             chunk.ids.extend([history.id_of(name)] * len(found))
             chunk.versions.extend(found)

@@ -15,13 +15,13 @@ from tallybayes.rows.history import Change, Span, Version, Where, by_row, withou
 from tallybayes.rows.records import Layout, pack_learned, unpack_learned
 from tallybayes.snapshot.plain import IndexedRow
 from tallybayes.spec.classes import ClassRules
-from tallybayes.store.commit import Commit
+from tallybayes.store.commit import RECORD_CELLS, Commit
 from tallybayes.store.database import Store
 from tallybayes.store.migration import migrate
 from tallybayes.store.paging import PAGE_ROWS, IndexReader
 from tallybayes.store.rows import require_coverage, require_history
 
-_COMMIT_CELLS = 10_000
+_COMMIT_CELLS = 100_000
 
 
 @dataclass
@@ -110,7 +110,7 @@ class Undo:
             some, change = edits[: self._step], Commit()
             changes = [each for edit in some for each in edit.changes]
             history.revise(model.replica.classifier, self._layout, changes, change.update)
-            cells = change.cells + 3 * len(some)
+            cells = change.cells + 2 * RECORD_CELLS * len(some)
             self._step = max(min(len(some) * _COMMIT_CELLS // cells, self._page_rows), 1)
             if cells <= 1.5 * _COMMIT_CELLS or len(some) == 1:
                 break

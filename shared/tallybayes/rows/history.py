@@ -136,6 +136,11 @@ def time_of(record: bytes) -> int:
     return int(record[: record.index(b" ")])
 
 
+def is_erased(record: bytes | None) -> bool:
+    """Whether it is that of a forgotten id, which has no versions."""
+    return bool(record and record.partition(b" ")[2] == b"0 \x90")
+
+
 def pack_ids(versions: Mapping[str, Sequence[Version]]) -> dict[str, bytes]:
     """The records of those ids by name, without their time."""
     dump, packed = codec.packer(), {}
@@ -172,7 +177,7 @@ def pack_block(versions: Sequence[Version]) -> dict[str, bytes]:
 
 def repack(name: str, versions: Sequence[Version], record: bytes) -> bytes:
     """Those versions in place of a stored record's, under its time."""
-    body = pack_ids({id: versions})[name] if (id := id_of(name)) else _pack_versions(versions)
+    body = pack_ids({name[1:]: versions})[name] if id_of(name) else _pack_versions(versions)
     return b"%d %b" % (time_of(record), body)
 
 

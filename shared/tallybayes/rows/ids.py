@@ -1,4 +1,4 @@
-"""What is held for an id, and what an event does to it: a first label, a repeat, a correction or
+"""What is kept for an id, and what an event does to it: a first label, a repeat, a correction or
 a forget.
 
 The caller reads the ids' records, applies one batch here in stream order, and stores the new
@@ -14,9 +14,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tallybayes.data.columns import Batch, DictionaryColumn
+from tallybayes.data.columns import Batch, Column, DictionaryColumn
 from tallybayes.data.parsers import Rejections
 from tallybayes.errors import InputError
+from tallybayes.features.tokens import Texts
+from tallybayes.features.vector import Embeddings
 from tallybayes.learning.admission import Admission
 from tallybayes.learning.class_codes import NO_CLASS
 from tallybayes.learning.classifier import Classifier, ModelUpdate
@@ -48,6 +50,7 @@ class Records:
     versions: dict[str, list[Version]] = field(default_factory=dict)  # none if it was forgotten
     served_bytes: dict[str, bytes] = field(default_factory=dict)
     deferred: set[str] = field(default_factory=set)  # the ids that have deferred events
+    sizes: dict[str, int] = field(default_factory=dict)  # in bytes
 
     def add(
         self,
@@ -58,6 +61,7 @@ class Records:
         versions: bytes | None,
         now_ms: float,
     ) -> None:
+        self.sizes[id] = len(learned or b"") + len(served or b"") + len(versions or b"")
         record = unpack_learned(learned) if learned else None
         if versions:
             self.versions[id] = history.unpack(history.name_for(id), versions)
@@ -207,8 +211,7 @@ class Ledger:
         if served and not is_later:
             self.consumed[id] = records.served_bytes[id]
             del records.served[id]
-        # A write is also what tells an export or a rebuild that the served record has gone.
-        if new is not old or served:
+        if new is not old:
             records.learned[id] = self.written[id] = new
 
     def _forget(self, id: str, event: Event, old: Learned | None, served: Served | None) -> Learned:
@@ -345,7 +348,11 @@ class _Pool:
             *map(type, other.values)
         ]:
             return True
-        return self._clean[self._places[id(one)]] == self._clean[self._places[id(other)]]
+        pairs = zip(*(self._clean[self._places[id(row)]] for row in (one, other)), strict=True)
+        return all(
+            a == b or _as_counted(column, a) == _as_counted(column, b)
+            for column, (a, b) in zip(self._all.features.values(), pairs, strict=True)
+        )
 
     def completed(self, row: Row, others: dict[str, Any]) -> Row:
         """With the fields that its label brought, and with vectors if a rebuild dropped them."""
@@ -377,3 +384,11 @@ class _Pool:
     @cached_property
     def _clean(self) -> list[tuple[Any, ...]]:
         return list(zip(*(column.to_list() for column in self._all.features.values()), strict=True))
+
+
+def _as_counted(column: Column, value: Any) -> Any:
+    """A text counts as its tokens, which is also how formats 1 and 2 kept it."""
+    if value is None or not isinstance(column, Texts):
+        return value
+    text, vector = value if isinstance(column, Embeddings) else (value, b"")
+    return sorted(column.tokenizer.tokens(text)), vector

@@ -121,7 +121,10 @@ class Layout:
             batch.features[name].to_list() if name in self._vectors else kept
             for name, kept in zip(self.spec.features, self._by_feature(rows, "clean"), strict=True)
         ]
-        return [Row(*row[:2], tuple(clean)) for row, *clean in zip(rows, *columns, strict=True)]
+        return [
+            Row(row.values, row.others, tuple(clean))
+            for row, *clean in zip(rows, *columns, strict=True)
+        ]
 
     def lacks_vectors(self, row: Row) -> bool:
         places = (self._places[self.spec.fold(name)] for name in self._vectors)

@@ -7,6 +7,8 @@ both, and only while the whole batch is still pending.
 - A crash after it, or a lost reply, leaves nothing pending: a second try is refused.
 - Two trainers that hold the same entry race, and the loser is refused.
 - If Redis loses the script's writes it loses the acknowledgement too, and the batch comes again.
+- A heavy entry is committed in slices of rows. Each must start where the last one stopped, and the
+  last acknowledges the entry.
 - If the group is destroyed or rewound, the model's own record of its progress refuses the repeats.
 
 A model with ids, a target precision or adaptive mode depends on order, so its commits also go in
@@ -14,6 +16,7 @@ stream order: the batch must be the oldest pending, and nothing may have been co
 worked out.
 """
 
+import json
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -35,7 +38,10 @@ from tallybayes.wire.dead_letters import TRACE_RECORDS, DeadLetter, Rejection, t
 from tallybayes.wire.entries import position
 
 DEAD_LETTERS = 10_000
-REFUSALS = ("spec", "pending", "order", "classes", "held")  # the verdicts other than "ok"
+# A commit's size is measured in cells. These take Redis about as long as one cell does.
+RECORD_CELLS = 50  # an id's record, a dead letter or a deferred event
+CELL_BYTES = 14
+REFUSALS = ("spec", "pending", "order", "classes", "held", "slice")  # the verdicts other than "ok"
 
 _COMMIT = Script(
     "commit",
@@ -68,7 +74,7 @@ class _Change(NamedTuple):
         return cls(part, list(values), list(values.values()), merge or PARTS[part].merge)
 
 
-class HeldEntries(NamedTuple):
+class Pending(NamedTuple):
     """All that a consumer has read and not acknowledged."""
 
     consumer: str
@@ -76,10 +82,19 @@ class HeldEntries(NamedTuple):
     last: str
 
 
+class Slice(NamedTuple):
+    """The rows of one entry that a commit has."""
+
+    start: int
+    stop: int | None  # None if they reach its end
+    consumer: str
+
+
 @dataclass
 class Commit:
     entries: list[bytes] = field(default_factory=list)
-    held: HeldEntries | None = None  # if known; `entries` are the first of them
+    pending: Pending | None = None  # if known; `entries` are the first of them
+    slice: Slice | None = None  # if there is one entry, and this is only a part of it
     update: ModelUpdate = field(default_factory=ModelUpdate)
     letters: list[DeadLetter] = field(default_factory=list)
     rejections: list[Rejection] = field(default_factory=list)  # all, though letters are capped
@@ -98,8 +113,12 @@ class Commit:
     @property
     def cells(self) -> int:
         """The measure of how long it holds Redis."""
-        records = len(self.learned) + len(self.letters) + len(self.deferred)
-        return len(self.update.added) + len(self.update.removed) + records
+        values = [*self.learned.values(), *self.consumed.values(), *self.history.values()]
+        values += [*self.history_edits.values(), *(event.payload for event in self.deferred)]
+        records = len(values) + len(self.released) + self.stats["rejected"]
+        size = sum(map(len, values)) + sum([len(letter.original) for letter in self.letters])
+        counters = len(self.update.added) + len(self.update.removed)
+        return counters + RECORD_CELLS * records + size // CELL_BYTES
 
     def command(self, store: Store, replica: Replica) -> Command:
         """Stores this commit, which was worked out from that replica. The reply is a verdict."""
@@ -120,7 +139,10 @@ class Commit:
             head=ordered and replica.head,
             erases=bool(self.stats["forgotten"]),
             holder=self.holder or False,
-            held=self.held._asdict() if self.held else False,
+            pending=self.pending._asdict() if self.pending else False,
+            slice={**self.slice._asdict(), "stop": self.slice.stop or False}
+            if self.slice
+            else False,
             max_classes=spec.max_classes,
             dead_letters=DEAD_LETTERS,
             trace_records=TRACE_RECORDS,
@@ -155,6 +177,12 @@ class Commit:
         ids = Counter(event.id for event in self.deferred)
         ids.subtract(event.id for event in self.released)
         yield _Change.of("deferred_ids", ids)
+
+
+def read_slices(store: Store) -> dict[bytes, int]:
+    """The entries that are committed in part, each with how many of its rows are."""
+    progress = json.loads(store.link.call("HGET", store.key("meta"), "progress_trainers") or "{}")
+    return {entry.encode(): rows for entry, rows in progress.get("slices", {}).items()}
 
 
 def in_stream_order(spec: Spec) -> bool:

@@ -51,7 +51,7 @@ class IndexReader:
         return rows
 
 
-class Spool:
+class DiskCopy:
     """The latest value of each field of one part, in a temporary file that has no name."""
 
     def __init__(self) -> None:

@@ -54,6 +54,12 @@ class Staging:
                 command = ("ZADD" if scored else "HSET", self._key(name), *page)
                 self._sizes[name] += self._run(command)
 
+    def rewrite(self, parts: Mapping[str, Any]) -> None:
+        """Like `write`, in place of what those parts had."""
+        self.store.link.call("UNLINK", *map(self._key, parts))
+        self._sizes |= dict.fromkeys(parts, 0)
+        self.write(parts)
+
     def read(self, name: str, fields: Sequence[str]) -> list[bytes | None]:
         return self.store.link.call("HMGET", self._key(name), *fields) if fields else []
 

@@ -7,7 +7,7 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby, islice
 from typing import Any, Literal, NamedTuple
 
@@ -19,7 +19,6 @@ from tallybayes.data.parsers import RawColumn
 from tallybayes.data.schema import (
     Frame,
     InvalidRow,
-    Parsed,
     RawColumns,
     Schema,
     Table,
@@ -125,10 +124,23 @@ class Message:
     context: str | None = None  # which the reply repeats
     ignored_fields: tuple[str, ...] = ()  # those beside a payload
     first_row: int = 0  # its position in the entry, if this is only a part of one
+    has_more: bool = False  # the entry has rows after these
     error: InputError | None = None
 
     def fail(self, error: InputError) -> None:
         self.rows, self.shape, self.error = (), "row", InputError(str(error), error.kind)
+
+    def between(self, start: int, stop: int) -> "Message":
+        """A slice of its rows."""
+        rows, stop = self.rows, min(stop, len(self.rows))
+        if (start, stop) == (0, len(rows)):
+            return self
+        if isinstance(rows, Frame):
+            part: Any = Frame({n: _between(c, start, stop) for n, c in rows.columns.items()})
+        else:
+            part = rows[start:stop]
+        more = self.has_more or stop < len(rows)
+        return replace(self, rows=part, first_row=self.first_row + start, has_more=more)
 
     def sent_row(self, at: int) -> Any:
         """That row as its sender wrote it."""
@@ -255,17 +267,15 @@ class Decoder:
         return 2 * (len(nested) - len(tokens)) < len(items)
 
 
-def parse_messages(
-    messages: Sequence[Message], schema: Schema, sent: list[RawColumns] | None = None
-) -> Parsed:
-    """Every row of those messages, in order, as one batch."""
+def raw_columns(messages: Sequence[Message], schema: Schema) -> list[RawColumns]:
+    """Every row of those messages, in order, for `Schema.clean`."""
     parts = []
     for framed, run in groupby(messages, lambda message: type(message.rows) is Frame):
         if framed:
-            parts += [schema.parse(message.rows, sent) for message in run]
+            parts += [schema.columns(message.rows) for message in run]
         else:
-            parts.append(schema.parse([row for message in run for row in message.rows], sent))  # type: ignore[union-attr]
-    return Parsed.concat(parts or [schema.parse([])])
+            parts.append(schema.columns([row for message in run for row in message.rows]))  # type: ignore[union-attr]
+    return parts
 
 
 def _read_options(message: Message, options: dict[bytes, bytes]) -> None:

@@ -17,8 +17,8 @@ from tallybayes.spec import Spec
 from tallybayes.store import catalog, transfer
 from tallybayes.store.database import Database
 from tallybayes.store.meta import read_meta
-from tallybayes.store.open_ids import Kept
 from tallybayes.store.status import Listing, ModelStatus
+from tallybayes.store.transfer import Kept
 from tallybayes_worker.cli import options as o
 from tallybayes_worker.cli.sources import SpecSource, check_columns
 from tallybayes_worker.cli.terminal import (
@@ -154,11 +154,14 @@ def load(
     note(*_losses(kept, copy))
     if as_json:
         counts = {"kept_ids": len(kept.ids), "lost_ids": len(kept.lost_ids)}
+        counts["forgotten_ids"] = kept.forgotten
         deferred = {"kept_deferred": kept.deferred, "lost_deferred": kept.lost_deferred}
         unmatched = {"unmatched_features": kept.unmatched_features}
         emit(_report(model, file, copy) | counts | deferred | unmatched)
         return
     say(f"imported {model}, with {copy.events:,} events: {file}")
+    if kept.forgotten:
+        say(f"left out {kept.forgotten:,} ids that have been forgotten since")
     if kept.ids or kept.deferred:
         say(f"kept {len(kept.ids):,} ids that await a label, and {kept.deferred:,} deferred events")
 

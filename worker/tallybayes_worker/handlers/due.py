@@ -16,8 +16,8 @@ from tallybayes.wire.entries import (
     Entry,
     Message,
     Position,
-    parse_messages,
     position,
+    raw_columns,
     sent_ms,
 )
 from tallybayes_worker.runtime.faults import Backoff
@@ -148,6 +148,7 @@ def _ids_in(entries: list[Entry], spec: Spec) -> list[tuple[bytes, str]]:
     names = {"label": spec.label, "id_field": spec.id_field, "case_sensitive": spec.case_sensitive}
     ids_only = Spec.of({**names, "features": {next(iter(spec.features)): "categorical"}})
     messages = [m for m in map(Decoder(spec, requests=True).decode, entries) if m.keep]
-    ids = parse_messages(messages, Schema(ids_only, labelled=False)).batch.ids.to_list()
+    schema = Schema(ids_only, labelled=False)
+    ids = schema.clean(raw_columns(messages, schema)).batch.ids.to_list()
     owners = (message.id for message in messages for _ in range(len(message.rows)))
     return [(entry, id) for entry, id in zip(owners, ids, strict=True) if id]

@@ -17,7 +17,7 @@ import numpy as np
 from tallybayes import limits
 from tallybayes.data.columns import MISSING, Batch, DictionaryColumn, Floats, Ints
 from tallybayes.data.parsers import Rejections
-from tallybayes.data.schema import CleanRow, Frame, RawColumns, Schema
+from tallybayes.data.schema import CleanRow, Schema
 from tallybayes.encoders import ENCODERS
 from tallybayes.errors import InputError, SetupError, Unavailable
 from tallybayes.learning.classifier import Classifier
@@ -26,7 +26,7 @@ from tallybayes.learning.prediction import Answers, Prediction
 from tallybayes.rows.records import DROPPED, Answer, Layout, Row, Served
 from tallybayes.spec import Spec
 from tallybayes.store.streams import Reply, delivery
-from tallybayes.wire.entries import Message, parse_messages, sent_ms
+from tallybayes.wire.entries import Message, raw_columns, sent_ms
 from tallybayes.wire.replies import Explanations, encode
 from tallybayes_worker.runtime.handle import ModelHandle, State
 from tallybayes_worker.runtime.handler import Handler, Outcome
@@ -151,8 +151,8 @@ class PredictionBatch:
 
     def _parse(self, requests: list[Message]) -> tuple[Batch, Rejections, list[Row]]:
         """If any has an id, it also gives the rows as they were sent."""
-        raw = list[RawColumns]()
-        batch, rejected = parse_messages(requests, self._schema, raw)
+        raw = raw_columns(requests, self._schema)
+        batch, rejected = self._schema.clean(raw)
         return batch, rejected, self._layout.rows(raw, batch) if batch.ids.values else []
 
     def _score_together(self, requests: list[Message]) -> None:
@@ -309,7 +309,7 @@ class Predictor(Handler[PredictionBatch]):
                 rows = len((request := waiting[-1]).rows)
                 row_bytes = 1 + request.size / max(rows, 1)
                 stop = min(start + math.ceil((most - size) / row_bytes), rows)
-                pieces.append(_between(request, start, stop))
+                pieces.append(request.between(start, stop))
                 size, start = size + (stop - start) * row_bytes, stop
                 if stop == rows:
                     start = 0
@@ -362,16 +362,6 @@ def _owners(requests: list[Message]) -> list[Message]:
 def _at_once(requests: list[Message], score: Score) -> Steps:
     score(requests)
     yield
-
-
-def _between(request: Message, start: int, stop: int) -> Message:
-    if stop - start == len(rows := request.rows):
-        return request
-    if not isinstance(rows, Frame):
-        return replace(request, rows=rows[start:stop])
-    at, columns = np.arange(start, stop), rows.columns.items()
-    cut = {name: c[start:stop] if isinstance(c, list) else c.take(at) for name, c in columns}
-    return replace(request, rows=Frame(cut))
 
 
 def _joined(parts: list[Answers]) -> Answers:

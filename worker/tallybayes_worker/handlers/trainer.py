@@ -1,16 +1,20 @@
 """The trainer: score and sum events, and commit. `store/commit.py` says why that is safe."""
 
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate, takewhile
 
 import numpy as np
 
 from tallybayes import limits
-from tallybayes.data.columns import Batch
-from tallybayes.data.schema import RawColumns, Schema
+from tallybayes.data.columns import Batch, DictionaryColumn, Floats, Ints, Numbers
+from tallybayes.data.parsers import NO_LIMITS, RawColumn
+from tallybayes.data.schema import InvalidRow, RawColumns, Schema
 from tallybayes.encoders import ENCODERS
+from tallybayes.errors import InputError
 from tallybayes.learning.admission import Admission
 from tallybayes.learning.classifier import Classifier, ModelUpdate
 from tallybayes.rows import history
@@ -18,34 +22,69 @@ from tallybayes.rows.deferred import DeferredEvent, Queue
 from tallybayes.rows.ids import Ledger, Records
 from tallybayes.rows.records import Layout, pack_learned
 from tallybayes.spec import Spec
-from tallybayes.store.commit import DEAD_LETTERS, Commit, HeldEntries, in_stream_order
+from tallybayes.store.commit import (
+    CELL_BYTES,
+    DEAD_LETTERS,
+    RECORD_CELLS,
+    Commit,
+    Pending,
+    Slice,
+    in_stream_order,
+    read_slices,
+)
+from tallybayes.store.database import Store
 from tallybayes.store.rows import read_records
 from tallybayes.store.streams import Backlog, MaintenanceReport
+from tallybayes.wire import codec
 from tallybayes.wire.dead_letters import DeadLetter, Rejection, pack_row
-from tallybayes.wire.entries import Entry, Message, parse_messages, position, sent_ms
+from tallybayes.wire.entries import Entry, Message, position, raw_columns, sent_ms
 from tallybayes_worker.handlers.due import Due, DueEvents, WaitingRequests
 from tallybayes_worker.runtime.handle import ModelHandle, ReadState
 from tallybayes_worker.runtime.handler import Handler, Outcome
 from tallybayes_worker.runtime.logs import log
 from tallybayes_worker.runtime.read_ahead import ReadAhead
 
-_CELLS_PER_FEATURE = 50  # in a commit, at least, since each feature has a fixed cost in every batch
+# What a row is taken to cost before it is parsed, in cells.
+_VALUE_CELLS = 0.2
+_TEXT_CELLS = 0.5  # for each character
+_VECTOR_CELLS = 0.1  # for each byte
+_EMBEDDING_CELLS = 500
+_STORED_CELLS = 0.25  # for each byte of an id's records, which may have to be parsed
+_SLACK = 1.5  # a batch is worked out again only if it is this far over its size
+_LONGEST_BATCH_S = 1.0
+_FEWEST_ROWS = 100  # when it is the clock that cuts, since some of a batch's time is fixed
 _REQUESTS_ARE_RECENT_MS = 10_000
 _LOOK_AT_REQUESTS_S = 0.1
 _REPORT_EVERY_S = 10.0
 
 
-class TrainingBatch:
-    """Some events, read against one state of the model, and the commit that stores them."""
+class TooHeavy(Exception):
+    """The batch must be cut to that many rows."""
 
-    def __init__(self, messages: list[Message], schema: Schema, classifier: Classifier) -> None:
+    def __init__(self, rows: float) -> None:
+        self.rows = max(int(rows), 1)
+
+
+class TrainingBatch:
+    """Some events, read against one state of the model, and the commit that stores them.
+
+    It raises `TooHeavy` as soon as it is clear that they come to far more than `cells`.
+    """
+
+    def __init__(
+        self, messages: list[Message], schema: Schema, classifier: Classifier, cells: int
+    ) -> None:
         self.messages = messages
         self.commit = Commit([message.id for message in messages])
+        self.load = 0.0  # its size, over `cells`
         self.kinds = Counter[str]()  # of the reasons for rejecting
-        self._classifier, self._raw = classifier, list[RawColumns]()
+        self._classifier, self._cells = classifier, cells
         self._sizes = [len(message.rows) for message in messages]
+        self._raw = raw_columns(messages, schema)
+        self._weights = np.concatenate([_weigh(part, schema.spec) for part in self._raw])
+        self._check(self._weights)
 
-        parsed, admission = parse_messages(messages, schema, self._raw), Admission(classifier)
+        parsed, admission = schema.clean(self._raw), Admission(classifier)
         if schema.spec.id_field:  # whether a row may add a class is known only once its id is
             forgets = np.repeat([m.forget for m in messages], self._sizes).astype(bool)
             usable = admission.complete(parsed, exempt=forgets)
@@ -55,6 +94,9 @@ class TrainingBatch:
         self.rows: Batch = parsed.batch.where(usable)
         self._positions = np.flatnonzero(usable)  # of those rows among all
         self._rejected = parsed.rejected
+
+    def __len__(self) -> int:
+        return len(self._weights)
 
     @property
     def needs_requests(self) -> bool:
@@ -74,13 +116,14 @@ class TrainingBatch:
     def settle(
         self,
         layout: Layout,
-        records: Records,
+        store: Store,
         requests: WaitingRequests,
         now_ms: float,
         due: Due | None,
     ) -> None:
         """Fill in the commit, for a model with ids."""
         change, by_default = self.commit, bool(due and due.by_default)
+        records = self._read_records(store, layout, now_ms)
         known = (due.retried.get((m.id, m.first_row)) for m in self.messages) if due else ()
         retried = list(filter(None, known))
         times = [event.sent_ms for event in retried] or [
@@ -109,18 +152,42 @@ class TrainingBatch:
         waiting = self._locate(self._positions[ledger.deferred].tolist())
         staying = {at for at, _ in waiting}
         change.released = [event for at, event in enumerate(retried) if at not in staying]
+        room = _SLACK * self._cells * CELL_BYTES
         for row, (at, offset) in zip([] if retried else ledger.deferred, waiting, strict=False):
             message, id = self.messages[at], self.rows.ids[row] or ""
             place, payload = message.first_row + offset, pack_row(message, offset)
+            if (room := room - len(payload)) < 0 and change.deferred:
+                raise TooHeavy(self._positions[row])
             change.deferred.append(
                 DeferredEvent(message.id, place, id, sent[row], message.forget, payload)
             )
         self._conclude()
 
+    def _read_records(self, store: Store, layout: Layout, now_ms: float) -> Records:
+        """Any event with an id may count its heaviest row again, stored or in this batch."""
+        ids: DictionaryColumn[str] = DictionaryColumn.of(self.rows.ids.to_list())  # in row order
+        most_bytes = int(_SLACK * self._cells / _STORED_CELLS)
+        records, count = read_records(store, layout, ids.values, now_ms, most_bytes)
+        if records.sizes or len(ids.values) < len(ids):
+            by_id = np.full(len(ids.values), np.inf)
+            by_id[:count] = [_STORED_CELLS * records.sizes.get(id, 0) for id in ids.values[:count]]
+            rows, codes = self._positions[ids.present], ids.codes[ids.present]
+            np.maximum.at(by_id, codes, self._weights[rows])
+            self._weights[rows] = by_id[codes]
+            self._check(self._weights)
+        return records
+
+    def _check(self, weights: Floats) -> None:
+        if len(weights) > 1 and weights.sum() > _SLACK * self._cells:
+            raise TooHeavy(np.searchsorted(weights.cumsum(), self._cells))
+
     def _conclude(self) -> None:
         self._write_letters()
         outcomes = self.commit.update.outcomes
         self.commit.stats.update(scored=len(outcomes), correct=int(outcomes["correct"].sum()))
+        self.load = max(self.commit.cells, float(self._weights.sum()), 1) / self._cells
+        if self.load > _SLACK and len(self) > 1:
+            raise TooHeavy(len(self) / self.load)
 
     def _write_letters(self) -> None:
         rows = sorted(self._rejected)
@@ -160,8 +227,10 @@ class Trainer(Handler[TrainingBatch]):
     def __init__(self, model: ModelHandle) -> None:
         super().__init__(model)
         self._target_cells = model.tuning.commit_cells
-        self._target_at = self._report_at = 0.0
-        self._blocker = b"", 0.0  # another trainer's entry that must go first, and since when
+        self._target_at = self._report_at = self._started = 0.0
+        self._most_rows: int = limits.ENTRY_ROWS  # in a batch, going by the last ones
+        self._slices: dict[bytes, int] = {}  # as `read_slices` gives them, as far as is known
+        self._blocker = b"", "", 0.0  # another trainer's entry that must go first, and since when
         self._fold_until = 0  # the log's position
         self._is_held = False
         self._read_ahead = ReadAhead(model)
@@ -169,7 +238,7 @@ class Trainer(Handler[TrainingBatch]):
 
     def new_schema(self, spec: Spec) -> Schema:
         self._layout = Layout(spec, ENCODERS.embed_if_loaded)
-        return Schema(spec, labelled=True, embed=ENCODERS.embed_if_loaded)
+        return Schema(spec, labelled=True, limits=NO_LIMITS, embed=ENCODERS.embed_if_loaded)
 
     def handle(self, others_wait: bool) -> Outcome:
         """While a repair holds the model, work out nothing, as it could not be committed."""
@@ -201,25 +270,46 @@ class Trainer(Handler[TrainingBatch]):
             model.claim_oldest()
         return 0
 
+    def cut(self, messages: list[Message]) -> list[Message]:
+        """An entry that is committed in part goes alone, from where it was left."""
+        first, self._started = messages[0], self.model.clock.now()
+        if first.id in self.model.buffer.suspects:  # its tries must be of the right slice
+            self._slices = read_slices(self.model.store)
+        if start := self._slices.get(first.id):
+            return [first.between(start, start + self._most_rows)]
+        if self._slices:
+            messages = list(takewhile(lambda message: message.id not in self._slices, messages))
+        return _first_rows(messages, self._most_rows)
+
     def prepare(self, messages: list[Message]) -> TrainingBatch:
-        batch = self._work_out(messages)
-        if (cells := batch.commit.cells) > 2 * self._target_cells and len(messages) > 1:
-            return self.prepare(messages[: max(len(messages) * self._target_cells // cells, 1)])
+        if messages[0].error and (messages[0].first_row or messages[0].has_more):
+            messages = [self._fail_rows(messages[0])]
+        batch = self._fit(messages)
+        first, name = batch.messages[0], self.model.consumer.name
+        if first.first_row or first.has_more:
+            stop = first.first_row + len(first.rows) if first.has_more else None
+            batch.commit.slice = Slice(first.first_row, stop, name)
         return batch
 
     def finish(self, work: TrainingBatch) -> Outcome:
         verdict = self._commit(work.commit)
         if verdict == "ok":
             self._measure(work)
-            return Outcome(len(work.messages))
-        if verdict == "pending":
+            self._choose_rows(work)
+            if not ((part := work.commit.slice) and part.stop):
+                self._slices.pop(work.commit.entries[0], None)
+                return Outcome(len(work.messages))
+            self._slices[work.commit.entries[0]] = part.stop
+        elif verdict == "slice":
+            self._slices = read_slices(self.model.store)
+        elif verdict == "pending":
             self.model.recover()
-        elif verdict == "order" and work.commit.entries:
+        elif verdict == "order":
             self.model.claim_oldest()
         return Outcome()
 
     def right_size(self, work: TrainingBatch) -> float:
-        return len(work.messages) * self._target_cells / max(work.commit.cells, 1)
+        return len(work.messages) / work.load
 
     def on_visit(self, report: MaintenanceReport) -> None:
         self._due.deferred = report.deferred
@@ -243,26 +333,50 @@ class Trainer(Handler[TrainingBatch]):
         self._fold()
         return Outcome(self._due.run(self.schema.spec))
 
-    def _work_out(self, messages: list[Message], due: Due | None = None) -> TrainingBatch:
+    def _fit(self, messages: list[Message], due: Due | None = None) -> TrainingBatch:
+        """The batch of as many of the first rows as make one commit."""
+        while True:
+            try:
+                return self._work_out(messages, due)
+            except TooHeavy as heavy:
+                messages = _first_rows(messages, heavy.rows)
+
+    def _work_out(self, messages: list[Message], due: Due | None) -> TrainingBatch:
         model, layout, requests = self.model, self._layout, self._due.requests
-        batch = TrainingBatch(messages, self.schema, model.classifier)
+        batch = TrainingBatch(messages, self.schema, model.classifier, self._target_cells)
         if not layout.spec.id_field:
             batch.learn(layout)
             return batch
         if not due and batch.needs_requests:
             requests.refresh(layout.spec)
-        records, _ = read_records(model.store, layout, batch.rows.ids.values, model.now_ms, 2**53)
-        batch.settle(layout, records, requests, model.now_ms, due)
+        batch.settle(layout, model.store, requests, model.now_ms, due)
         return batch
+
+    def _fail_rows(self, failed: Message) -> Message:
+        """A slice fails row by row: a dead letter of its whole entry would replay the others."""
+        entry = self.model.buffer.decoder.decode((failed.id, failed.fields))
+        if entry.error or not failed.error:  # since its first slice, the spec has changed
+            reason = f"{failed.error}; its first {failed.first_row:,} rows had taken effect"
+            return replace(failed, error=InputError(reason, "malformed"), has_more=False)
+        part = entry.between(failed.first_row, failed.first_row + self._most_rows)
+        rows = [InvalidRow(part.rows[at], failed.error) for at in range(len(part.rows))]
+        return replace(part, rows=rows)
+
+    def _choose_rows(self, last: TrainingBatch) -> None:
+        """A batch that was not full is no reason to take fewer."""
+        most_s = self.batch_s if self.shares_worker else _LONGEST_BATCH_S
+        in_time = len(last) * most_s / max(self.model.clock.now() - self._started, 1e-6)
+        rows = min(len(last) / last.load, max(in_time, _FEWEST_ROWS), limits.ENTRY_ROWS)
+        self._most_rows = max(int(rows), 1 if rows < len(last) else self._most_rows)
 
     def _commit(self, change: Commit) -> str:
         model, done, started = self.model, len(change.entries), self.model.clock.now()
         assert model.replica
         if done and model.buffer.state is not ReadState.RECOVERING:
-            held = model.buffer.entries
-            change.held = HeldEntries(model.consumer.name, len(held), held[-1][0].decode())
+            entries = model.buffer.entries
+            change.pending = Pending(model.consumer.name, len(entries), entries[-1][0].decode())
         commands = [change.command(model.store, model.replica)]
-        commands += self._read_ahead.commands(done)
+        commands += self._read_ahead.commands(0 if change.slice and change.slice.stop else done)
         reply, *read = model.store.link.pipeline(commands)
         if read:
             self._read_ahead.receive(*read)
@@ -285,10 +399,13 @@ class Trainer(Handler[TrainingBatch]):
                 return
 
     def _learn_due(self, messages: list[Message], due: Due) -> int:
-        batch = self.isolation.prepare(messages, partial(self._work_out, due=due))
+        batch = self.isolation.prepare(messages, partial(self._fit, due=due))
         batch.commit.entries = []
         done = len(batch.commit.released or batch.commit.consumed)
-        return done if done and self.finish(batch).done else 0
+        if not done or self._commit(batch.commit) != "ok":
+            return 0
+        self._measure(batch)
+        return done
 
     def _choose_commit_size(self) -> None:
         """Small commits while requests are coming, so that no answer waits long for one."""
@@ -296,16 +413,12 @@ class Trainer(Handler[TrainingBatch]):
         if model.clock.now() < self._target_at:
             return
         self._target_at = model.clock.now() + _LOOK_AT_REQUESTS_S
-        spec, requests = model.classifier.spec, Backlog.read(model.store, "requests")
+        requests = Backlog.read(model.store, "requests")
         quiet = (
             requests.now_ms - (sent_ms(requests.last_read, requests.now_ms) or 0)
             > _REQUESTS_ARE_RECENT_MS
         )
-        # An adaptive model touches most of its pairs in any batch, so small ones only waste.
-        cells = (
-            tuning.commit_cells if quiet or spec.adaptive else tuning.commit_cells_beside_requests
-        )
-        self._target_cells = max(cells, _CELLS_PER_FEATURE * len(spec.features))
+        self._target_cells = tuning.commit_cells if quiet else tuning.commit_cells_beside_requests
 
     def _unbroken(self, entries: list[Entry]) -> int:
         """How many of them come before the first that another trainer holds."""
@@ -314,9 +427,10 @@ class Trainer(Handler[TrainingBatch]):
 
     def _has_stalled(self, oldest: bytes) -> bool:
         model, now = self.model, self.model.clock.now()
-        if oldest != self._blocker[0]:
-            self._blocker = oldest, now
-        return now - self._blocker[1] >= min(
+        assert model.replica
+        if (oldest, model.replica.head) != self._blocker[:2]:  # a slice moves only the head
+            self._blocker = oldest, model.replica.head, now
+        return now - self._blocker[2] >= min(
             model.tuning.turn_patience_s, model.settings.reclaim_after
         )
 
@@ -329,7 +443,9 @@ class Trainer(Handler[TrainingBatch]):
         meters.letters.update(batch.kinds)
         meters.count_rows(batch.rows.where(batch.rows.has_features))
         meters.unseen.update(batch.commit.update.unseen)
-        meters.ignored += sum([len(message.ignored_fields) for message in batch.messages])
+        meters.ignored += sum(
+            [len(message.ignored_fields) for message in batch.messages if not message.first_row]
+        )
         if batch.kinds and model.clock.now() > self._report_at:
             self._report_at = model.clock.now() + _REPORT_EVERY_S
             log.warning(
@@ -337,3 +453,42 @@ class Trainer(Handler[TrainingBatch]):
                 meters.outcomes["rejected"],
                 model.store.model,
             )
+
+
+def _first_rows(messages: list[Message], rows: int) -> list[Message]:
+    """The first messages that have at most so many rows; or else a slice of the very first."""
+    whole = bisect_right(list(accumulate([len(message.rows) for message in messages])), rows)
+    return messages[:whole] or [messages[0].between(0, rows)]
+
+
+def _weigh(part: RawColumns, spec: Spec) -> Floats:
+    """Roughly the cells of each row, from its raw values."""
+    is_kept = bool(spec.id_field or spec.history)
+    weights = np.full(
+        part.rows, _VALUE_CELLS * len(spec.features) + RECORD_CELLS * bool(spec.id_field)
+    )
+    for name, column in part.columns.items():
+        feature = spec.features.get(name)
+        if feature and feature.enabled and feature.takes_arrays:
+            sizes, is_text = _sizes(column), feature.kind == "text"
+            weights += sizes * (_TEXT_CELLS if is_text else _VECTOR_CELLS)
+            weights += (sizes > 0) * (_EMBEDDING_CELLS if is_text and feature.has_vector else 0)
+        elif is_kept and isinstance(column, DictionaryColumn):  # it may repeat one long value
+            weights += _sizes(column) / CELL_BYTES
+    return weights
+
+
+def _sizes(column: RawColumn) -> Ints:
+    """In characters or bytes."""
+    if isinstance(column, Numbers):
+        return np.zeros(len(column), np.intp)
+    if isinstance(column, DictionaryColumn):
+        return column.spread(_sizes(column.values), 0)
+    return np.array([len(v) if isinstance(v, str | bytes) else _size(v) for v in column], np.intp)
+
+
+def _size(value: object) -> int:
+    try:
+        return 0 if value is None else len(codec.pack(value))
+    except InputError:  # it is nested too deeply, which its parser will say
+        return 0

@@ -58,6 +58,10 @@ class Handler(ABC, Generic[Work]):
         """How many of those entries may be dealt with now."""
         return len(entries)
 
+    def cut(self, messages: list[Message]) -> list[Message]:
+        """The first of those messages, or a slice of the first, that make the next batch."""
+        return messages
+
     def right_size(self, work: Work) -> float:
         """How many entries like those of that work are best taken at once."""
         return math.inf
@@ -127,6 +131,7 @@ class Handler(ABC, Generic[Work]):
 
     def _carry_out(self, messages: list[Message], would_fit: float) -> Outcome:
         buffer = self.model.buffer
+        messages = self.cut(messages)
         work = self.isolation.prepare(messages, self.prepare)
         wanted = self.right_size(work)
         if wanted >= len(messages):  # a small batch is no reason to ask for less

@@ -94,8 +94,8 @@ class Tuning:
     shared_batch: int = 1000  # with several models, whose requests wait behind it in Redis
     load_slice_s: float = 0.005  # of loading one model, before the others get a turn
     answer_slice_s: float = 0.01  # the same for a batch of requests
-    commit_cells: int = 5000  # a request may have to wait for one commit, and then to apply it
-    commit_cells_beside_requests: int = 1000
+    commit_cells: int = 200_000  # a request may have to wait for one commit, and then to apply it
+    commit_cells_beside_requests: int = 40_000
     turn_patience_s: float = 1.0  # with another trainer that holds earlier entries
 
     # Checkpoints.

@@ -4,12 +4,13 @@
 -- options  revision, head (false unless commits go in stream order), max_classes, dead_letters,
 --          types (of the keys, by name), changes (each with part and merge), erases (a row is
 --          forgotten, so a checkpoint must follow),
---          holder (false for a trainer), held (consumer, total and last, of all the entries that
---          the trainer holds; or false), and those of log_change, touch_ids, trace_rejections
---          and the history
+--          holder (false for a trainer), pending (consumer, total and last, of all the entries
+--          that it has read; or false), slice (false, or start, stop and consumer; stop is
+--          false in an entry's last slice), and those of log_change, touch_ids,
+--          trace_rejections and the history
 -- lists    the entries; the delta, if any; the classes' names; each change's fields, then its
 --          values; the trace's records; dead letters
--- returns  "ok", or why it refused: "spec", "pending", "order", "classes" or "held"
+-- returns  "ok", or why it refused: "spec", "pending", "order", "slice", "classes" or "held"
 
 local entries, delta, class_names, changes = next_list(), next_list()[1], next_list(), options.changes
 for _, change in ipairs(changes) do change.fields, change.values = next_list(), next_list() end
@@ -18,12 +19,12 @@ local function acknowledge(ids)
   in_steps(#ids > 0 and ids or {'0-1'}, function(...) call('XACK', key.events, 'trainers', ...) end)
 end
 
--- Whether the group has nothing pending but what the trainer holds, of which the batch is the start.
+-- Whether the group has nothing pending but what the trainer has read, of which the batch is the start.
 -- That is the usual case, and listing the entries would cost more than acknowledging them.
-local function holds_all_pending()
-  local held, pending = options.held, call('XPENDING', key.events, 'trainers')
-  return held and pending[1] == held.total and pending[2] == entries[1] and pending[3] == held.last
-    and #pending[4] == 1 and pending[4][1][1] == held.consumer
+local function has_all_pending()
+  local ours, pending = options.pending, call('XPENDING', key.events, 'trainers')
+  return ours and pending[1] == ours.total and pending[2] == entries[1] and pending[3] == ours.last
+    and #pending[4] == 1 and pending[4][1][1] == ours.consumer
 end
 
 -- The batch as ranges of ids that hold no other pending entry, or nil unless it is all pending.
@@ -31,7 +32,7 @@ end
 local function pending_ranges()
   local ranges, at, open = {}, 1, nil
   if #entries == 0 then return ranges end
-  if holds_all_pending() then return {{entries[1], entries[#entries]}} end
+  if has_all_pending() then return {{entries[1], entries[#entries]}} end
   for _, pending in ipairs(call('XPENDING', key.events, 'trainers', entries[1], entries[#entries], 1000000)) do
     if pending[1] == entries[at] then
       if not open then open = {pending[1]}; ranges[#ranges + 1] = open end
@@ -58,6 +59,24 @@ local function repeated(progress)
     end
   end
   return found
+end
+
+-- Whether the batch takes up each of its entries at the row where that was left.
+local function resumes(progress)
+  local slices, start = progress.slices or {}, options.slice and options.slice.start or 0
+  for _, id in ipairs((start > 0 or next(slices)) and entries or {}) do
+    if (slices[id] or 0) ~= start then return false end
+  end
+  return true
+end
+
+-- Claiming the entry tells other trainers that it is still being worked on.
+local function note_slice(progress, slice)
+  progress.slices = progress.slices or {}
+  progress.slices[entries[1]] = slice.stop or nil
+  if slice.stop and #call('XCLAIM', key.events, 'trainers', slice.consumer, 0, entries[1], 'JUSTID') == 0 then
+    call('HINCRBY', key.stats, 'lost_trainers', 1)
+  end
 end
 
 -- A class gets its name when it arrives, and loses it when it goes. Nil if there is no room.
@@ -90,11 +109,12 @@ if #repeated(progress) > 0 then
     return 'pending'
   end
 end
+if not resumes(progress) then return 'slice' end
 if options.head and not (head == options.head and is_oldest(ranges)) then return 'order' end
 
 -- Work out every field's new value.
 
-local touched_ids = {}
+local touched_ids, is_touched = {}, {}
 for i = 1, #changes do
   local change = changes[i]
   if new_values[change.merge] then
@@ -104,14 +124,19 @@ for i = 1, #changes do
     local names = name_classes(change)
     if not names then return 'classes' end
     changes[#changes + 1] = names
-  elseif change.part == 'learned' then
-    touched_ids = change.fields
+  elseif change.part == 'learned' or change.part == 'served' then
+    -- An export or a rebuild learns from `id_times` that a record has changed or gone.
+    for _, id in ipairs(change.fields) do
+      if not is_touched[id] then touched_ids[#touched_ids + 1], is_touched[id] = id, true end
+    end
   end
 end
 
 -- Write. Once a script has written, Redis lets it finish even at maxmemory, and XACK needs none.
 
-acknowledge(entries)
+if options.slice and options.slice.stop then ranges = {} end
+acknowledge(#ranges > 0 and entries or {})
+if options.slice then note_slice(progress, options.slice) end
 for _, change in ipairs(changes) do
   (write[change.merge or ''] or write_hash)(key[change.part], change.fields, change.values)
 end

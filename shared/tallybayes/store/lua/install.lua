@@ -5,8 +5,7 @@
 --          revision (of the model to replace; false if there must be none), holder,
 --          head (the state that the new one was worked out from; false for an import),
 --          staged (each with part, source, type and size),
---          open_ids (false, or a page of the ids that were served since they were staged,
---          with as_is: whether their records suit the new spec)
+--          open_ids (false, or a page of the ids that were served since they were staged)
 -- returns  "ok", or why it refused: "changed", "evicted" or "behind"
 
 check_before_writing({meta = 'hash', events = 'stream', requests = 'stream'})
@@ -26,7 +25,7 @@ local open_ids, served = options.open_ids, {}
 if open_ids then
   local rows, more = read_page(open_ids)
   for _, row in ipairs(rows) do served[#served + 1] = row[3] and row or nil end
-  if more or #served > 0 and not open_ids.as_is then return 'behind' end
+  if more then return 'behind' end
 end
 
 for stream, group in pairs(revision and {} or {[key.events] = 'trainers', [key.requests] = 'predictors'}) do

@@ -2,6 +2,7 @@
 -- destroy or move a consumer group, so the group cannot be that record.
 --
 -- `done` lists ranges of entry ids, {first, last}, in order. The first range starts at 0-0.
+-- `slices` has, for each entry that is committed in part, how many of its rows are.
 --
 -- Trainers record every acknowledgement. Predictors record none, so their group is taken at its word
 -- about all that it has delivered, up to `trusted`. So, once, is a group that has no such record yet.
@@ -39,7 +40,7 @@ end
 
 local function load_progress(stream, name)
   local stored = cjson.decode(call('HGET', key.meta, 'progress_' .. name) or '{}')
-  local progress = {done = stored.done or {{'0-0', '0-0'}}, trusted = stored.trusted or '0-0'}
+  local progress = {done = stored.done or {{'0-0', '0-0'}}, trusted = stored.trusted or '0-0', slices = stored.slices}
   local is_partial = name ~= 'trainers' or not stored.trusted
   local group = (is_partial or id_before(progress.done[1][2], progress.trusted)) and groups_of(stream)[name]
   if group then
@@ -53,12 +54,16 @@ end
 local function drop_if_stream_is_new(stream, progress)
   local newest = exists(stream) and as_map(call('XINFO', 'STREAM', stream))['last-generated-id'] or '0-0'
   if id_before(newest or '0-0', progress.done[#progress.done][2]) then
-    progress.done, progress.trusted = {{'0-0', '0-0'}}, '0-0'
+    progress.done, progress.trusted, progress.slices = {{'0-0', '0-0'}}, '0-0', nil
   end
 end
 
 local function save_progress(stream, name, progress)
   progress.done = join_ranges(stream, name, progress.done)
+  for id in pairs(progress.slices or {}) do -- of entries that were deleted before their last slice
+    if not id_before(progress.done[1][2], id) then progress.slices[id] = nil end
+  end
+  progress.slices = next(progress.slices or {}) and progress.slices or nil
   local field, text = 'progress_' .. name, cjson.encode(progress)
   if call('HGET', key.meta, field) ~= text then call('HSET', key.meta, field, text) end
 end
