@@ -56,6 +56,7 @@ def main() -> None:
         "--shuffled", type=Path, action="append", default=[], help="the same, shuffled"
     )
     parser.add_argument("--runs", type=int, default=5, help="each figure is their median")
+    parser.add_argument("--seed", type=int, default=0, help="draws the soak's settings and kills")
     options = parser.parse_args()
     if unknown := {*options.parts} - {*PARTS, "soak"}:
         parser.error(f"there is no part {min(unknown)}")
@@ -85,7 +86,7 @@ def run(part: str, running: Service, options: argparse.Namespace) -> None:
             running, [*splits, text_models.last_fifth(text)], options.embed
         ),
         "classes": lambda: classes.run(runs),
-        "soak": lambda: soak.run(running),
+        "soak": lambda: soak.run(running, options.seed),
     }
     parts[part]()
 

@@ -1,6 +1,7 @@
 """A million events for three models, through trainers that keep being killed.
 
-One model is plain, one has ids, and one has ids and history. The counts must be exact.
+One model is plain, and two have ids and settings that are drawn from the seed. The counts must be
+exact, and each setting must keep its promise.
 """
 
 import random
@@ -10,25 +11,30 @@ import sys
 import time
 from collections import Counter
 from contextlib import ExitStack
+from typing import Any
 
 from bench import data as generate
 from bench.data import Data
 from bench.service import Live, Service, megabytes, until
+from tallybayes.counts.tally import Tally
+from tallybayes.data.schema import Schema
+from tallybayes.factory import new_classifier
 from tallybayes.store.replica import Replica
 
 ROUNDS, ROUND_ROWS = 100, 3400
-_MISHAPS = 50  # in each round: late labels, and as many corrections, repeats and forgotten rows
+_MISHAPS = 50  # a round's late labels, and as many corrections, repeats, forgets and defaults
 _IDS = {"id_field": "id", "max_ids": 40_000}
-_MODELS = [{}, _IDS, _IDS | {"history": "1d", "max_history": 40_000}]
 _MOST_UNREAD = 10_000  # a backlog past max_ids would evict the requests that its labels need
 _SETTINGS = {"reclaim_after": "0.5", "retain": "1"}
 _GROWTH_ALLOWED = 1.25
 
 
-def run(service: Service) -> None:
-    table, chance = generate.census(ROUND_ROWS), random.Random(0)
+def run(service: Service, seed: int) -> None:
+    table, chance = generate.census(ROUND_ROWS), random.Random(seed)
+    drawn = _draw_settings(chance, table)
+    print(f"\n## Soak\n\nseed {seed}:", *drawn, sep="\n")
     with ExitStack() as stack:
-        models = [stack.enter_context(service.model(table.spec(**own))) for own in _MODELS]
+        models = [stack.enter_context(service.model(table.spec(**each))) for each in drawn]
 
         def spawn(role: str) -> subprocess.Popen[bytes]:
             return models[0].spawn(role, *(live.name for live in models[1:]), **_SETTINGS)
@@ -52,16 +58,31 @@ def run(service: Service) -> None:
             victims[turn % 2] = spawn("trainer")
             memory.append([_redis_megabytes(service, models), *map(megabytes, survivors)])
         for live in models:
-            until(
-                lambda live=live: not any(live.status[k] for k in ("unread", "pending", "deferred"))
-            )
+            until(lambda live=live: _is_done(live), pause=0.1)
         exact = all(_is_exact(live, table) for live in models)
+        broken = [f"{live.name}: {name}" for live in models for name in _broken_promises(live)]
         events = sum(live.status["events"] for live in models)
 
-    print(f"\n## Soak\n\n{events:,} events in {time.monotonic() - started:.0f} s")
+    print(f"\n{events:,} events in {time.monotonic() - started:.0f} s")
     print(f"{ROUNDS} trainers killed, {caught} of them holding entries; counts exact: {exact}")
-    if not (_is_level(memory) and exact):
+    print("settings that broke their promise:", ", ".join(broken) or "none")
+    if not (_is_level(memory) and exact) or broken:
         sys.exit("the soak failed")
+
+
+def _draw_settings(chance: random.Random, table: Data) -> list[dict[str, Any]]:
+    """Each setting goes to one of the models with ids, or to both."""
+    models: list[dict[str, Any]] = [{}, dict(_IDS), dict(_IDS)]
+    for settings in (
+        {"precision": chance.choice([0.8, 0.9])},
+        {"audit": chance.choice([0.1, 0.5])},
+        {"default_label": chance.choice(table.rows)[table.label], "default_after": "1s"},
+        {"history": "1d", "max_history": 40_000},
+        {"adaptive": True, "pairs": []},
+    ):
+        for model in chance.sample(models[1:], chance.randint(1, 2)):
+            model |= settings
+    return models
 
 
 def _send_round(live: Live, table: Data, turn: int) -> None:
@@ -75,6 +96,8 @@ def _send_round(live: Live, table: Data, turn: int) -> None:
     wrong, regretted = known[:_MISHAPS], [row | {"id": f"x{row['id']}"} for row in late]
     # The answers are not awaited, so some of the labels overtake their requests.
     live.send_each(late, stream="requests")
+    if live.spec.default_label:
+        live.send_each((row | {"id": f"d{row['id']}"} for row in late), stream="requests")
     live.send_each({"id": row["id"], table.label: row[table.label]} for row in late)
     live.send_each([*(row | {table.label: "typo"} for row in wrong), *regretted, *known, *wrong])
     for row in regretted:
@@ -106,15 +129,36 @@ def _is_level(memory: list[list[float]]) -> bool:
     return level
 
 
+def _is_done(live: Live) -> bool:
+    status = live.status
+    if any(status[name] for name in ("unread", "pending", "deferred", "requests_waiting")):
+        return False
+    return not live.store.link.call("EXISTS", live.store.key("served"))
+
+
 def _is_exact(live: Live, table: Data) -> bool:
-    stored = Replica.load(live.store).classifier.dump()
-    labels = Counter(row[table.label] for row in table.rows)
-    cells = Counter(
-        (name, row[name], row[table.label]) for row in table.rows for name in table.categorical
-    )
+    rows, spec = list(table.rows), table.spec()
+    if default := live.spec.default_label:
+        rows += [row | {table.label: default} for row in rows[:_MISHAPS]]
+    one_round = new_classifier(spec).tally(Schema(spec, labelled=True).parse(rows).batch)
+    stored, expected = Replica.load(live.store).classifier.dump(), Tally()
+    for _ in range(ROUNDS):
+        expected += one_round
     return (
-        stored.classes == {label: ROUNDS * n for label, n in labels.items()}
-        and stored.counts == {cell: ROUNDS * n for cell, n in cells.items()}
-        and sum(m.n for m in stored.moments.values()) == ROUNDS * ROUND_ROWS * len(table.numeric)
+        (stored.classes, stored.counts) == (expected.classes, expected.counts)
+        and sum(m.n for m in stored.moments.values()) == ROUNDS * len(rows) * len(table.numeric)
         and not live.status["dead"]
     )
+
+
+def _broken_promises(live: Live) -> list[str]:
+    spec, s = live.spec, live.status
+    most_rows = min(s["events"], spec.max_history)
+    kept = {
+        "precision": lambda: s["precision_high"] >= spec.precision and s["cutoff"] >= 0.5,
+        "audit": lambda: s["audits_returned"] == s["audits_asked"] > 0,
+        "default_label": lambda: s["defaulted"] >= ROUNDS * _MISHAPS and not s["evicted_early"],
+        "history": lambda: 0.9 * most_rows < s["history_rows"] <= most_rows,
+        "adaptive": lambda: Replica.load(live.store).classifier.next_sequence == s["events"] + s["forgotten"],
+    }
+    return [name for name, is_kept in kept.items() if getattr(spec, name) and not is_kept()]

@@ -7,6 +7,7 @@ import pytest
 
 from support.data import COLOR, T, overlapping
 from tallybayes import InputError
+from tallybayes.learning.audits import is_drawn
 from tallybayes.store import catalog
 
 ROUTED = {"features": {"x": "gaussian", "copy": "gaussian"}, "id_field": "id", "precision": 0.9}
@@ -49,7 +50,9 @@ def test_the_estimate_is_honest_though_few_confident_answers_get_a_label(real_ri
     assert (
         status["audits_asked"] == status["audits_returned"] == sum("audit" in r for r, _ in found)
     )
-    assert status["audits_asked"] == pytest.approx(0.2 * len(accepted), rel=0.1)
+    assert ["audit" in reply for reply, _ in found] == [
+        reply["status"] == "ok" and is_drawn(reply["id"], 0.2, b"audit") for reply, _ in found
+    ]
     assert status["served_accuracy_inconclusive"] < 0.75
     assert (status["served_accuracy_ok"] < 0.8, status["too_few_audits"]) == (complaints, False)
 

@@ -1,6 +1,9 @@
 """A target precision, and `min_events`, in process."""
 
+import base64
 import math
+import random
+import struct
 
 import numpy as np
 import pytest
@@ -8,9 +11,20 @@ import pytest
 from support.data import COLOR, T, overlapping
 from support.rig import as_spec
 from tallybayes import Model, SpecError
+from tallybayes.counts.tally import Tally
 from tallybayes.data.schema import Schema
 from tallybayes.factory import new_classifier
-from tallybayes.learning.cutoff import CHECK, Check, CheckWindow, find_cutoff, is_audited
+from tallybayes.learning.audits import is_drawn
+from tallybayes.learning.cutoff import (
+    CHECK,
+    Check,
+    CheckWindow,
+    Claims,
+    Estimate,
+    Label,
+    find_cutoff,
+    served_check,
+)
 
 NUMBERS = {"weights": "equal", "features": {"x": "gaussian", "copy": "gaussian"}}
 
@@ -112,7 +126,9 @@ def test_a_class_with_too_few_events_is_never_ok():
 
 
 def test_the_audited_share():
-    assert sum(is_audited(f"T{n}", 0.1) for n in range(10_000)) == pytest.approx(1000, abs=90)
+    assert sum(is_drawn(f"T{n}", 0.1, b"audit") for n in range(10_000)) == pytest.approx(
+        1000, abs=90
+    )
 
 
 @pytest.mark.parametrize(
@@ -130,3 +146,76 @@ def test_the_audited_share():
 def test_settings_that_do_not_go_together(settings, cause):
     with pytest.raises(SpecError, match=cause):
         as_spec(COLOR | settings)
+
+
+def test_without_a_positive_class_an_answer_under_one_half_is_never_ok():
+    model = Model(as_spec({**COLOR, "precision": 0.9}))
+    sure = [{"color": color, "y": color} for color in "abc"] * 10
+    model.learn_many((sure + [{"color": "grey", "y": y} for y in "abc"]) * 20)
+    answers = [model.predict([color]) for color in ("a", "grey")]
+    assert [answer.status for answer in answers] == ["ok", "inconclusive"]
+    assert max(answers[1].probabilities.values()) < 0.5
+
+
+def test_the_interval_is_wilsons():
+    assert Estimate.of(0.9, 100) == pytest.approx((0.9, 0.8256, 0.9448), abs=1e-4)
+
+
+def test_checks_that_format_2_stored_give_their_cutoff_and_take_more():
+    stored = [(3.0, 1.0, True, True)] * 30 + [(1.0, 1.0, False, False)] * 10
+    cells = (b"".join(struct.pack("<ff??", *c) for c in stored[at : at + 32]) for at in (0, 32))
+    memory = {f"checks:{n}": base64.b64encode(cell).decode() for n, cell in enumerate(cells)}
+    memory["checks"] = '{"positive": "", "first_block": 0, "count": 40, "right": 9, "accepted": 9}'
+    classifier = new_classifier(spec := as_spec(NUMBERS | {"precision": 0.95}))
+    classifier.add(Tally(memory=memory))
+    assert (classifier.decision.cutoff, CheckWindow(spec, memory).estimate.precision) == (3, 1)
+    classifier.learn(Schema(spec, labelled=True).parse(overlapping(20)).batch)
+    checks = CheckWindow(spec, classifier.memory).checks
+    assert [check[:4] for check in checks[:40].tolist()] == stored
+    assert len(checks) > 50
+
+
+def follow(spec, labels, size):
+    """From (whether it is a correction, label). Returns the memory cells."""
+    memory = {}
+    for start in range(0, len(labels), size):
+        window, rows = CheckWindow(spec, memory), 0
+        for corrects, label in labels[start : start + size]:
+            if corrects:
+                window.corrections[rows].append(label)
+            else:
+                window.labels[rows], rows = label, rows + 1
+        zeros, yes = np.zeros(rows, int), np.ones(rows, bool)
+        window.follow(["a"], zeros, yes, Claims(zeros, zeros, yes, yes))
+        memory = {name: cell for name, cell in (memory | window.cells()).items() if cell}
+    return memory
+
+
+@pytest.mark.parametrize("settings", [{}, {"default_label": "b", "default_after": "1s"}])
+def test_corrections_and_early_labels_do_not_depend_on_the_batches(settings):
+    spec = as_spec(NUMBERS | {"precision": 0.8, "id_field": "id", "window": 100} | settings)
+    chance, turns, final = random.Random(0), [], {}
+    for n in range(1, 400):
+        odds, time = chance.uniform(0, 5), 0
+        for at, name in enumerate(chance.choices("ab", [2 * odds, 1], k=chance.randint(1, 3))):
+            by_default, time = n == 399 or (not at and name == "b"), time + chance.randrange(30)
+            check = served_check(spec, "a", "o", odds, 1, name)
+            label = Label(str(n), name, check, n * 10**7, by_default)
+            turns.append((n + 100 if by_default else n + 100 * (at > 0) + time, bool(at), label))
+            final[np.float32(odds)] = name == "a"
+    labels = [turn[1:] for turn in sorted(turns, key=lambda turn: turn[0])]
+    memory = follow(spec, labels, len(labels))
+    assert follow(spec, labels, 1) == follow(spec, labels, 37) == memory
+    checks = CheckWindow(spec, memory).checks
+    assert len(checks) > 100
+    assert checks["right"].tolist() == [final[odds] for odds in checks["log_odds"]]
+
+
+def test_a_correction_counts_though_its_check_has_left_the_window():
+    spec = as_spec(NUMBERS | {"precision": 0.8, "id_field": "id", "window": 32})
+    right, wrong = (served_check(spec, "a", "o", 3, 1, name) for name in "ab")
+    labels = [(False, Label(str(n), "a", right)) for n in range(9000)]
+    late = [(True, Label(id, "b", wrong)) for id in ("0", "5000")]
+    checks = CheckWindow(spec, follow(spec, labels + late, 10_000)).checks
+    assert checks["right"][-3:].tolist() == [True, False, False]
+    assert (checks["weight"] == 0).sum() == 1

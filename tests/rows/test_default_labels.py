@@ -80,13 +80,13 @@ def test_a_request_without_features_is_one_dead_letter(rig):
     assert (len(rig.letters), rig.call("EXISTS", "served")) == (1, 0)
 
 
-def test_a_default_label_is_no_audit(rig):
+def test_a_default_label_counts_even_in_an_audit(rig):
     rig = rig(DEFAULTS | {"audit": 1})
     rig.learn([["red", "A"], ["blue", "B"]])
     assert rig.ask({"id": "x", "color": "red"})["audit"]
     defaulted(rig, 1)
     assert [rig.status[key] for key in ("audits_asked", "audits_returned", "precision")] == [
         1,
-        0,
-        None,
+        1,
+        1,
     ]

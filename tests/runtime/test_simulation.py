@@ -7,8 +7,11 @@ from collections import Counter
 import pytest
 
 from support.data import MIXED, mixed_rows
-from support.rig import entry_at
-from support.simulation import Simulation
+from support.rig import entry_at, until
+from support.simulation import Simulation, draw_settings
+from tallybayes.learning.audits import is_drawn
+from tallybayes.learning.cutoff import CheckWindow
+from tallybayes.store import catalog
 from tallybayes.store.script import name_of, with_source
 
 
@@ -74,7 +77,7 @@ def test_the_simulation_fails_without_the_commits_checks(real_rig, cuts, tuning)
 
 @pytest.mark.parametrize("seed", range(8))
 def test_ids_end_as_the_final_truth_says(real_rig, seed):
-    rig = real_rig(MIXED.but(id_field="id"))
+    rig = real_rig(MIXED.but(id_field="id", **draw_settings(seed)))
     simulation, chance = Simulation(rig, seed), random.Random(seed)
     pool = [{k: v for k, v in row.items() if k != "y"} for row in mixed_rows(12, seed)]
     truth, asked, start = {}, set(), int(entry_at(-10_000).partition("-")[0])
@@ -109,3 +112,77 @@ def test_ids_end_as_the_final_truth_says(real_rig, seed):
     simulation.finish()
     rig.assert_holds(truth.values())
     assert rig.letters == []
+
+
+DESK_SEEDS = range(8)
+
+
+def test_the_seeds_draw_each_setting_and_leave_each_out():
+    drawn = Counter(name for seed in DESK_SEEDS for name in draw_settings(seed))
+    for name in ("precision", "audit", "default_label", "history", "adaptive"):
+        assert 2 <= drawn[name] < len(DESK_SEEDS)
+
+
+def simulate_desk(rig, seed):
+    """Requests, most of their labels, and some corrections. Returns the rows and the replies."""
+    simulation, chance = Simulation(rig, seed), random.Random(seed)
+    rows = [row | {"id": str(n)} for n, row in enumerate(mixed_rows(120, seed, missing=0))]
+    known, asked, final = rows[:60], rows[60:], {}
+    rig.send(known)
+    simulation.catch_up()
+    for start in range(0, len(asked), 4):
+        rig.add("requests", _reply=f"r{start}", _json=json.dumps(asked[start : start + 4]))
+        for row in chance.sample(asked[: start + 4], 4):
+            final[row["id"]] = row["y"] if chance.random() < 0.7 else f"C{chance.randrange(3)}"
+            rig.send({"id": row["id"], "y": final[row["id"]]})
+        simulation.turn()
+    simulation.catch_up()
+    if default := rig.spec.default_label:
+        assert rig.status["defaulted"] == 0
+        catalog.update(rig.store, rig.spec.but(default_after="1ms"))
+        until(lambda: simulation.turn() or (rig.status["events"] == 120 and not is_waiting(rig)))
+        assert rig.status["defaulted"] == len(asked) - len(final)
+        final = {row["id"]: default for row in asked} | final
+    simulation.finish()
+    replies = (rig.call("LPOP", f"reply:r{start}") for start in range(0, len(asked), 4))
+    learned = [row | {"y": final[row["id"]]} for row in asked if row["id"] in final]
+    return known, learned, {reply["id"]: reply for each in replies for reply in json.loads(each)}
+
+
+def is_waiting(rig):
+    return any(b"waiting" in name for name in rig.call("HKEYS", "memory"))
+
+
+@pytest.mark.faults
+@pytest.mark.parametrize("seed", DESK_SEEDS)
+def test_each_drawn_setting_keeps_its_promise(real_rig, seed):
+    rig = real_rig(MIXED.but(id_field="id", **draw_settings(seed)))
+    known, learned, replies = simulate_desk(rig, seed)
+    spec, status, stored = rig.spec, rig.status, rig.stored
+    rig.assert_holds(known + learned)
+    assert rig.letters == []
+    assert status["history_rows"] == (status["events"] if spec.history else None)
+    if spec.adaptive:
+        assert stored.next_sequence == status["events"]
+
+    ok = {id for id, reply in replies.items() if reply["status"] == "ok"}
+    audited = {id for id, reply in replies.items() if "audit" in reply}
+    assert audited <= {id for id in ok if is_drawn(id, spec.audit, b"audit")}
+    assert status["audits_asked"] == len(audited) >= bool(spec.audit)
+    assert status["audits_returned"] == sum(row["id"] in audited for row in learned)
+
+    if spec.checks_answers:
+        # Each labelled answer of the sample is checked once, against its final label.
+        unsampled = ok - audited if spec.audit and not spec.default_label else set()
+        sample = [row for row in learned if row["id"] not in unsampled]
+        window = CheckWindow(spec, stored.memory)
+        checks = window.checks[-len(sample) :]
+        assert window.summary.count == len(sample) + checks_of(known)
+        assert Counter(zip(checks["right"], checks["accepted"], strict=True)) == Counter(
+            (replies[row["id"]]["label"] == row["y"], row["id"] in ok) for row in sample
+        )
+
+
+def checks_of(rows):
+    """A row is checked once those before it have two classes."""
+    return sum(len({row["y"] for row in rows[:n]}) > 1 for n in range(len(rows)))

@@ -17,6 +17,19 @@ TUNING = {"tries_alone": 10**6}
 GROUP_MISHAPS = [[["DESTROY"]], [["SETID", "0"]], [["DESTROY"], ["CREATE", "0"]]]
 
 
+def draw_settings(seed):
+    """For a model with ids. The default label does not fall due unless a test lets it."""
+    chance = random.Random(f"settings {seed}")
+    choices = [
+        {"precision": chance.choice([0.6, 0.8])},
+        {"audit": chance.choice([0.3, 1])},
+        {"default_label": "C0", "default_after": "1h"},
+        {"history": "1d"},
+        {"adaptive": True, "pairs": []},
+    ]
+    return {k: v for each in choices if chance.random() < 0.6 for k, v in each.items()}
+
+
 class Crash(BaseException):
     pass
 
@@ -56,10 +69,13 @@ class Simulation:
         finally:
             self._stalled.remove(index)
 
-    def finish(self):
+    def catch_up(self):
         self.predictors_are_down = False
         while self._has_backlog():
             self.turn()
+
+    def finish(self):
+        self.catch_up()
         self._calm = True
         for worker in self.workers * 3:
             worker.step()

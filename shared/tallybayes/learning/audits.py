@@ -11,7 +11,6 @@ The precision can be known only from a fair sample of the sure answers. That sam
 import hashlib
 from typing import NamedTuple
 
-from tallybayes.learning.cutoff import Check, check_of
 from tallybayes.spec import Spec
 
 # An answer is recorded under one of these letters, or the first of `untrained` or `error`.
@@ -49,42 +48,39 @@ def expected(spec: Spec) -> str:
     return AUDITED if spec.audit else SURE
 
 
-class Sampler:
+class Sampler(NamedTuple):
     """Gives each answer its letter and its weight."""
 
-    def __init__(self, spec: Spec, returns: Returns) -> None:
-        self._spec, self._probe_share = spec, returns.probe_share(spec)
-        self._positive = spec.fold(spec.positive or "")
-        if spec.default_label or not (spec.audit or self._probe_share):
-            sample = dict.fromkeys(OK, 1.0)
-        elif self._probe_share:
-            sample = {PROBE: 1 / self._probe_share}
-        else:
-            sample = {AUDITED: 1 / spec.audit}
-        self.weights = {UNSURE: 1.0, **sample} if spec.checks_answers else {}
+    spec: Spec
+    returns: Returns
 
-    def letter(self, status: str, label: str | None, id: str | None, fallback: str) -> str:
-        """For an answer that is kept. `fallback` tells apart the rows that have no id."""
-        if status != "ok":
-            return status[0]
-        if self._probe_share and is_drawn(id or fallback, self._probe_share, b"probe"):
+    def letter(self, status: str, label: str | None, id: str | None, place: object) -> str:
+        """`status` is a first letter, and `place` tells apart the rows that have no id."""
+        spec = self.spec
+        if status != SURE:
+            return status
+        if (share := self.returns.probe_share(spec)) and is_drawn(
+            id or repr(place), share, b"probe"
+        ):
             return PROBE
-        if self._spec.audit and id is not None and is_drawn(id, self._spec.audit, b"audit"):
+        if spec.audit and id and is_drawn(id, spec.audit, b"audit"):
             return AUDITED
-        is_negative = self._positive and self._spec.fold(label or "") != self._positive
+        is_negative = spec.positive and spec.fold(label or "") != spec.fold(spec.positive)
         return NEGATIVE if is_negative else SURE
+
+    def weight(self, letter: str) -> float:
+        """Labels for sure answers outside the sample are mostly complaints, and are no checks."""
+        spec = self.spec
+        if letter == UNSURE:
+            return 1.0
+        if share := self.returns.probe_share(spec):
+            return (letter == PROBE) / share
+        if spec.audit and not spec.default_label:
+            return (letter == AUDITED) / spec.audit
+        return float(letter in OK)
 
 
 def is_drawn(id: str, share: float, purpose: bytes) -> bool:
     """By the id alone, so that asking again gives the same choice."""
     digest = hashlib.blake2b(id.encode(), digest_size=8, person=purpose).digest()
     return int.from_bytes(digest) < share * 2**64
-
-
-def served_check(
-    spec: Spec, answer: str, letter: str, log_odds: float, weight: float, label: str
-) -> Check:
-    """What a label makes of an answer that was served."""
-    claim = spec.fold(spec.positive or answer)
-    accepted = letter in OK + PROBE and spec.fold(answer) == claim
-    return check_of(claim, spec.fold(label), log_odds, weight, accepted)

@@ -1,6 +1,6 @@
 """A state, a scorer and a decision policy, joined. It knows nothing of Redis, files or clocks."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
@@ -14,7 +14,7 @@ from tallybayes.data.columns import MISSING, Batch, DictionaryColumn, Floats, In
 from tallybayes.data.schema import CleanRow
 from tallybayes.learning import outcomes
 from tallybayes.learning.class_codes import CODES, ClassCodes
-from tallybayes.learning.cutoff import Check, CheckWindow, Label
+from tallybayes.learning.cutoff import CheckWindow
 from tallybayes.learning.decision import Decision
 from tallybayes.learning.naive_bayes import NaiveBayes, Revisions
 from tallybayes.learning.outcomes import OUTCOME, Outcomes
@@ -121,19 +121,19 @@ class Classifier:
         learn: Mask | None = None,
         served_scores: Sequence[bytes] = (),
         watch: Watcher | None = None,
-        served_checks: Mapping[int, Check] | None = None,
+        window: CheckWindow | None = None,
     ) -> ModelUpdate:
         """Score each row as if those before it had been learned, and sum them.
 
         Rows outside `learn` are only scored. `served_scores` are what `predict` gave for the rows.
-        A row in `served_checks` was answered earlier, and it is that answer which is checked.
+        `window` is given if it has been told of late labels and corrections.
         """
         codes, truths, names = self._read_labels(batch)
         labels = truths if learn is None else np.where(learn, truths, MISSING)
         update, found, model = ModelUpdate(), [], self
-        window = CheckWindow(self.spec, self.memory) if self.spec.checks_answers else None
-        if window and served_checks:
-            window.labels = {r: Label("", served=Check(*c)) for r, c in served_checks.items()}
+        window = (
+            (window or CheckWindow(self.spec, self.memory)) if self.spec.checks_answers else None
+        )
         with np.errstate(all="ignore"):
             for rows, part in self._parts(batch, len(codes)):
                 timeline = Timeline(codes.names, labels[rows])

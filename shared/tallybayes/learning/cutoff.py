@@ -7,8 +7,8 @@ them. So every replica has the same one, and it does not depend on how rows were
 
 Labels do not come fairly, and two rules here make up for that:
 
-- A first label may only repeat the answer. So a correction strikes its check out and adds it again
-  as the newest, and the errors count in full however late they are reported.
+- A first label may only repeat the answer, or be a default. So a correction revises its check, and
+  checks that are younger than the usual wait for a correction do not vouch for an answer yet.
 - With a default label, the exceptions come first. So their checks wait, and take their turn among
   the defaults in the order in which the answers were served.
 """
@@ -29,15 +29,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tallybayes.data.columns import Floats, Ints, Mask
+from tallybayes.learning.audits import OK, PROBE
 from tallybayes.spec import Spec, seconds
 
 SUMMARY = "checks"  # the memory cell that says where they are
 
 _BLOCK = 32  # checks in a cell
 _UNWEIGHTED_BLOCKS = 4  # the first, from before feature weights change the scale of the log-odds
-_CORRECTABLE = 8192  # checks that are kept beyond the window, where there are ids
-_LAG_OVER = 128  # errors, over which their lag is averaged
-_SPAN_PER_LAG = 3  # so that a burst of corrections is set against all the answers that it is about
+_MOST_LAG = 2048  # checks; a correction that comes later than this counts as a new check
+_LAG_OVER = 512  # exceptions, over which the lag is averaged
+_SPAN_PER_LAG = 4  # so that most of the checks in use have had their corrections
 _WAITING_CELLS = 256  # over `default_after`
 
 _Z = 0.25  # of the Wilson bound; small, since errors beyond the target are also made up for
@@ -81,7 +82,8 @@ class Label(NamedTuple):
     id: str
     name: str = ""  # folded; empty if a correction withdraws the label
     served: Check | None = None  # of the answer that the id got, in place of the row's own
-    served_us: int = 0  # zero if there was no request, or its time is unknown
+    # Its request's time, plus its place there to keep the order; zero if that is unknown.
+    served_ns: int = 0
     by_default: bool = False
 
 
@@ -96,11 +98,6 @@ class Estimate(NamedTuple):
     def of(cls, share: float, n: float) -> Self:
         low, high = _wilson(np.array([share]), n, np.array([-_Z_95, _Z_95])).clip(0, 1).tolist()
         return cls(share, min(low, share), max(high, share))
-
-
-def is_audited(id: str, share: float) -> bool:
-    digest = hashlib.blake2b(id.encode(), digest_size=8, person=b"audit").digest()
-    return int.from_bytes(digest) < share * 2**64
 
 
 def log_odds(probabilities: Floats, claimed: Ints) -> Floats:
@@ -118,12 +115,16 @@ def probability(log_odds: float) -> float:
     return 1 / (1 + math.exp(-log_odds))
 
 
+def make_up(target: float, checks: Checks, lag: float) -> float:
+    """The precision to aim at, so as to make up for those checks' errors beyond the target."""
+    accepted = checks["right"][checks["accepted"]]
+    excess_errors = max(target * len(accepted) - int(accepted.sum()), 0)
+    # Under a lag, what has been made up is seen late, so it is done more gently.
+    return min(target + excess_errors / (_MAKE_UP_OVER + 2 * lag), (1 + target) / 2)
+
+
 def find_cutoff(checks: Checks, target: float) -> float:
     """The lowest log-odds whose Wilson lower bound reaches the target; infinite if none does."""
-    accepted = checks["right"][checks["accepted"]]
-    excess_errors = max(target * len(accepted) - accepted.sum(), 0)
-    target = min(target + excess_errors / _MAKE_UP_OVER, (1 + target) / 2)
-
     order = np.argsort(-checks["log_odds"], kind="stable")
     odds, weights = checks["log_odds"][order], checks["weight"][order].astype(float)
     total = weights.cumsum()
@@ -131,6 +132,14 @@ def find_cutoff(checks: Checks, target: float) -> float:
     reaches = (_wilson(share, n, -_Z) >= target) & (n >= _LEAST_CHECKS - 1e-6)
     enough = np.flatnonzero(reaches & (np.diff(odds, append=-np.inf) < 0))  # ties stay together
     return float(odds[enough[-1]]) if len(enough) else math.inf
+
+
+def _estimate(checks: Checks) -> Estimate:
+    weights = checks["weight"].astype(float)
+    if not (total := weights.sum()):
+        return Estimate()
+    share = float((weights * checks["right"]).sum() / total)
+    return Estimate.of(share, total**2 / (weights**2).sum())
 
 
 def _wilson(share: Floats, n: Floats | float, z: Floats | float) -> Floats:
@@ -146,11 +155,14 @@ class Summary:
     weighted: bool = False  # the log-odds are those of learned feature weights
     first_block: int = 0
     count: int = 0
-    lag: float = 0.0  # how many checks pass, on average, before an error is reported
+    # An exception is a wrong answer, or a row of the positive class.
+    exceptions: int = 0
+    lag: float = 0.0  # how many checks pass, on average, before one is reported
     cutoff: float = math.inf  # in log-odds
+    changes: float = 0  # since it was found
     found_for: list[float | None] = field(default_factory=list)  # the target and the window
     waiting: list[int] = field(default_factory=list)  # the end of each cell's span of time, sorted
-    released_us: int = 0  # no check of an answer served by then has to wait
+    released_ns: int = 0  # no check of an answer served by then has to wait
 
     @classmethod
     def read(cls, cell: str | bytes | None) -> Self:
@@ -186,14 +198,14 @@ class CheckWindow:
         self._spec, self._memory, self._row = spec, memory, 0
         self._data: dict[str, bytearray] = {}  # the cells that have been read
         self._changed: set[str] = set()
-        self._period = _BLOCK * max(spec.window // 1024, 1)  # checks between two cutoffs
-        self._kept = spec.window + (_CORRECTABLE if spec.id_field else 0)
-        self._waits_us = int(1e6 * seconds(spec.default_after or 0))
+        self._period = _BLOCK * max(spec.window // 1024, 1)  # changes between two cutoffs
+        self._kept = spec.window + (_SPAN_PER_LAG * _MOST_LAG if spec.id_field else 0)
+        self._waits_ns = int(1e9 * seconds(spec.default_after or 0))
 
         self.summary = summary = Summary.read(memory.get(SUMMARY))
         positive = spec.fold(spec.positive or "")
         is_stale = (summary.positive, summary.weighted) != (positive, spec.learns_weights)
-        if is_stale or not self._waits_us:
+        if is_stale or not self._waits_ns:
             self._delete(*map(_waiting_cell, summary.waiting))
             summary.waiting = []
         if is_stale:
@@ -208,13 +220,19 @@ class CheckWindow:
         return self.summary.cutoff
 
     @property
+    def checks(self) -> Checks:
+        """The latest, oldest first. One that was struck out has no weight."""
+        data = b"".join(map(self._read, self.summary.cells(self._spec.window)))
+        return np.frombuffer(data, CHECK)
+
+    @property
     def estimate(self) -> Estimate:
-        checks = self._span()
-        weights = checks["weight"].astype(float) * checks["accepted"]
-        if not (total := weights.sum()):
-            return Estimate()
-        share = float((weights * checks["right"]).sum() / total)
-        return Estimate.of(share, total**2 / (weights**2).sum())
+        checks, _ = self._span()
+        accepted = checks[checks["accepted"]]
+        pooled, sampled = map(_estimate, (accepted, accepted[accepted["weight"] > 1]))
+        # Rows that were learned earlier must not outvote audits or probes that contradict them.
+        agree = (sampled.low or 0) <= (pooled.precision or 0) <= (sampled.high or 1)
+        return pooled if agree else sampled
 
     def follow(self, classes: list[str], truths: Ints, learned: Mask, claims: Claims) -> Floats:
         """Check the batch's next rows, in order. Returns the cutoff that each of them met."""
@@ -238,13 +256,13 @@ class CheckWindow:
                 self._add(check)
         return np.array(cutoffs)
 
-    def release(self, until_us: int) -> None:
+    def release(self, until_ns: int) -> None:
         """Every answer that was served by that time has its label now, so their checks count."""
         summary = self.summary
-        summary.released_us = max(summary.released_us, until_us)
+        summary.released_ns = max(summary.released_ns, until_ns)
         for end in summary.waiting.copy():
             data = self._read(name := _waiting_cell(end))
-            while data and (first := _WAITING.unpack_from(data))[0] <= until_us:
+            while data and (first := _WAITING.unpack_from(data))[0] <= until_ns:
                 del data[: _WAITING.size]
                 self._changed.add(name)
                 (self._revise if first[1] else self._add)(Check(*first[2:]))
@@ -263,51 +281,57 @@ class CheckWindow:
     def _correct(self, row: int) -> None:
         for label in self.corrections.pop(row, ()):
             check = label.served or self._find(_key(label.id))[0]
-            if check:
+            if check and self._counts(check):
                 right, weight = check.claim == _code(label.name), check.weight * bool(label.name)
                 self._meet(label, check._replace(right=right, weight=weight), revises=True)
 
     def _meet(self, label: Label, check: Check, revises: bool = False) -> None:
         check = check._replace(key=_key(label.id))
         if label.by_default:
-            self.release(label.served_us)
-        if self._waits_us and label.served_us > self.summary.released_us:
-            self._wait(label.served_us, revises, check)
+            self.release(label.served_ns)
+        if self._waits_ns and label.served_ns > self.summary.released_ns:
+            self._wait(label.served_ns, revises, check)
         else:
             (self._revise if revises else self._add)(check)
 
-    def _wait(self, served_us: int, revises: bool, check: Check) -> None:
+    def _wait(self, served_ns: int, revises: bool, check: Check) -> None:
         if not (revises or self._counts(check)):
             return
-        waiting, width = self.summary.waiting, max(self._waits_us // _WAITING_CELLS, 1)
-        if (end := -(-served_us // width) * width) not in waiting:
+        waiting, width = self.summary.waiting, max(self._waits_ns // _WAITING_CELLS, 1)
+        if (end := -(-served_ns // width) * width) not in waiting:
             waiting[:] = sorted([*waiting, end])
         data, size = self._read(name := _waiting_cell(end)), _WAITING.size
         at = size * bisect_right(
-            range(0, len(data), size), served_us, key=lambda at: _WAITING.unpack_from(data, at)[0]
+            range(0, len(data), size), served_ns, key=lambda at: _WAITING.unpack_from(data, at)[0]
         )
-        data[at:at] = _WAITING.pack(served_us, revises, *check)
+        data[at:at] = _WAITING.pack(served_ns, revises, *check)
         self._changed.add(name)
 
     def _revise(self, check: Check) -> None:
-        old, number = self._find(check.key)
+        summary, (old, number) = self.summary, self._find(check.key)
         if old and check.weight and old.right == check.right:
             return
+        stays = old and check.weight and summary.count - number <= _MOST_LAG
         if old:
             block, at = divmod(number, _BLOCK)
             self._changed.add(name := _block_cell(block))
-            _PACKED.pack_into(self._read(name), at * _PACKED.size, *Check(0, 0, False, False))
-        self._add(check, lag=min(self.summary.count - number, _CORRECTABLE))
+            revised = check if stays else check._replace(weight=0)
+            _PACKED.pack_into(self._read(name), at * _PACKED.size, *revised)
+        if stays:
+            self._note_lag(summary.count - number)
+            self._note_change(check)
+        else:
+            self._add(check, _MOST_LAG)
 
     def _find(self, key: int) -> tuple[Check | None, int]:
-        """An id's latest check and its number; or None, and a number before all that are kept."""
+        """An id's latest check, if it is kept, and its number."""
         packed = key.to_bytes(8, "little")
         for block in reversed(self.summary.blocks):
             data = self._read(_block_cell(block))
             at, offset = divmod(data.rfind(packed), _PACKED.size)
             if offset == _KEY_AT:
                 return Check(*_PACKED.unpack_from(data, at * _PACKED.size)), block * _BLOCK + at
-        return None, self.summary.first_block * _BLOCK
+        return None, 0
 
     def _counts(self, check: Check) -> bool:
         is_too_unlikely = self.summary.positive and check.log_odds < _LEAST_POSITIVE
@@ -320,27 +344,45 @@ class CheckWindow:
         self._changed.add(name := _block_cell(summary.count // _BLOCK))
         self._read(name).extend(_PACKED.pack(*check))
         summary.count += 1
-        if lag or not check.right:
-            summary.lag += (lag - summary.lag) / _LAG_OVER
-        if summary.count % self._period == 0:
+        if lag or check.right == bool(summary.positive):
+            self._note_lag(lag)
+        if summary.count % _BLOCK == 0:
             first = max((summary.count - max(self._kept, _BLOCK)) // _BLOCK, summary.first_block)
             if summary.weighted and summary.count >= (_UNWEIGHTED_BLOCKS + 2) * _BLOCK:
                 first = max(first, _UNWEIGHTED_BLOCKS)
             self._delete(*map(_block_cell, range(summary.first_block, first)))
             summary.first_block = first
+        self._note_change(check)
+
+    def _note_change(self, check: Check) -> None:
+        """An accepted error brings the next cutoff nearer by all the answers that it stands for."""
+        self.summary.changes += check.weight if check.accepted and not check.right else 1
+        if self.summary.changes >= self._period:
+            self.summary.changes = 0
             self._find_cutoff()
+
+    def _note_lag(self, lag: int) -> None:
+        summary = self.summary
+        summary.exceptions += 1
+        summary.lag += (lag - summary.lag) / min(summary.exceptions, _LAG_OVER)
 
     def _find_cutoff(self) -> None:
         spec, summary = self._spec, self.summary
-        cutoff = find_cutoff(self._span(), spec.precision) if spec.precision else math.inf
+        cutoff = math.inf
+        if spec.precision:
+            checks, old_enough = self._span()
+            latest = checks[:old_enough][-spec.window :]
+            cutoff = find_cutoff(checks, make_up(spec.precision, latest, summary.lag))
         # Sure answers can carry the target alone, and must not let in what is more likely wrong.
         summary.cutoff = cutoff if summary.positive else max(cutoff, 0.0)
         summary.found_for = [spec.precision, spec.window]
 
-    def _span(self) -> Checks:
-        data = b"".join(map(self._read, self.summary.cells(self._spec.window)))
-        checks: Checks = np.frombuffer(data, CHECK)
-        return checks.compress(checks["weight"] > 0)
+    def _span(self) -> tuple[Checks, int]:
+        """The checks in use, and how many are old enough. The rest are errors that count early."""
+        checks = self.checks
+        counts, young = checks["weight"] > 0, max(len(checks) - int(self.summary.lag), 0)
+        counts[young:] &= False if self.summary.positive else ~checks["right"][young:]
+        return checks.compress(counts), int(counts[:young].sum())
 
     def _read(self, name: str) -> bytearray:
         if name not in self._data:
@@ -352,9 +394,17 @@ class CheckWindow:
         self._changed.update(names)
 
 
-def check_of(claim: str, label: str, log_odds: float, weight: float, accepted: bool) -> Check:
-    """The check of an answer that was served. Both classes are folded."""
-    return Check(log_odds, weight, claim == label, accepted, claim=_code(claim))
+def served_check(
+    spec: Spec, answer: str, letter: str, log_odds: float, weight: float, label: str
+) -> Check:
+    """What a label makes of an answer that was served."""
+    claim = spec.fold(spec.positive or answer)
+    accepted = letter in OK + PROBE and spec.fold(answer) == claim
+    return Check(log_odds, weight, claim == spec.fold(label), accepted, claim=_code(claim))
+
+
+def check_cells(memory: Mapping[str, str]) -> dict[str, str]:
+    return {name: cell for name, cell in memory.items() if name.partition(":")[0] == SUMMARY}
 
 
 def _code(label: str) -> int:
@@ -369,8 +419,8 @@ def _block_cell(block: int) -> str:
     return f"{SUMMARY}:{block}"
 
 
-def _waiting_cell(end_us: int) -> str:
-    return f"{SUMMARY}:waiting:{end_us}"
+def _waiting_cell(end_ns: int) -> str:
+    return f"{SUMMARY}:waiting:{end_ns}"
 
 
 def _encode(data: bytearray) -> str:

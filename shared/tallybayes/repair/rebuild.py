@@ -9,7 +9,9 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
+from tallybayes.counts.tally import Tally
 from tallybayes.errors import SpecError
+from tallybayes.learning.cutoff import check_cells
 from tallybayes.learning.outcomes import OUTCOME
 from tallybayes.repair.recount import Converter, Recount, Screened, plan
 from tallybayes.repair.session import Progress, no_progress
@@ -26,6 +28,7 @@ from tallybayes.store.migration import migrate
 from tallybayes.store.paging import PAGE_ROWS, IndexReader
 from tallybayes.store.rows import HISTORY_KEYS, Extent, require_history
 from tallybayes.store.staging import Replaced, Staging
+from tallybayes.store.status import as_texts
 
 _REBUILT = (*REPLICATED, "window", "id_times", *INDEXES["id_times"], *HISTORY_KEYS)
 _PASSES = 3  # before learning is held: each has only what came during the one before
@@ -70,12 +73,20 @@ class Rebuild:
                 catch_up()
                 self._check_coverage(classifier.events, _events(store))
                 extent = Extent(self._rows, 0, self._edits + 1)._asdict()
+                if self.spec.default_label:
+                    self._keep_live_checks()
                 staging.write(Snapshot.of(classifier).parts)
                 staging.write({"window": self._window.tobytes(), "history_stats": extent})
                 replaced = Replaced(meta.revision, holder, meta.head)
                 while not staging.install(self.spec, replaced, ids.catch_up()):
                     pass
         return classifier.events
+
+    def _keep_live_checks(self) -> None:
+        """The history ends with labels whose defaults are yet to come: no fair sample."""
+        classifier, store = self._recount.classifier, self._store
+        live = check_cells(as_texts(store.link.call("HGETALL", store.key("memory"))))
+        classifier.add(Tally(memory=dict.fromkeys(check_cells(classifier.memory), "") | live))
 
     def _rows_in_effect(self) -> Iterator[list[Version]]:
         reader = IndexReader(self._store, "history_times", self._page_rows)

@@ -19,10 +19,11 @@ from tallybayes.data.parsers import Rejections
 from tallybayes.errors import InputError
 from tallybayes.features.tokens import Texts
 from tallybayes.features.vector import Embeddings
+from tallybayes.learning import audits
 from tallybayes.learning.admission import Admission
 from tallybayes.learning.class_codes import NO_CLASS
 from tallybayes.learning.classifier import Classifier, ModelUpdate
-from tallybayes.learning.cutoff import Check
+from tallybayes.learning.cutoff import CheckWindow, Label, served_check
 from tallybayes.learning.naive_bayes import Revisions
 from tallybayes.learning.outcomes import OUTCOME, Outcomes
 from tallybayes.rows import history
@@ -106,7 +107,8 @@ class Ledger:
         self._first_sequence = classifier.next_sequence
         self._new: list[Learned] = []
         self._scores: list[bytes] = []  # of those in `_new`
-        self._checks: dict[int, Check] = {}  # by position in `_new`
+        checked = self._spec.checks_answers
+        self._window = CheckWindow(self._spec, classifier.memory) if checked else None
         self._removed: list[Learned] = []
         self._corrected: list[Learned] = []
         self._sequences: dict[int, int | None] = {}  # as `Revisions` has them
@@ -162,7 +164,7 @@ class Ledger:
         outcomes["truth"] = [codes[truth] for truth, _ in pairs]
         outcomes["answer"] = [codes.get(answer, NO_CLASS) for _, answer in pairs]
         outcomes["correct"] = [truth == answer for truth, answer in pairs]
-        outcomes["inconclusive"] = [answer.status not in "oa" for _, answer in self._scored]
+        outcomes["inconclusive"] = [answer.status not in audits.OK for _, answer in self._scored]
         return outcomes
 
     def _are_new(self, batch: Batch) -> bool:
@@ -187,7 +189,11 @@ class Ledger:
         if self._spec.history:
             versions = map(Version, labels, rows, count(self._first_sequence))
             self._versions = {id: [first] for id, first in zip(ids, versions, strict=True)}
-        self.update = self._classifier.test_then_tally(batch, served_scores=[b""] * len(batch))
+        if self._window:
+            self._window.labels = dict(enumerate(map(Label, ids)))
+        self.update = self._classifier.test_then_tally(
+            batch, served_scores=[b""] * len(batch), window=self._window
+        )
 
     def _apply(self, event: Event) -> None:
         id, records = event.id, self._records
@@ -247,14 +253,17 @@ class Ledger:
             old = old._replace(answer=first.answer)
         new = old._replace(label=label, row=row)
         if not old.label:
-            if first and self._spec.checks_answers:
-                self._checks[len(self._new)] = self._check(first.answer, label)
+            if self._window:
+                answer = served.answer if served else None
+                self._window.labels[len(self._new)] = self._judge(id, label, answer)
             new = self._learn(new, served.scores if served else b"")
         elif self._spec.fold(label) == self._spec.fold(old.label) and self._pool.same(row, old.row):
             self.stats["duplicate"] += 1
             return old
         else:
             self.stats["corrected"] += 1
+            if self._window and self._spec.fold(label) != self._spec.fold(old.label):
+                self._window.corrections[len(self._new)].append(self._judge(id, label, old.answer))
             self._sequences[old.sequence] = len(self._corrected)
             self._removed.append(old)
             self._corrected.append(new)
@@ -289,21 +298,24 @@ class Ledger:
     def _score(self, answer: Answer, label: str, sent_ms: int) -> None:
         self._scored.append((label, answer))
         self.stats["label_delay_ms"] += max(sent_ms - (answer.sent_ms or sent_ms), 0)
-        if answer.status == "a" and not self._by_default:
-            self.stats.update(["audits_returned", "recent_audits_returned"])
+        if answer.status == audits.AUDITED:
+            self.stats["audits_returned"] += 1
+        if self._window and answer.status == audits.expected(self._spec):
+            self.stats["recent_audits_returned"] += 1
 
-    def _check(self, answer: Answer, label: str) -> Check:
-        fold = self._spec.fold
-        given = fold(answer.label or "")
-        claim = fold(self._spec.positive or given)
-        weight = 0.0 if self._by_default and answer.status == "a" else answer.weight
-        accepted = answer.status in "oa" and given == claim
-        return answer.log_odds, weight, claim == fold(label), accepted
+    def _judge(self, id: str, label: str, answer: Answer | None) -> Label:
+        """What the checks must know of a label or a correction."""
+        name, check = self._spec.fold(label), None
+        if answer and answer.status != DROPPED:
+            given, letter, _, log_odds, weight, _ = answer
+            check = served_check(self._spec, given or "", letter, log_odds, weight, label)
+        served_ns = answer.sent_ms * 10**6 + answer.place if answer and answer.sent_ms else 0
+        return Label(id, name, check, served_ns, self._by_default)
 
     def _teach(self) -> None:
         batch_of = self._pool.batch_of
         self.update = self._classifier.test_then_tally(
-            batch_of(self._new), served_scores=self._scores, served_checks=self._checks
+            batch_of(self._new), served_scores=self._scores, window=self._window
         )
         if self._removed:
             old, new = batch_of(self._removed), batch_of(self._corrected)

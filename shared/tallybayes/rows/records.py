@@ -44,11 +44,11 @@ class Answer(NamedTuple):
     """What was served for a request."""
 
     label: str | None
-    status: str  # ok, audited, inconclusive or untrained, by its first letter; or DROPPED
+    status: str  # one of the letters in `learning/audits.py`, or DROPPED
     sent_ms: int = 0  # of the request; zero if its entry id tells no time
     log_odds: float = 0.0  # these two make its check, where the spec has answers checked
     weight: float = 0.0
-    check: Any = None
+    place: int = 0  # among the answers to its request, where they are checked
 
 
 class Served(NamedTuple):

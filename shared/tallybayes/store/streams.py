@@ -8,6 +8,7 @@ from functools import cache
 from typing import Any, Literal, NamedTuple
 
 from tallybayes.errors import SetupError
+from tallybayes.learning.audits import expected
 from tallybayes.spec import FORMAT, Spec
 from tallybayes.store.connection import Link
 from tallybayes.store.database import GROUPS, Store
@@ -245,7 +246,7 @@ def delivery(store: Store, spec: Spec, replies: Sequence[Reply]) -> Command:
         keys += store.keys(*ID_KEYS)
     if spec.checks_answers:
         keys += store.keys("statuses", "stats")
-        options["window"] = spec.window
+        options |= {"window": spec.window, "expected": ord(expected(spec))}
     streams = any(not reply.token for reply in replies)
     command = _answer_script(bool(options), streams)(keys, *lists, **options)
     return BulkyCommand(command) if any(type(r.body) is memoryview for r in replies) else command

@@ -15,7 +15,7 @@ from tallybayes.factory import SAMPLE_ROWS, fit_spec, new_classifier, without_id
 from tallybayes.features.text import without_encoders
 from tallybayes.learning.class_codes import ClassCodes
 from tallybayes.learning.classifier import Classifier, ModelUpdate, Watcher
-from tallybayes.learning.cutoff import Check, log_odds
+from tallybayes.learning.cutoff import Check, CheckWindow, Label, log_odds
 from tallybayes.learning.outcomes import Outcomes
 from tallybayes.repair.recount import Converter, Recount
 from tallybayes.rows.history import Version
@@ -179,7 +179,8 @@ class LateLabels:
     ) -> ModelUpdate:
         kept, rows = self._served_scores, np.flatnonzero(learned).tolist()
         scores = [kept.popleft() if is_label and kept else b"" for is_label in learned.tolist()]
-        checks = {row: self._checks.popleft() for row in rows if self._checks}
+        window = CheckWindow(self._classifier.spec, self._classifier.memory)
+        window.labels = {r: Label("", served=self._checks.popleft()) for r in rows if self._checks}
         claims: list[Floats] = []
 
         def watch_claims(classes: list[str], truths: Ints, log_scores: Floats) -> None:
@@ -187,12 +188,13 @@ class LateLabels:
             claimed = self._classifier.decision.claims(log_scores.argmax(axis=0), classes)
             claims.append(np.array([log_odds(np.exp(log_scores), claimed), claimed == truths]))
 
-        update = self._classifier.test_then_tally(both, learned, scores, watch_claims, checks)
+        update = self._classifier.test_then_tally(both, learned, scores, watch_claims, window)
         self._served_scores += compress(update.served_scores, ~learned)
         if self._classifier.spec.precision:
             odds, right = np.hstack(claims)
             accepted = trained & ~update.outcomes["inconclusive"] & self._is_claim(update)
-            self._checks += compress(zip(odds, trained, right, accepted, strict=True), ~learned)
+            columns = odds, trained, right, accepted
+            self._checks += compress(map(Check, *(c.tolist() for c in columns)), ~learned)
         return update
 
     def _is_claim(self, update: ModelUpdate) -> Mask:

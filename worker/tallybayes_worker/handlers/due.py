@@ -6,8 +6,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from tallybayes.data.schema import Schema
+from tallybayes.learning.cutoff import SUMMARY, CheckWindow, Summary
 from tallybayes.rows.deferred import DeferredEvent
 from tallybayes.spec import LABEL_ALIAS, Spec, seconds
+from tallybayes.store.commit import Commit
 from tallybayes.store.database import Store
 from tallybayes.store.rows import ids_due, oldest_deferred
 from tallybayes.store.streams import Backlog, bounded_read
@@ -42,11 +44,16 @@ class Due:
 class DueEvents:
     """`learn` commits the first of some events, and says how many of them took effect."""
 
-    def __init__(self, model: ModelHandle, learn: Callable[[list[Message], Due], int]) -> None:
+    def __init__(
+        self,
+        model: ModelHandle,
+        learn: Callable[[list[Message], Due], int],
+        commit: Callable[[Commit], str],
+    ) -> None:
         self.requests = WaitingRequests(model.store)
         self.deferred = 0  # events, as far as is known
         self.defaults_due = False
-        self._model, self._learn = model, learn
+        self._model, self._learn, self._commit = model, learn, commit
         self._retry_at, self._backoff = 0.0, Backoff(0.005, 0.25)
 
     @property
@@ -58,6 +65,14 @@ class DueEvents:
         if self.deferred and self._model.clock.now() >= self._retry_at:
             return self._retry_deferred(spec)
         return self._give_defaults(spec) if self.defaults_due else 0
+
+    def checks_are_due(self) -> bool:
+        """Whether the checks of early labels have waited for `default_after`."""
+        replica = self._model.replica
+        if not (replica and (after := replica.classifier.spec.default_after)):
+            return False
+        waiting = Summary.read(replica.classifier.memory.get(SUMMARY)).waiting
+        return bool(waiting) and waiting[0] / 1e6 + 1000 * seconds(after) < self._model.now_ms
 
     def _retry_deferred(self, spec: Spec) -> int:
         model, progress, done = self._model, self.requests.progress, 0
@@ -81,11 +96,19 @@ class DueEvents:
         now_ms = (events.oldest and sent_ms(events.oldest, events.now_ms)) or events.now_ms
         until_ms = now_ms - 1000 * seconds(spec.default_after)
         ids, more = ids_due(self._model.store, until_ms, _PAGE)
+        if not ids and not more:
+            return self._release_checks(spec, until_ms)
         rows = [{spec.id_field: id, LABEL_ALIAS: spec.default_label} for id in ids]
         message = Message(b"%d-0" % events.now_ms, [], rows, shape="array")
         done = self._learn([message], Due(by_default=True)) if rows else 0
-        self.defaults_due = more or done < len(rows)
+        self.defaults_due = more or done < len(rows) or self.checks_are_due()
         return done
+
+    def _release_checks(self, spec: Spec, until_ms: float) -> int:
+        window, change = CheckWindow(spec, self._model.classifier.memory), Commit()
+        window.release(int(until_ms) * 10**6)
+        change.update.added.memory = window.cells()
+        return int(bool(change.update.added.memory) and self._commit(change) == "ok")
 
 
 class WaitingRequests:

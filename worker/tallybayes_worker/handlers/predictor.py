@@ -9,6 +9,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import repeat
 from typing import NamedTuple
 
@@ -20,9 +21,10 @@ from tallybayes.data.parsers import Rejections
 from tallybayes.data.schema import CleanRow, Schema
 from tallybayes.encoders import ENCODERS
 from tallybayes.errors import InputError, SetupError, Unavailable
+from tallybayes.learning.audits import AUDITED, PROBE, RECENT, Returns, Sampler
 from tallybayes.learning.classifier import Classifier
-from tallybayes.learning.cutoff import is_audited, log_odds
-from tallybayes.learning.prediction import Answers, Prediction
+from tallybayes.learning.cutoff import log_odds
+from tallybayes.learning.prediction import STATUSES, Answers, Prediction
 from tallybayes.rows.records import DROPPED, Answer, Layout, Row, Served
 from tallybayes.spec import Spec
 from tallybayes.store.streams import Reply, delivery
@@ -36,6 +38,7 @@ _FEW_BYTES = 2**16
 _BULKY_BYTES = 2**20  # such a reply is not copied again, here or on its way to Redis
 _BATCH_PROBABILITIES = 500_000
 _EXPLANATION_SIZE = 20  # beside a row's probabilities, roughly
+_ROWS_PER_LOOK = 32  # at how many labels come back
 _SLICE_BYTES_PER_FEATURE = 512  # at least, since each feature has a fixed cost in every slice
 
 Steps = Iterator[None]  # work that may stop at any `yield`, and go on in a later turn
@@ -64,6 +67,7 @@ class PredictionBatch:
         layout: Layout,
         live: list[Message],
         stale: list[Message],
+        sampler: Sampler,
         slices: Slices,
     ) -> None:
         self.replies: list[tuple[Message, Reply]] = []
@@ -72,6 +76,7 @@ class PredictionBatch:
         self._classifier, self._schema, self._spec = classifier, schema, schema.spec
         self._layout = layout
         self._is_tracked = bool(self._spec.id_field or self._spec.checks_answers)
+        self._sampler = sampler
         self._explained: list[Batch] = []
         # By request: each row's id and then its record; a letter for each answer's status.
         self._records: dict[bytes, list[str | bytes]] = defaultdict(list)
@@ -144,7 +149,10 @@ class PredictionBatch:
             if row.id:
                 sent = self._layout.row(schema.sent_one(request.rows[at]), row.values)
             scored = Scored(row.id, answer.status, answer.label, odds, scores, sent)
-            answer.audit = self._track(request, scored)
+            letter = self._track(request, scored)
+            answer.audit = letter == AUDITED
+            if letter == PROBE:
+                answer.status = "inconclusive"
         return answers
 
     # Many rows together.
@@ -176,8 +184,11 @@ class PredictionBatch:
             scores or repeat(b""),
             sent or repeat(Row()),
         )
-        if any(audits := list(map(self._track, _owners(requests), rows))):
-            answers.audit = DictionaryColumn.of([audit or None for audit in audits])
+        letters = list(map(self._track, _owners(requests), rows))
+        if AUDITED in letters:
+            answers.audit = DictionaryColumn.of([each == AUDITED or None for each in letters])
+        if PROBE in letters:
+            answers.status.codes[np.array(letters) == PROBE] = STATUSES.index("inconclusive")
 
     # The tail.
 
@@ -186,23 +197,20 @@ class PredictionBatch:
         odds: list[float] = log_odds(probabilities.T, claims).tolist()
         return odds
 
-    def _track(self, request: Message, row: Scored) -> bool:
-        """Keep an answer's status, and its record if it has an id. Returns whether to audit it."""
+    def _track(self, request: Message, row: Scored) -> str:
+        """Keep an answer's status, and its record if it has an id. Returns its letter."""
         if not request.keep or row.status in (None, "error"):
-            return False
-        share = self._spec.audit
-        audit = bool(row.status == "ok" and share and row.id and is_audited(row.id, share))
-        status = "a" if audit else str(row.status)[0]
-        answer = Answer(row.label, status)
+            return ""
+        answer = Answer(row.label, str(row.status)[0])
         if self._spec.checks_answers:
-            self._statuses[request.id].append(status)
-            # Under audit, the `ok` answers that are checked stand for those that are not.
-            weight = {"i": 1.0, "o": float(not share), "a": 1 / (share or 1)}.get(status, 0.0)
-            answer = answer._replace(log_odds=row.log_odds, weight=weight)
+            place = len(self._statuses[request.id])
+            letter = self._sampler.letter(answer.status, row.label, row.id, (request.id, place))
+            self._statuses[request.id].append(letter)
+            answer = Answer(row.label, letter, 0, row.log_odds, self._sampler.weight(letter), place)
         if row.id:
             served = Served(row.sent, answer, row.scores)
             self._records[request.id] += row.id, self._layout.pack_served(request.id, served)
-        return audit
+        return answer.status
 
     def _reply(
         self,
@@ -229,6 +237,7 @@ class Predictor(Handler[PredictionBatch]):
 
     def __init__(self, model: ModelHandle) -> None:
         super().__init__(model)
+        self._returns, self._rows_since_look = Returns(), _ROWS_PER_LOOK
         self._may_slice = True
         self._unfinished: PredictionBatch | None = None
         self._slice_bytes = 0.0  # of requests, that took about one turn's time to score
@@ -260,11 +269,13 @@ class Predictor(Handler[PredictionBatch]):
                 live.append(request)
                 size = len(classifier.class_counts) * (_EXPLANATION_SIZE if request.explain else 1)
                 room -= len(request.rows) * size
+        sampler = Sampler(self.schema.spec, self._recent_returns(live))
+        start = partial(
+            PredictionBatch, classifier, self.schema, self._layout, live, stale, sampler
+        )
         if self.shares_worker and self._may_slice and not model.buffer.suspects:
-            return PredictionBatch(
-                classifier, self.schema, self._layout, live, stale, self._in_slices
-            )
-        work = PredictionBatch(classifier, self.schema, self._layout, live, stale, _at_once)
+            return start(self._in_slices)
+        work = start(_at_once)
         for _ in work.steps:
             pass
         return work
@@ -277,6 +288,15 @@ class Predictor(Handler[PredictionBatch]):
         model.outbox.append(delivery(model.store, self.schema.spec, [r for _, r in work.replies]))
         self._measure(work)
         return Outcome(len(work.replies))
+
+    def _recent_returns(self, requests: list[Message]) -> Returns:
+        if self.schema.spec.precision:
+            self._rows_since_look += sum(len(request.rows) for request in requests)
+            if self._rows_since_look >= _ROWS_PER_LOOK:
+                store = self.model.store
+                counts = store.link.call("HMGET", store.key("stats"), *RECENT)
+                self._returns, self._rows_since_look = Returns(*(int(n or 0) for n in counts)), 0
+        return self._returns
 
     def _advance(self, work: PredictionBatch) -> bool:
         """Go on for one turn's time. Returns whether the replies are ready."""

@@ -185,6 +185,8 @@ class TrainingBatch:
         self._write_letters()
         outcomes = self.commit.update.outcomes
         self.commit.stats.update(scored=len(outcomes), correct=int(outcomes["correct"].sum()))
+        if (sure := self.commit.update.accepted_rows) and not self._classifier.spec.audit:
+            self.commit.stats["recent_audits_returned"] += sure
         self.load = max(self.commit.cells, float(self._weights.sum()), 1) / self._cells
         if self.load > _SLACK and len(self) > 1:
             raise TooHeavy(len(self) / self.load)
@@ -234,7 +236,7 @@ class Trainer(Handler[TrainingBatch]):
         self._fold_until = 0  # the log's position
         self._is_held = False
         self._read_ahead = ReadAhead(model)
-        self._due = DueEvents(model, self._learn_due)
+        self._due = DueEvents(model, self._learn_due, self._commit)
 
     def new_schema(self, spec: Spec) -> Schema:
         self._layout = Layout(spec, ENCODERS.embed_if_loaded)
@@ -313,7 +315,7 @@ class Trainer(Handler[TrainingBatch]):
 
     def on_visit(self, report: MaintenanceReport) -> None:
         self._due.deferred = report.deferred
-        self._due.defaults_due = bool(report.defaults_due)
+        self._due.defaults_due = bool(report.defaults_due) or self._due.checks_are_due()
         self._fold_until = self._fold_until or report.fold_until
 
     @property

@@ -3,7 +3,8 @@
 --
 -- KEYS     requests, predictions, the reply lists; with ids, those of touch_ids; with `window`,
 --          statuses and stats
--- options  with ids, those of touch_ids; window, if the answers' statuses are kept
+-- options  with ids, those of touch_ids; window and expected (a letter's code), if the answers'
+--          statuses are kept
 -- lists    for each request: its entry id, the position of its reply's key (0 for no reply),
 --          the reply, a letter for each answer's status, then each row's id and served record
 

@@ -1,6 +1,6 @@
 -- What an answer leaves behind, where the spec has ids or has answers checked.
 
-local RECENT_AUDITS = 400 -- past this, both recent counts are halved
+local RECENT = 400 -- past this, both recent counts are halved
 
 local function store_records(entry, request, ids)
   for i = 5, #request, 2 do
@@ -18,13 +18,16 @@ local function note_statuses(letters)
     call('SET', key.statuses, call('GETRANGE', key.statuses, -options.window, -1))
   end
   local _, audits = string.gsub(letters, 'a', '')
-  if audits == 0 then return end
-  call('HINCRBY', key.stats, 'audits_asked', audits)
-  if call('HINCRBY', key.stats, 'recent_audits_asked', audits) > RECENT_AUDITS then
-    for _, name in ipairs({'recent_audits_asked', 'recent_audits_returned'}) do
-      call('HSET', key.stats, name, whole((call('HGET', key.stats, name) or 0) / 2))
-    end
-  end
+  if audits > 0 then call('HINCRBY', key.stats, 'audits_asked', audits) end
+
+  -- The answers whose labels are expected. Labels from before cannot count for them.
+  local _, new = string.gsub(letters, string.char(options.expected), '')
+  if new == 0 then return end
+  local recent = call('HMGET', key.stats, 'recent_audits_asked', 'recent_audits_returned')
+  local asked = tonumber(recent[1] or 0)
+  local returned = math.min(tonumber(recent[2] or 0), asked)
+  local scale = asked > RECENT and 0.5 or 1
+  call('HSET', key.stats, 'recent_audits_asked', whole(asked * scale + new), 'recent_audits_returned', whole(returned * scale))
 end
 
 local function count_served(ids, answered)
