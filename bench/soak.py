@@ -9,7 +9,6 @@ import statistics
 import subprocess
 import sys
 import time
-from collections import Counter
 from contextlib import ExitStack
 from typing import Any
 
@@ -159,6 +158,8 @@ def _broken_promises(live: Live) -> list[str]:
         "audit": lambda: s["audits_returned"] == s["audits_asked"] > 0,
         "default_label": lambda: s["defaulted"] >= ROUNDS * _MISHAPS and not s["evicted_early"],
         "history": lambda: 0.9 * most_rows < s["history_rows"] <= most_rows,
-        "adaptive": lambda: Replica.load(live.store).classifier.next_sequence == s["events"] + s["forgotten"],
+        "adaptive": lambda: (
+            Replica.load(live.store).classifier.next_sequence == s["events"] + s["forgotten"]
+        ),
     }
     return [name for name, is_kept in kept.items() if getattr(spec, name) and not is_kept()]
