@@ -179,7 +179,7 @@ class TrainingBatch:
 
     def _check(self, weights: Floats) -> None:
         if len(weights) > 1 and weights.sum() > _SLACK * self._cells:
-            raise TooHeavy(np.searchsorted(weights.cumsum(), self._cells))
+            raise TooHeavy(int(np.searchsorted(weights.cumsum(), self._cells)))
 
     def _conclude(self) -> None:
         self._write_letters()
