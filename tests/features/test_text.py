@@ -2,6 +2,8 @@
 
 import json
 import math
+import operator
+import random
 import tracemalloc
 from collections import Counter
 
@@ -10,10 +12,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from support.rig import as_spec, clean_run, spelt
+from support.rig import as_spec, assert_same_counters, clean_run, spelt
 from tallybayes import InputError, Model
 from tallybayes.counts.keys import key_of
-from tallybayes.features.tokens import Texts, Tokenizer, tokenise
+from tallybayes.features.tokens import Texts, Tokenizer, tokenise, without_markup
 
 WEIGHTED = {"kind": "text", "model": "weighted"}
 NORMALIZED = [
@@ -93,25 +95,90 @@ def test_a_long_bernoulli_text_on_many_classes_needs_little_memory():
     assert peak < 14_000 * 700  # a byte for each token and class
 
 
-def test_the_score_is_the_documented_formula():
-    counts = {label: Counter() for _, label in TICKETS}
-    for text, label in TICKETS:
-        counts[label].update(words_and_grams(text, 2))
+def documented_term(rows, text, taming=0.3, power=1, damp=lambda n: n):
+    counts = {label: Counter() for _, label in rows}
+    for learned, label in rows:
+        counts[label].update(words_and_grams(learned, 2))
+    counts = {c: Counter({t: damp(n) for t, n in bag.items()}) for c, bag in counts.items()}
     totals, vocabulary = {c: n.total() for c, n in counts.items()}, set().union(*counts.values())
     weights, alpha = {}, 0.5 / math.sqrt(3)
-    for token in vocabulary.intersection(words_and_grams("my app was charged", 2)):
-        p = [counts[c][token] / totals[c] + 0.3 / sum(totals.values()) for c in counts]
-        weights[token] = 1 + sum(x / sum(p) * math.log(x / sum(p)) for x in p) / math.log(3)
-    expected = {
+    for token in vocabulary.intersection(words_and_grams(text, 2)):
+        p = [counts[c][token] / totals[c] + taming / sum(totals.values()) for c in counts]
+        entropy = -sum(x / sum(p) * math.log(x / sum(p)) for x in p)
+        weights[token] = (1 - entropy / math.log(3)) ** power
+    return {
         c: sum(
             w * math.log((counts[c][token] + alpha) / (totals[c] + alpha * len(vocabulary)))
             for token, w in weights.items()
         )
-        / math.sqrt(sum(weights.values()))
+        / math.sqrt(max(sum(weights.values()), 1))
         for c in counts
     }
-    answer = trained(WEIGHTED, TICKETS).predict(["my app was charged"], explain=True)
+
+
+def test_the_score_without_damping_is_the_documented_formula():
+    answer = trained(WEIGHTED | {"damping": False}, TICKETS).predict(["my app was"], explain=True)
+    expected = documented_term(TICKETS, "my app was")
     assert answer.explanation["features"]["text"] == pytest.approx(expected)
+
+
+def test_the_score_with_damping_is_the_documented_formula():
+    def damp(n):
+        return n if n <= 20 else 20 * (1 + math.log(n / 20))
+
+    rows, text = TICKETS + TICKETS[:1] * 60, "my app was charged"
+    broad, strict = (documented_term(rows, text, *term, damp) for term in [(0.3, 1), (3, 3)])
+    answer = trained(WEIGHTED, rows).predict([text], explain=True)
+    expected = {c: (broad[c] + strict[c]) / 2 for c in broad}
+    assert answer.explanation["features"]["text"] == pytest.approx(expected, rel=1e-5)
+
+
+def prose(chance, label, words=8):
+    """Common words, and two that tell the class."""
+    picks = [f"common{chance.randrange(200)}" for _ in range(words)]
+    return " ".join(picks + [f"{label}cue{chance.randrange(15)}x" for _ in range(2)])
+
+
+def held_out_accuracy(feature, rows, wrap=lambda text: text):
+    chance = random.Random(1)
+    labels = [chance.choice(["ant", "bee", "cow"]) for _ in range(200)]
+    answers = trained(feature, rows).predict_many([[wrap(prose(chance, y))] for y in labels])
+    return sum(map(operator.eq, answers, labels)) / len(labels)
+
+
+def test_a_flood_of_one_notice_does_not_drown_its_class():
+    chance = random.Random(0)
+    rows = [(prose(chance, y), y) for y in ["ant", "bee", "cow"] * 80]
+    rows += [(" ".join(f"notice{n}" for n in range(30)), "ant")] * 1500
+    chance.shuffle(rows)
+    assert held_out_accuracy(WEIGHTED, rows) > 0.97
+    assert held_out_accuracy(WEIGHTED | {"damping": False}, rows) < 0.9
+
+
+@pytest.mark.parametrize(
+    ("written", "seen"),
+    [
+        ("<style>p { color: red }</style><P class='x'>Hello&nbsp;you</P>", "hello you"),
+        ("<div>a<!-- <b>no</b> --><script>x < y</script>b</div>", "a b"),
+        ('see <a\nHREF="https://shop.example/x?y=1">this</a>', "see shop example this"),
+        ("one<br>two<style>never closed", "one two"),
+        ("List<int> a<b, Ann <ann@example.com>", "list int a b ann ann example com"),
+        ("<p>from <ann@example.com> if a < b</p>", "from ann example com if a b"),
+    ],
+)
+def test_markup_is_not_counted(written, seen):
+    model = clean_run({"features": {"text": WEIGHTED}}, [(written, "A")])
+    assert_same_counters(model, clean_run(model.spec, [(seen, "A")]))
+
+
+@pytest.mark.parametrize("piece", ["<a href=://", "<style", "<!--", "<a ", "<b", "&#"])
+def test_broken_markup_of_any_length_is_read(piece):
+    """A pattern that searched any part twice would take hours."""
+    assert without_markup("<br>" + piece * 300_000)
+
+
+def test_a_mail_with_no_visible_word_is_still_learned():
+    assert clean_run({"features": {"text": WEIGHTED}}, [("<p><img src=x></p>", "A")]).events == 1
 
 
 def test_explanations_and_inspect_show_whole_words():

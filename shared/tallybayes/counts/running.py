@@ -4,7 +4,7 @@ A row sees the stored counts plus those of the rows learned before it. Features 
 formula once, over what a timeline returns, and so serve both training and plain prediction.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from tallybayes.counts.keys import Keys, firsts, owners, stable_order
 from tallybayes.counts.table import SparseCounts
-from tallybayes.data.columns import MISSING, DictionaryColumn, Floats, Ints, Mask
+from tallybayes.data.columns import MISSING, DictionaryColumn, Floats, Ints, Mask, ranges
 
 _MET_AT_ONCE = 2**15
 
@@ -176,21 +176,22 @@ class RunningCounts:
         return self._items.rows.take(items), after - self._items.times.take(items), after
 
     def __iter__(self) -> Iterator[Met]:
+        return self.met(lambda counts: counts.astype(float))
+
+    def met(self, as_scored: Callable[[Ints], Floats]) -> Iterator[Met]:
         """Whole tokens at a time, few enough for the work on them to stay in the cache."""
         items, met = self._items, self._lengths.nonzero()[0]
         if not len(met):
             return
         lengths, tokens = self._lengths.take(met), self._tokens.take(met)
-        starts, counts = self._starts.take(met), self._counts.take(met).astype(float)
+        starts, counts = self._starts.take(met), as_scored(self._counts.take(met))
         offsets, done = self._classes.take(met) * self._rows, lengths.cumsum()
         cuts = tokens.take(done.searchsorted(np.arange(0, done[-1], _MET_AT_ONCE)))
         for start, stop in pairwise(np.unique([*tokens.searchsorted(cuts), len(met)]).tolist()):
             first, end = items.bounds[tokens[start]], items.bounds[tokens[stop - 1] + 1]
             sizes, rows = lengths[start:stop], items.rows[first:end]
-            stretches = owners(np.append(0, sizes.cumsum()))
-            met_by = (starts[start:stop] - first + sizes - sizes.cumsum()).take(stretches)
-            met_by += np.arange(len(met_by))
-            places = offsets[start:stop].take(stretches)
+            met_by = ranges(starts[start:stop] - first, sizes)
+            places = offsets[start:stop].repeat(sizes)
             places += rows.take(met_by)
             times, known = items.times[first:end], self.known[first:end]
-            yield Met(rows, times, known, met_by, places, counts[start:stop].take(stretches))
+            yield Met(rows, times, known, met_by, places, counts[start:stop].repeat(sizes))

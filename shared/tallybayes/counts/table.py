@@ -43,9 +43,8 @@ class _Run(NamedTuple):
         """For every cell of those keys, the key's position among them and the cell's here."""
         starts = self.keys.searchsorted(keys)
         found = (self.keys.take(starts, mode="clip") == keys).nonzero()[0]
-        starts = starts.take(found)
-        sizes = self.keys.searchsorted(keys.take(found), "right") - starts
-        return found.repeat(sizes), ranges(starts, sizes)
+        starts, stops = starts.take(found), self.keys.searchsorted(keys.take(found), "right")
+        return found.repeat(sizes := stops - starts), ranges(starts, sizes)
 
     def positions(self, key: int) -> Iterator[int]:
         keys = self.keys.data
@@ -53,6 +52,9 @@ class _Run(NamedTuple):
         while at < len(keys) and keys[at] == key:
             yield at
             at += 1
+
+
+_NO_CELLS = _Run(np.empty(0, np.uint64), np.empty(0, np.uint16), np.empty(0, np.intp))
 
 
 class Counts:
@@ -64,7 +66,7 @@ class Counts:
         self._runs: list[_Run] = []
         self._slots: dict[str, int] = {}  # a small number for each class that has a count
         self._free_slots: list[int] = []
-        self._positions: tuple[Sequence[str], Ints] | None = None
+        self._positions: tuple[Sequence[str], Ints, bool] | None = None
         self._totals: tuple[Sequence[str], Floats] | None = None
 
     def __len__(self) -> int:
@@ -86,16 +88,19 @@ class Counts:
 
     def sparse(self, keys: Keys, classes: Sequence[str]) -> SparseCounts:
         """The counts above zero that those keys have in those classes."""
-        parts = [(np.empty(0, np.intp),) * 3] if not self._runs else []
-        positions = self._positions_among(classes)
-        for run in self._runs:
-            found, at = run.find(keys)
-            parts.append((found, positions.take(run.slots.take(at)), run.counts.take(at)))
-        cells = SparseCounts(
-            *(map(np.concatenate, zip(*parts, strict=True)) if parts[1:] else parts[0])
+        parts = []
+        for run in self._runs or [_NO_CELLS]:
+            found, at = run.find(keys) if self._runs else (_NO_CELLS.counts,) * 2
+            parts.append((found, run.slots.take(at), run.counts.take(at)))
+        found, slots, counts = (
+            map(np.concatenate, zip(*parts, strict=True)) if parts[1:] else parts[0]
         )
-        wanted = (cells.classes != MISSING) & (cells.counts > 0)
-        return cells if wanted.all() else SparseCounts(*(part[wanted] for part in cells))
+        positions, has_all = self._positions_among(classes)
+        cells = SparseCounts(found, positions.take(slots), counts)
+        if has_all and self._size == sum([len(run.keys) for run in self._runs]):
+            return cells
+        wanted = ((cells.classes != MISSING) & (counts > 0)).nonzero()[0]
+        return SparseCounts(*(part.take(wanted) for part in cells))
 
     def block(self, values: Sequence[str], classes: Sequence[str]) -> Floats:
         """Counts by class and value, with a last column of zeros for MISSING to index."""
@@ -123,13 +128,13 @@ class Counts:
 
     def cells(self, first: int = 0, last: int = LAST_KEY) -> Cells:
         """A copy of the cells whose keys lie between those two, both included."""
-        labels, pieces = sorted(self._slots), [_Run(*(np.empty(0, t) for t in ("u8", "u2", "i8")))]
+        labels, pieces = sorted(self._slots), [_NO_CELLS]
         for run in self._runs:
             at = between(run.keys, first, last)
             pieces.append(_Run(run.keys[at], run.slots[at], run.counts[at]))
         keys, slots, counts = _merged(pieces)
         spelt = self.spellings.keys() & keys.tolist() if self.spellings else ()
-        classes = self._positions_among(labels).take(slots)
+        classes = self._positions_among(labels)[0].take(slots)
         return Cells.summing(keys, classes, counts, labels, {k: self.spellings[k] for k in spelt})
 
     def value_totals(self) -> dict[str, int]:
@@ -191,7 +196,7 @@ class Counts:
         # A cell's number is the same here as in any run, so one search matches them.
         numbers, positions = (
             key_of_cell * width + cells.classes,
-            self._positions_among(cells.labels),
+            self._positions_among(cells.labels)[0],
         )
         before, is_new = np.zeros(len(cells), np.intp), np.ones(len(cells), bool)
         classes_before = np.zeros(len(keys), np.intp)
@@ -241,14 +246,14 @@ class Counts:
             self._positions = None
         return self._slots[label]
 
-    def _positions_among(self, classes: Sequence[str]) -> Ints:
-        """By slot, the class's position or MISSING."""
+    def _positions_among(self, classes: Sequence[str]) -> tuple[Ints, bool]:
+        """By slot, the class's position or MISSING; and whether every class has one."""
         if self._positions is None or self._positions[0] != classes:
             slots = np.fromiter(map(self._slots.get, classes, repeat(-1)), np.intp, len(classes))
             positions = np.full(len(self._slots) + len(self._free_slots) + 1, MISSING)
             positions[slots] = np.arange(len(classes))
-            self._positions = classes, positions
-        return self._positions[1]
+            self._positions = classes, positions, int((slots >= 0).sum()) == len(self._slots)
+        return self._positions[1:]
 
 
 def _merged(runs: Sequence[_Run]) -> _Run:

@@ -9,7 +9,7 @@ from tallybayes.features.text_models import Bernoulli, Complement, Multinomial, 
 from tallybayes.features.tokens import TextField, Tokenizer
 from tallybayes.features.vector import EmbeddedTextField, Vector
 from tallybayes.features.weighted_text import Weighted
-from tallybayes.spec import Formerly, Spec, register
+from tallybayes.spec import Formerly, Live, Spec, register
 
 _PINNED = ("embed_sha256", "embed_revision", "embed_pooling", "embed_tokens")
 _MODELS: dict[str, type[TokenModel]] = {
@@ -28,6 +28,8 @@ class TextSpec(PrunedSpec):
     ] = "weighted"
     ngrams: int = Field(default=1, ge=1, le=5)
     normalize: Annotated[bool, Formerly(False, lambda text: text.model != "weighted")] = True
+    strip_markup: Annotated[bool, Formerly(False)] = True
+    damping: Annotated[Live[bool], Formerly(False, lambda text: text.model == "weighted")] = True
     embed: str | None = Field(default=None, min_length=1, max_length=1000)
     # These four are settled when the model is created, so that its vectors never change.
     embed_sha256: str | None = Field(default=None, min_length=1, max_length=64)
@@ -50,7 +52,7 @@ class TextSpec(PrunedSpec):
         tokenizer = Tokenizer(self.ngrams, self.normalize, once=self.model == "bernoulli")
         if self.model == "weighted":
             tokenizer = Tokenizer(max(self.ngrams, 2), normalized=True, grams=True, once=True)
-        text = TextField(name, spec, tokenizer)
+        text = TextField(name, spec, tokenizer, self.strip_markup)
         return EmbeddedTextField(text, spec, self) if self.embed else text
 
     def statistics(self, name: str, spec: Spec) -> TokenModel:

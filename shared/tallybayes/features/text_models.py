@@ -5,7 +5,6 @@ known tokens had a count of zero there, and a correction for each count that the
 """
 
 import math
-from abc import abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Self
@@ -95,9 +94,9 @@ class TokenModel(Counted[Texts]):
             scores = self.score(alone, Timeline.still(classes, len(alone))).log_likelihood
             yield from zip(times, (scores[:, 1:] - scores[:, :1]).T, strict=True)
 
-    @abstractmethod
     def _score(self, mets: Iterable[Met], standing: Standing) -> Floats:
         """By class and row. What it gives a row with no known token is not used."""
+        raise NotImplementedError
 
     def _evidence(
         self, column: Texts, timeline: Timeline, running: RunningCounts, standing: Standing

@@ -3,6 +3,7 @@
 The stored format covers these rules.
 """
 
+import html
 import re
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -43,9 +44,18 @@ _EMOJI = r"\p{Regional_Indicator}{2}|\p{Extended_Pictographic}"  # a flag is two
 _RUN_OR_EMOJI = regex.compile(rf"({_EMOJI}|{_WORD})|({_UNSPACED_RUN})", regex.V1)
 _INVISIBLE = regex.compile(r"\p{Default_Ignorable_Code_Point}+")
 _CHARACTER = regex.compile(r"\P{M}\p{M}*")
-_ASCII_WORDS = bytes(
-    ord(c.lower()) if c.isascii() and (c.isalnum() or c == "_") else 32
-    for c in map(chr, range(256))
+_ASCII_WORDS = bytes(  # for UTF-8: ASCII in lower case, with a space for all that is in no word
+    byte if byte > 127 else ord(c.lower()) if c.isalnum() or c == "_" else 32
+    for byte, c in enumerate(map(chr, range(256)))
+)
+# Only a text that closes a common element, or breaks a line, is HTML: `List<int>` is not.
+_HTML = re.compile(r"</(?:html|body|div|p|a|span|font|td|table|li|b|h[1-6])\s*>|<br\s*/?>", re.I)
+# What is never closed runs to the end of the text, so that no part is searched twice.
+_MARKUP = re.compile(
+    r"<(?:style\b.*?(?:</style\s*>|\Z)|script\b.*?(?:</script\s*>|\Z)|!--.*?(?:-->|\Z)"
+    r"|a\s(?>[^<>]*?href\s*=[^:<>]{0,12}://([\w.-]+))[^<>]*+>"  # a link leaves its host
+    r"|[/!?]?[a-z][\w:-]*+(?:[\s/][^<>]*+)?>)",
+    re.I | re.S,
 )
 # JavaScript cuts a string between the halves of an emoji. Such a half arrives as itself in JSON,
 # and as three escaped bytes otherwise. U+DC80 to U+DCFF alone stand for bytes that are not UTF-8.
@@ -66,7 +76,7 @@ class Tokenizer:
         tokens = [*_with_ngrams(words, self.ngrams), *tokens]
         if max(map(len, tokens), default=0) > limits.VALUE_CHARS:
             tokens = [token for token in tokens if len(token) <= limits.VALUE_CHARS]
-        tokens += grams(start)
+        tokens += grams(start) if start else ()
         return list(dict.fromkeys(tokens)) if self.once else tokens
 
     def split(self, text: Text) -> tuple[list[str], Sequence[str], str]:
@@ -77,12 +87,17 @@ class Tokenizer:
         if text.isascii():
             words = text.encode().translate(_ASCII_WORDS).decode().split()
         else:
-            found = _RUN_OR_EMOJI.findall if self.normalized else _RUN.findall
-            runs = found(_as_it_looks(text) if self.normalized else fold(text))
-            words = [word for word, _ in runs if word]
-            others = _from_runs(runs, self.ngrams) if len(words) < len(runs) else []
+            text = _as_it_looks(text) if self.normalized else fold(text)
+            words, others = _words_and_others(text, self)
         start = " ".join(words[: _GRAM_CHARS // 2 + 1])[:_GRAM_CHARS] if self.grams else ""
         return [] if others else words, others, start
+
+
+def without_markup(text: str) -> str:
+    """What a reader of that HTML would see, and where its links lead. Other text stays as it is."""
+    if "<" not in text or not _HTML.search(text):
+        return text
+    return html.unescape(" ".join(filter(None, _MARKUP.split(text)))) or " "
 
 
 def tokenise(text: str, ngrams: int = 1, normalized: bool = False) -> list[str]:
@@ -209,9 +224,9 @@ def size_of(text: Text) -> int:
 
 
 class TextField(Field[Text, Texts]):
-    def __init__(self, name: str, spec: Spec, tokenizer: Tokenizer) -> None:
+    def __init__(self, name: str, spec: Spec, tokenizer: Tokenizer, strip_markup: bool) -> None:
         super().__init__(name, spec)
-        self.tokenizer = tokenizer
+        self.tokenizer, self._strip_markup = tokenizer, strip_markup
 
     def of(self, values: Iterable[Text | None]) -> Texts:  # type: ignore[override]
         return Texts(list(values), self.tokenizer)
@@ -228,10 +243,13 @@ class TextField(Field[Text, Texts]):
         if self.tokenizer.normalized and isinstance(raw, str | bytes) and not raw.isascii():
             raw = raw.decode(errors="surrogateescape") if isinstance(raw, bytes) else raw
             raw = _HALF_EMOJI.sub(" ", raw)
-        text = to_text(raw, limit=2**62)[: limits.TEXT_CHARS].strip()
-        if len(self._missing) > 1 and fold(text, self._case_sensitive) in self._missing:
+        text = to_text(raw, limit=2**62).strip()
+        if (
+            len(self._missing) > 1
+            and fold(text[: 2 * limits.VALUE_CHARS], self._case_sensitive) in self._missing
+        ):
             return None
-        return text or None
+        return (without_markup(text) if self._strip_markup else text)[: limits.TEXT_CHARS] or None
 
 
 def check_size(field: Field[Any, Any], characters: int) -> None:
@@ -245,6 +263,21 @@ def grams(words: str) -> list[str]:
     """`"card"` gives `"| car"`, `"|card"` and `"|ard "`."""
     padded = f" {words} "
     return [GRAM + padded[at : at + _GRAM_LENGTH] for at in range(len(padded) - _GRAM_LENGTH + 1)]
+
+
+def _words_and_others(text: str, tokenizer: Tokenizer) -> tuple[list[str], list[str]]:
+    """The spaced words of a folded text; and all its tokens, if it also has an unspaced script."""
+    find = (_RUN_OR_EMOJI if tokenizer.normalized else _RUN).findall
+    words, is_spaced = list[str](), True
+    # The pattern is slow, so it sees only the pieces that are not ASCII.
+    for piece in text.encode().translate(_ASCII_WORDS).decode().split():
+        if piece.isascii():
+            words.append(piece)
+        else:
+            found = [word for word, _ in find(piece)]
+            words += filter(None, found)
+            is_spaced = is_spaced and all(found)
+    return words, [] if is_spaced else _from_runs(find(text), tokenizer.ngrams)
 
 
 def _lengths(items: Sequence[Any]) -> Ints:

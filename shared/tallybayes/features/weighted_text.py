@@ -2,115 +2,245 @@
 
 With `C` a token's count in a class, `T` that class's total, `K` classes and `V` tokens known:
 
-    p(class | token) ∝ C / T + 0.3 / ΣT        the second term tames a token that was seen once
-    w(token)         = 1 − entropy(p) / ln K
+    p(class | token) ∝ C / T + taming / ΣT     the second term tames a token that is rare
+    w(token)         = 1 − entropy(p) / ln K      or its cube
     score(class)     = Σ w · ln((C + α) / (T + α·V)) / √max(Σ w, 1)
 
-A text's tokens overlap, so they are far from independent. The square root allows for that, and
-is what calibrates the answers.
+A text's tokens overlap, so they are far from independent. The square root allows for that.
+
+Real text repeats itself: templates, signatures, floods of one notice. `damping` meets that in two
+ways. A large count is scored by its logarithm, so that a flood cannot swell its class's total. And
+the score is the mean of two terms, which can each learn a weight: the *broad* one hears every
+token, and the *strict* one only those that are both common and telling, unlike boilerplate.
 """
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from tallybayes.counts.keys import keys_of
-from tallybayes.counts.running import Met
-from tallybayes.data.columns import Floats
-from tallybayes.features.base import smoothed
+from tallybayes.counts.running import Met, RunningCounts, Timeline
+from tallybayes.counts.table import Counts
+from tallybayes.counts.tally import Cells
+from tallybayes.data.columns import Floats, Ints
+from tallybayes.features.base import Evidence, as_row_scores, smoothed
 from tallybayes.features.text_models import EXPLAINED_AT_ONCE, LEAST_ALPHA, Standing, TokenModel
-from tallybayes.features.tokens import GRAM, grams
+from tallybayes.features.tokens import GRAM, Texts, grams
 from tallybayes.spec import Spec
 
-_TAMING = 0.3
+
+class _Term(NamedTuple):
+    taming: float
+    is_cubed: bool
+
+
+_TERMS = {"broad": _Term(0.3, False), "strict": _Term(3.0, True)}
 _ALPHA = 0.5  # over √K, unless the feature sets its own
 _BESIDE_VECTOR = 0.65  # a text and its embedding say much the same, so each counts for less
+_KNEE = 20  # counts up to here are not damped
+_UNIT = 2**-12  # damped counts are whole numbers of this, so that their sums are exact
+
+
+def _surplus(counts: Ints) -> Floats:
+    """What damping takes off counts that are past the knee."""
+    surplus: Floats = np.rint((counts - _KNEE * (1 + np.log(counts / _KNEE))) / _UNIT) * _UNIT
+    return surplus
+
+
+def _damped(counts: Any) -> Floats:
+    damped: Floats = counts.astype(float)
+    large = (counts > _KNEE).nonzero()[0]
+    damped[large] -= _surplus(counts.take(large))
+    return damped
+
+
+def _surplus_gained(owners: Ints, before: Ints, after: Ints, size: int) -> Floats:
+    """By owner: how much more damping takes off its counts, now that they have changed."""
+    at = (np.maximum(before, after) > _KNEE).nonzero()[0]
+    old, new = (_surplus(np.maximum(counts.take(at), _KNEE)) for counts in (before, after))
+    return np.bincount(owners.take(at), new - old, size)
+
+
+class _WithSurplus(Counts):
+    """Also knows what damping takes off each class's total."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._surplus: dict[str, float] = {}
+
+    def scratch(self) -> Self:
+        other = super().scratch()
+        other._surplus = dict(self._surplus)
+        return other
+
+    def surplus(self, classes: Sequence[str]) -> Floats:
+        return np.array([self._surplus.get(label, 0.0) for label in classes])
+
+    def _changed(self, cells: Cells, before: Ints, after: Ints) -> None:
+        gained = _surplus_gained(cells.classes, before, after, len(cells.labels))
+        for at in gained.nonzero()[0].tolist():
+            if total := self._surplus.pop(cells.labels[at], 0.0) + float(gained[at]):
+                self._surplus[cells.labels[at]] = total
 
 
 class _Formula:
-    """The terms that depend on a row's totals alone, and the sums over its tokens so far."""
+    """All that follows from each row's totals."""
 
-    def __init__(self, standing: Standing, alpha: float | None) -> None:
-        totals = standing.totals
-        self._classes = np.maximum((totals > 0).sum(axis=0), 1)  # only those that have a token
-        self._most_entropy = np.log(np.maximum(self._classes, 2))
+    def __init__(self, standing: Standing, alpha: float | None, terms: Sequence[_Term]) -> None:
+        totals, self._terms = standing.totals, terms
+        self._classes = np.maximum((totals > 0).sum(axis=0), 1.0)  # only those that have a token
         self.alpha = _ALPHA / np.sqrt(self._classes) if alpha is None else np.array([alpha])
-        if (self.alpha == self.alpha[:1]).all():
-            self.alpha = self.alpha[:1]
-        # What one count adds to `p`, in units of the taming term.
-        self._rates = totals.sum(axis=0) / _TAMING / np.maximum(totals, 1)
+        if (self._classes == self._classes[:1]).all():  # as they soon are
+            self._classes, self.alpha = self._classes[:1], self.alpha[:1]
+        self._most_entropy = np.log(np.maximum(self._classes, 2))
+        self._rates = totals.sum(axis=0) / np.maximum(totals, 1)  # what a count adds to p · ΣT
         self._baseline = np.log(self.alpha / (totals + self.alpha * standing.vocabulary))
-        self._gains, self.weight = np.zeros(totals.size), np.zeros(totals.shape[1])
+        self._untaming = np.array([[1 / term.taming] for term in terms])
 
     def weights(self, met: Met) -> Floats:
-        """By item: `w`. In those units `p` is 1 for a count of zero, which adds nothing below."""
+        """`w`, by term and item."""
         shares = self._rates.take(met.places)
         shares *= met.counts
-        total = met.by_item(shares) + self._classes.take(met.rows)
-        shares += 1
-        shares *= np.log(shares)
-        entropy = np.log(total) - met.by_item(shares) / total
-        weights: Floats = np.maximum(1 - entropy / self._most_entropy.take(met.rows), 0)
-        return weights * met.known
+        # In units of the taming term, `p` is 1 for a count of zero, which adds nothing to `sums`.
+        totals = met.by_item(shares) * self._untaming + _by_item(self._classes, met)
+        p = shares * self._untaming
+        p += 1
+        p *= np.log(p)
+        weights = np.array([met.by_item(terms) for terms in p]) / totals
+        weights -= np.log(totals)
+        weights /= _by_item(self._most_entropy, met)
+        weights += 1
+        weights = np.maximum(weights, 0, out=weights) * met.known
+        for row, term in zip(weights, self._terms, strict=True):
+            if term.is_cubed:
+                row *= row * row
+        return weights
 
-    def add(self, met: Met, weights: Floats) -> None:
-        alpha = self.alpha if len(self.alpha) == 1 else self.alpha[met.rows].take(met.items)
-        gains = met.counts * (1 / alpha)
-        gains += 1
-        np.log(gains, out=gains)
-        gains *= weights.take(met.items)
-        np.add.at(self._gains, met.places, gains)
-        np.add.at(self.weight, met.rows, weights)
+    def sums(self, weighted: Iterable[tuple[Met, Floats]]) -> tuple[Floats, Floats]:
+        """The scores before the square root, by term, class and row; and Σ w, by term and row."""
+        classes, rows = self._baseline.shape
+        sums, total = (
+            np.zeros((len(self._terms), classes * rows)),
+            np.zeros((len(self._terms), rows)),
+        )
+        for met, weights in weighted:
+            alpha = _by_item(self.alpha, met)
+            gains = met.counts * (1 / alpha if len(alpha) == 1 else (1 / alpha).take(met.items))
+            gains += 1
+            terms = weights.take(met.items, axis=1)
+            terms *= np.log(gains, out=gains)
+            for at in range(len(terms)):
+                np.add.at(sums[at], met.places, terms[at])
+                np.add.at(total[at], met.rows, weights[at])
+        return sums.reshape(len(sums), classes, rows) + total[:, None] * self._baseline, total[
+            :, None
+        ]
 
-    def total(self) -> Floats:
-        total: Floats = self._gains.reshape(self._baseline.shape) + self.weight * self._baseline
-        return total
+
+def _by_item(by_row: Floats, met: Met) -> Floats:
+    return by_row if len(by_row) == 1 else by_row.take(met.rows)
 
 
 class Weighted(TokenModel):
+    table = _WithSurplus
+    counts: _WithSurplus
+
     def configure(self, spec: Spec) -> None:
         super().configure(spec)
-        alpha: float | None = getattr(spec.features[self.name], "alpha", None)
+        options = spec.features[self.name]
+        alpha: float | None = getattr(options, "alpha", None)
         self._alpha = None if alpha is None else max(alpha, LEAST_ALPHA)
+        self._damping: bool = getattr(options, "damping", False)
+        self._terms = [*_TERMS.values()] if self._damping else [_TERMS["broad"]]
+        self.term_names = tuple(_TERMS) if self._damping and not options.has_vector else ()
         kinds = {getattr(other, "model", other.kind) for other in spec.enabled.values()}
         self.scale = _BESIDE_VECTOR if kinds >= {"weighted", "vector"} else 1.0
 
+    def changed(self) -> None:
+        self._cached: tuple[list[str], Standing, _Formula] | None = None
+
+    def score_one(self, value: Any, classes: list[str]) -> tuple[Sequence[float] | None, bool]:
+        terms = self._terms_of_one(value, classes)
+        return None if terms is None else as_row_scores(terms.sum(axis=0)), terms is None
+
+    def terms_one(self, value: Any, classes: list[str]) -> tuple[Sequence[Any] | None, bool]:
+        terms = self._terms_of_one(value, classes)
+        return None if terms is None else list(map(as_row_scores, terms)), terms is None
+
     def contributions(self, value: Any, classes: list[str]) -> Iterator[tuple[str, Floats]]:
         """By word and word pair. A word also gets its grams, so a misspelt one can appear."""
-        bag = Counter(self.tokens(value))
-        met, standing = self._meet(bag, classes)
-        weights = _Formula(standing, self._alpha).weights(met)
-        weights *= self.scale / np.sqrt(max(weights.sum(), 1))
-        found = zip(bag, weights.tolist(), met.known, strict=True)
-        known = {token: weight for token, weight, is_known in found if is_known}
+        bag = self.tokens(value)
+        met, (standing, formula) = self._stored(bag, classes), self._at_rest(classes)
+        weights = formula.weights(met)
+        weights *= self._share(weights.sum(axis=1, keepdims=True))
+        known = {token: at for at, token in enumerate(bag) if met.known[at]}
         parts = {
-            word: parts
+            word: sorted(found)
             for word in bag
             if not word.startswith(GRAM)
-            if (parts := known.keys() & [word, *([] if " " in word else grams(word))])
+            if (found := known.keys() & [word, *([] if " " in word else grams(word))])
         }
         sharing = Counter(token for tokens in parts.values() for token in tokens)
         words, step = list(parts), max(EXPLAINED_AT_ONCE // max(len(classes), 1), 1)
         for some in (words[start : start + step] for start in range(0, len(words), step)):
-            tokens = [token for word in some for token in sorted(parts[word])]
+            tokens = [token for word in some for token in parts[word]]
             rows = np.arange(len(some)).repeat([len(parts[word]) for word in some])
-            cells = self.counts.sparse(keys_of(tokens), classes)
-            each = Standing(*(figures.repeat(len(some), axis=-1) for figures in standing))
-            formula = _Formula(each, self._alpha)
-            shares = np.array([known[token] / sharing[token] for token in tokens])
-            formula.add(Met.of(cells, rows, np.ones_like(rows), len(some)), shares)
-            yield from zip(some, formula.total().T, strict=True)
+            each = Met.of(self.counts.sparse(keys_of(tokens), classes), rows, rows, len(some))
+            shares = weights[:, [known[t] for t in tokens]] / [sharing[t] for t in tokens]
+            formula = self._formula(Standing(*(sums.repeat(len(some), -1) for sums in standing)))
+            sums, _ = formula.sums([(self._as_scored(each), shares)])
+            yield from zip(some, sums.sum(axis=0).T, strict=True)
 
     def probabilities(self, values: list[str], classes: list[str]) -> Floats:
-        counts, standing = self.counts.block(values, classes), self._meet(Counter(), classes)[1]
-        alpha, size = float(_Formula(standing, self._alpha).alpha[0]), self.counts.distinct
-        return smoothed(counts[:, :-1], standing.totals, alpha, size, size)
+        counts, size = self.counts.block(values, classes), self.counts.distinct
+        alpha = float(self._at_rest(classes)[1].alpha[0])
+        return smoothed(counts[:, :-1], self.counts.totals(classes)[:, None], alpha, size, size)
 
-    def _score(self, mets: Iterable[Met], standing: Standing) -> Floats:
-        formula = _Formula(standing, self._alpha)
-        for met in mets:
-            formula.add(met, formula.weights(met))
-        scores: Floats = formula.total() * (self.scale / np.sqrt(np.maximum(formula.weight, 1)))
-        return scores
+    def _evidence(
+        self, column: Texts, timeline: Timeline, running: RunningCounts, standing: Standing
+    ) -> Evidence:
+        mets, given = iter(running), standing.length > 0
+        if self._damping:
+            gained = _surplus_gained(*running.raised(), len(column))
+            surplus = timeline.running(self.counts.surplus(timeline.classes), gained)
+            mets, standing = (
+                running.met(_damped),
+                standing._replace(totals=standing.totals - surplus),
+            )
+        terms = np.where(given, self._score_terms(mets, self._formula(standing)), 0)
+        several = terms if self.term_names else None
+        return Evidence(terms.sum(axis=0), given, column.present & ~given, terms=several)
+
+    def _terms_of_one(self, value: Any, classes: list[str]) -> Floats | None:
+        if not len((met := self._stored(self.tokens(value), classes)).counts):
+            return None
+        return self._score_terms([met], self._at_rest(classes)[1])[:, :, 0]
+
+    def _score_terms(self, mets: Iterable[Met], formula: _Formula) -> Floats:
+        sums, weight = formula.sums((met, formula.weights(met)) for met in mets)
+        return sums * self._share(weight)
+
+    def _share(self, weight: Floats) -> Floats:
+        share: Floats = self.scale / len(self._terms) / np.sqrt(np.maximum(weight, 1))
+        return share
+
+    def _stored(self, tokens: Sequence[str], classes: list[str]) -> Met:
+        row = np.zeros(len(tokens), np.intp)
+        return self._as_scored(Met.of(self.counts.sparse(keys_of(tokens), classes), row, row))
+
+    def _at_rest(self, classes: list[str]) -> tuple[Standing, _Formula]:
+        """For one row that meets the stored counts."""
+        if self._cached is None or self._cached[0] != classes:
+            totals = self.counts.totals(classes) - self._damping * self.counts.surplus(classes)
+            size = np.array([max(self.counts.distinct, 1.0)])
+            standing = Standing(totals[:, None], size, size)
+            self._cached = classes, standing, self._formula(standing)
+        return self._cached[1:]
+
+    def _as_scored(self, met: Met) -> Met:
+        return met._replace(counts=_damped(met.counts)) if self._damping else met
+
+    def _formula(self, standing: Standing) -> _Formula:
+        return _Formula(standing, self._alpha, self._terms)
