@@ -95,6 +95,20 @@ def real_rig(real_url):
 
 
 @pytest.fixture
+def own_rig():
+    """Makes the model `tickets` on a server that the test has started."""
+    made = []
+
+    def make(url, spec=None, tuning=None, **options):
+        made.append(Rig(url, "tickets", spec, tuning, **options))
+        return made[-1]
+
+    yield make
+    for rig in made:
+        rig.disconnect()
+
+
+@pytest.fixture
 def start_redis(binary, tmp_path):
     """Starts servers for one test alone."""
     started = []

@@ -74,7 +74,7 @@ def test_an_old_store_and_export_give_the_same_answers(
     assert old.end() == 0
     release.cli("export", rig.model, export, *where)
     status = json.loads(release.cli("status", rig.model, "--json", *where))
-    del status["bytes"]
+    del status["bytes"], status["cells"]  # of another format
 
     assert {key: rig.status[key] for key in status} == status
     assert cli("create", rig.model, "--spec", tmp_path / "spec.toml", *where).code == 0

@@ -4,6 +4,7 @@ import json
 import math
 import operator
 import random
+import string
 import tracemalloc
 from collections import Counter
 
@@ -135,8 +136,9 @@ def test_the_score_with_damping_is_the_documented_formula():
 
 def prose(chance, label, words=8):
     """Common words, and two that tell the class."""
-    picks = [f"common{chance.randrange(200)}" for _ in range(words)]
-    return " ".join(picks + [f"{label}cue{chance.randrange(15)}x" for _ in range(2)])
+    picks = [chance.randrange(300) for _ in range(words)]
+    picks += [f"{label}{chance.randrange(20)}" for _ in range(2)]
+    return " ".join("".join(random.Random(n).choices(string.ascii_lowercase, k=6)) for n in picks)
 
 
 def held_out_accuracy(feature, rows, wrap=lambda text: text):

@@ -37,6 +37,7 @@ def simulate_events(rig, seed, count=150, **options):
 def test_every_event_counts_once_and_every_request_gets_one_fresh_answer(real_rig):
     faults = sum((simulate_events(real_rig(MIXED), seed) for seed in range(8)), Counter())
     assert min(faults[kind] for kind in ("stall", "crash", "lost reply", "outage", "group")) >= 10
+    assert faults["the fold script"] >= 2
 
 
 def test_the_same_on_both_servers(rig):

@@ -43,7 +43,9 @@ def test_the_log_stays_short_with_no_ones_help(rig):
         rig.learn(rows[start : start + 5])
         assert rig.call("XLEN", "changes") <= 8
     rig.assert_holds(rows)
-    assert until(lambda: not rig.trainer.step() and rig.status["cells"]) == rig.stored.state.counters
+    assert (
+        until(lambda: not rig.trainer.step() and rig.status["cells"]) == rig.stored.state.counters
+    )
 
 
 def test_segments_of_any_ages_add_up_to_the_model(real_rig):
@@ -73,7 +75,9 @@ def test_a_trainer_may_die_at_every_step_of_a_fold(real_rig, reply_is_lost):
         raise Crash
 
     while rig.call("XLEN", "changes"):
-        trainer = rig.worker(Trainer, intercepted(die_at_a_fold), EAGER_FOLDS | {"erase_after_s": 0})
+        trainer = rig.worker(
+            Trainer, intercepted(die_at_a_fold), EAGER_FOLDS | {"erase_after_s": 0}
+        )
         rig.call("HSET", "meta", "erased", rig.call("HGET", "meta", "offset"))
         with suppress(Crash):
             until(lambda trainer=trainer: trainer.step() or not rig.call("XLEN", "changes"))
@@ -137,7 +141,7 @@ def test_a_model_at_maxmemory_keeps_learning_and_shrinks_its_log(start_redis, ow
         rig.send(rows[0])
     trainer = rig.worker(Trainer, tuning={"log_grace_s": 0})
     rig.drain(trainer)
-    until(lambda: not trainer.step() and rig.call("XLEN", "changes") <= 20)
+    until(lambda: not trainer.step() and rig.call("XLEN", "changes") <= 3)
     rig.assert_holds(rows)
 
 
@@ -160,7 +164,10 @@ def cut_a_delta_short(rig):
     [
         (flip_a_byte_of_a_segment, "of its checkpoint: its checksum is wrong"),
         (cut_a_delta_short, "of its log: its checksum is wrong"),
-        (lambda rig: rig.call("HDEL", "checkpoint", *rig.call("ZRANGE", "segments", 1, 1)), "missing"),
+        (
+            lambda rig: rig.call("HDEL", "checkpoint", *rig.call("ZRANGE", "segments", 1, 1)),
+            "missing",
+        ),
         (lambda rig: rig.call("DEL", "checkpoint", "segments"), "it is missing"),
         (lambda rig: rig.call("DEL", "changes"), "the log lacks"),
         (lambda rig: rig.call("XTRIM", "changes", "MAXLEN", 1), "the log lacks"),

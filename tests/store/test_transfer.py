@@ -1,9 +1,5 @@
 """Export, import, and the stored formats that every later release must open."""
 
-import base64
-import json
-from pathlib import Path
-
 import pytest
 
 from support.data import COLOR, MIXED, T, mixed_rows
@@ -12,10 +8,9 @@ from support.rig import assert_same_counters, clean_run
 from tallybayes import Model, SetupError, SpecError
 from tallybayes.snapshot import export
 from tallybayes.spec import FORMAT
-from tallybayes.store import dead_letters, transfer
+from tallybayes.store import transfer
 from tallybayes.store.database import Database, Store
 
-FIXTURES = Path(__file__).parents[1] / "fixtures"
 KEPT = ("events", "classes", "scored", "correct", "rolling_accuracy", "ids", "served")
 
 
@@ -90,40 +85,3 @@ def test_a_store_of_an_unknown_version_is_refused(rig):
     rig.call("HSET", "meta", "format", 99)
     with pytest.raises(SetupError, match="format version 99"):
         rig.trainer.step()
-
-
-@pytest.fixture(params=sorted(FIXTURES.glob("v*/*/")), ids=lambda path: "-".join(path.parts[-2:]))
-def fixture(request):
-    """Written once by `fixtures/make.py`, and never changed after."""
-    return {path.stem: path for path in request.param.iterdir()}
-
-
-def check_answers(rig, expected):
-    for question, answer in zip(expected["questions"], expected["answers"], strict=True):
-        assert rig.ask(question)["probabilities"] == pytest.approx(answer, abs=1e-9)
-    assert {key: rig.status[key] for key in KEPT} == expected["status"]
-
-
-def test_an_old_export_opens(real_rig, fixture):
-    expected, rig = json.loads(fixture["expected"].read_text()), real_rig()
-    answers = Model.load(fixture["export"]).predict_proba_many(expected["questions"])
-    assert answers == [pytest.approx(answer, abs=1e-9) for answer in expected["answers"]]
-    transfer.copy_in(rig.store, export.read(fixture["export"]), replace=False)
-    check_answers(rig, expected)
-
-
-def test_an_old_store_opens_and_goes_on(real_rig, fixture):
-    expected, rig = json.loads(fixture["expected"].read_text()), real_rig(reclaim_after=0.001)
-    for line in fixture["store"].read_text().splitlines():
-        words = [
-            base64.b64decode(w["base64"]) if isinstance(w, dict) else w for w in json.loads(line)
-        ]
-        rig.store.link.call(
-            *(rig.store.key(w[4:]) if str(w).startswith("KEY:") else w for w in words)
-        )
-    check_answers(rig, expected)
-
-    assert dead_letters.replay(rig.store) == (1, 0)
-    rig.drain()
-    assert_same_counters(rig.stored, clean_run(rig.stored.spec, expected["rows_after_queue"]))
-    assert (rig.status["dead"], rig.status["served_scored"]) == (1, 2)

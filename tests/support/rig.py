@@ -135,6 +135,9 @@ class Rig:
     def close(self):
         with suppress(NoSuchModel, Unavailable):
             catalog.delete(self.store)
+        self.disconnect()
+
+    def disconnect(self):
         self.client.close()
         for link in self._links:
             link.close()

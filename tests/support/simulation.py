@@ -7,13 +7,16 @@ from collections import Counter
 from support.mishaps import intercepted
 from support.rig import assert_same_counters
 from tallybayes import Unavailable
+from tallybayes.store.script import name_of
 from tallybayes.store.streams import Backlog
 from tallybayes_worker.handlers.predictor import Predictor
 from tallybayes_worker.handlers.trainer import Trainer
 from tallybayes_worker.runtime.settings import Clock
 
-# So many deaths would make innocent entries look poisonous.
-TUNING = {"tries_alone": 10**6}
+# Checkpoints are as frequent, and segments as small, as they can be.
+FOLDS = {"log_bytes": 8000, "log_grace_s": 0, "segment_bytes": 1500, "segments_per_turn": 1}
+TUNING = FOLDS | {"tries_alone": 10**6}  # or so many deaths would look like poison
+RARE_STEPS = ("the fold script", "the migrate script")  # so they fail more often
 GROUP_MISHAPS = [[["DESTROY"]], [["SETID", "0"]], [["DESTROY"], ["CREATE", "0"]]]
 
 
@@ -103,6 +106,8 @@ class Simulation:
             list(map(self._tamper, commands)),
             1 if self._calm else self.random.random(),
         )
+        if name_of(commands[0]) in RARE_STEPS and not self._calm:
+            roll *= 0.2
         if roll < 0.08 and len(self._stalled) < 3:
             self.faults["stall"] += 1
             for _ in range(self.random.randint(1, 3)):
@@ -111,6 +116,7 @@ class Simulation:
             ran = self.random.randint(0, len(commands))
             if ran:
                 send(commands[:ran])
+            self.faults.update(map(name_of, commands[:1]))
             crashed = self.random.random() < 0.3
             self.faults["crash" if crashed else "lost reply" if ran else "outage"] += 1
             raise Crash if crashed else Unavailable("simulated", in_doubt=True)

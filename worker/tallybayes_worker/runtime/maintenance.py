@@ -78,14 +78,15 @@ class Maintenance:
 
     def _options(self, model: ModelHandle, interval: float) -> VisitOptions:
         settings, tuning = model.settings, self._tuning
+        is_full = self._is_nearly_full(model)
         return VisitOptions(
             reclaim_ms=int(settings.reclaim_after * 1000),
             # It could claim the batch that is in slices, which would then start again.
             claim=0 if model.paused or model.state is State.SLICING else _MOST_CLAIMED,
-            retain_ms=0 if self._is_nearly_full(model) else int(settings.retain * 1000),
+            retain_ms=0 if is_full else int(settings.retain * 1000),
             lease_ms=int((tuning.longest_pause_s if model.paused else max(interval - 1, 0)) * 1000),
             dead_after_ms=int(tuning.dead_after_s * 1000),
-            log_bytes=tuning.log_bytes,
+            log_bytes=0 if is_full else tuning.log_bytes,
             log_grace_ms=int(tuning.log_grace_s * 1000),
             erase_after_ms=int(tuning.erase_after_s * 1000),
         )
