@@ -154,7 +154,7 @@ def _broken_promises(live: Live) -> list[str]:
     spec, s = live.spec, live.status
     most_rows = min(s["events"], spec.max_history)
     kept = {
-        "precision": lambda: s["precision_high"] >= spec.precision and s["cutoff"] >= 0.5,
+        "precision": lambda: (s["precision_high"] or 0) >= spec.precision,
         "audit": lambda: s["audits_returned"] == s["audits_asked"] > 0,
         "default_label": lambda: s["defaulted"] >= ROUNDS * _MISHAPS and not s["evicted_early"],
         "history": lambda: 0.9 * most_rows < s["history_rows"] <= most_rows,

@@ -403,6 +403,13 @@ def served_check(
     return Check(log_odds, weight, claim == spec.fold(label), accepted, claim=_code(claim))
 
 
+def waiting_since_ns(memory: Mapping[str, str]) -> float:
+    """When the answer of the oldest waiting check was served; infinite if none waits."""
+    waiting = Summary.read(memory.get(SUMMARY)).waiting
+    data = _decode(memory.get(_waiting_cell(waiting[0]), "")) if waiting else None
+    return int(_WAITING.unpack_from(data)[0]) if data else math.inf
+
+
 def check_cells(memory: Mapping[str, str]) -> dict[str, str]:
     return {name: cell for name, cell in memory.items() if name.partition(":")[0] == SUMMARY}
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from tallybayes.data.schema import Schema
-from tallybayes.learning.cutoff import SUMMARY, CheckWindow, Summary
+from tallybayes.learning.cutoff import CheckWindow, waiting_since_ns
 from tallybayes.rows.deferred import DeferredEvent
 from tallybayes.spec import LABEL_ALIAS, Spec, seconds
 from tallybayes.store.commit import Commit
@@ -71,8 +71,8 @@ class DueEvents:
         replica = self._model.replica
         if not (replica and (after := replica.classifier.spec.default_after)):
             return False
-        waiting = Summary.read(replica.classifier.memory.get(SUMMARY)).waiting
-        return bool(waiting) and waiting[0] / 1e6 + 1000 * seconds(after) < self._model.now_ms
+        served_ms = waiting_since_ns(replica.classifier.memory) / 1e6
+        return served_ms + 1000 * seconds(after) < self._model.now_ms
 
     def _retry_deferred(self, spec: Spec) -> int:
         model, progress, done = self._model, self.requests.progress, 0
