@@ -2,8 +2,10 @@ import argparse
 from pathlib import Path
 
 from bench import (
+    accuracy,
     adaptive,
     classes,
+    counters,
     data,
     history,
     http,
@@ -19,6 +21,8 @@ from bench.service import Service, service
 
 PARTS = [
     "throughput",
+    "counters",
+    "accuracy",
     "latency",
     "models",
     "http",
@@ -38,7 +42,9 @@ def main() -> None:
         "parts", nargs="*", help=f"of {', '.join(PARTS)} and soak; all but soak by default"
     )
     parser.add_argument("--table", type=Path, help="numbers and categories, two classes")
-    parser.add_argument("--text", type=Path, help="one text column")
+    parser.add_argument(
+        "--text", type=Path, action="append", default=[], help="text in the last column but one"
+    )
     parser.add_argument(
         "--split",
         type=Path,
@@ -50,7 +56,7 @@ def main() -> None:
     )
     parser.add_argument("--embed", metavar="ENCODER", help="for text: also try this encoder")
     parser.add_argument(
-        "--stream", type=Path, action="append", default=[], help="for adaptive, in order"
+        "--stream", type=Path, action="append", default=[], help="for adaptive and accuracy"
     )
     parser.add_argument(
         "--shuffled", type=Path, action="append", default=[], help="the same, shuffled"
@@ -68,7 +74,8 @@ def main() -> None:
 
 def run(part: str, running: Service, options: argparse.Namespace) -> None:
     table = data.read(options.table) if options.table else data.census()
-    text = data.read(options.text) if options.text else data.messages()
+    texts = [*map(data.read, options.text)] or [data.messages()]
+    text = texts[0].last_feature()
     runs, streams = options.runs, [*map(data.read, options.stream)]
     streams += [data.read(path, shuffle=True) for path in options.shuffled]
     splits = [(data.read(train), data.read(test)) for train, test in options.split]
@@ -82,9 +89,9 @@ def run(part: str, running: Service, options: argparse.Namespace) -> None:
         "adaptive": lambda: adaptive.run(
             running, streams or [data.census(10_000), data.drifting()]
         ),
-        "text": lambda: text_models.run(
-            running, [*splits, text_models.last_fifth(text)], options.embed
-        ),
+        "counters": lambda: counters.run(running, texts, runs),
+        "accuracy": lambda: accuracy.run(streams or [data.census(10_000)], splits),
+        "text": lambda: text_models.run([*splits, text.last_fifth()], options.embed),
         "classes": lambda: classes.run(runs),
         "soak": lambda: soak.run(running, options.seed),
     }

@@ -1,6 +1,6 @@
 """Benchmark data: read from a path, or generated in the shape of the public sets."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -41,12 +41,23 @@ class Data:
         features = self.features if columns is None else self.frame[columns]
         return list(zip(features.to_dict("records"), self.frame[self.label], strict=True))
 
+    def shuffled(self) -> "Data":
+        return replace(self, frame=self.frame.sample(frac=1, random_state=0, ignore_index=True))
+
+    def last_feature(self) -> "Data":
+        return replace(self, frame=self.frame.iloc[:, -2:])
+
+    def last_fifth(self) -> tuple["Data", "Data"]:
+        """The rest, and the last fifth of the rows."""
+        cut = len(self.frame) * 4 // 5
+        return replace(self, frame=self.frame[:cut]), replace(self, frame=self.frame[cut:])
+
     def spec(self, words: Any = "categorical", **settings: Any) -> Spec:
         kinds = {name: "gaussian" if name in self.numeric else words for name in self.features}
         return Spec.of({"label": self.label, "features": kinds, **settings})
 
-    def text_spec(self) -> Spec:
-        return self.spec({"kind": "text", "model": "multinomial", "alpha": 0.1})
+    def text_spec(self, **settings: Any) -> Spec:
+        return self.spec({"kind": "text", "model": "multinomial", "alpha": 0.1}, **settings)
 
 
 def read(path: Path, shuffle: bool = False) -> Data:

@@ -1,4 +1,4 @@
-"""How cost grows with the job, what a large model takes, and what is left for Redis."""
+"""How cost grows with the job, and what is left for Redis."""
 
 import statistics
 from collections.abc import Iterator
@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from bench import data as generate
 from bench.data import Data
 from bench.latency import asker, percentiles
-from bench.report import medians, print_table, timed
-from bench.service import Service, cpu_seconds, megabytes, until
+from bench.report import medians, print_table
+from bench.service import Service, cpu_seconds
 from bench.throughput import learning
 from tallybayes import Spec
 
@@ -15,7 +15,6 @@ from tallybayes import Spec
 def run(service: Service, table: Data, runs: int) -> None:
     header = ["ten times the", "from", "time to learn", "time of one answer"]
     print_table("Growth (generated data)", header, _growth(service, runs))
-    _large_model(service)
     header = ["form", "one trainer", "two trainers", "Redis CPU per event", "ceiling (estimate)"]
     print_table(f"Events a second: {table.name}", header, _ceiling(service, table, runs))
     _bytes_per_id(service, table)
@@ -49,26 +48,6 @@ def _growth(service: Service, runs: int) -> Iterator[tuple[str, ...]]:
 
 def _factors(small: tuple[float, float], large: tuple[float, float]) -> list[str]:
     return [f"× {after / before:.1f}" for before, after in zip(small, large, strict=True)]
-
-
-def _large_model(service: Service) -> None:
-    data = generate.messages(100_000, 800_000, skew=0)
-    with service.model(data.text_spec(), "trainer") as live:
-        live.client.learn_many(data.frame)
-        live.client.wait()
-        live.stop()
-        until(lambda: not service.redis.info()["aof_rewrite_in_progress"])
-        service.redis.config_set("slowlog-log-slower-than", 500)
-        service.redis.slowlog_reset()
-        ready = timed(lambda: (live.spawn("predictor"), live.client.predict(["w1 w2"])))
-        held = max((entry["duration"] for entry in service.redis.slowlog_get(1000)), default=500)
-        cells, peak = live.status["cells"], megabytes(live.workers[0], "VmHWM")
-        counts = service.redis.memory_usage(live.store.key("counts"), samples=1000)
-    print(
-        f"\nA text model of {cells:,} counters, {counts / cells:.0f} bytes each "
-        f"in Redis: a new predictor answers after {ready:.1f} s, peaks at {peak:.0f} MB, "
-        f"and holds Redis for at most {held / 1000:.1f} ms."
-    )
 
 
 def _ceiling(service: Service, table: Data, runs: int) -> Iterator[tuple[str, ...]]:

@@ -1,9 +1,6 @@
-"""The text models: accuracy beside scikit-learn's LinearSVC, and speed beside River."""
+"""The text models: accuracy beside scikit-learn's LinearSVC."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack
-from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,12 +9,8 @@ from sklearn.metrics import roc_auc_score
 from sklearn.pipeline import make_pipeline, make_union
 from sklearn.svm import LinearSVC
 
-from bench import peers
 from bench.data import Data
-from bench.latency import asker, percentiles
-from bench.report import medians, print_table, timed
-from bench.service import Live, Service
-from bench.throughput import draining
+from bench.report import print_table, timed
 from tallybayes.data.columns import Batch
 from tallybayes.data.parsers import NO_LIMITS
 from tallybayes.data.schema import Schema, as_frame
@@ -30,8 +23,8 @@ WEIGHTED = {"kind": "text", "model": "weighted"}
 _FEW = 10  # rows of each class
 
 
-def run(service: Service, sets: list[tuple[Data, Data]], encoder: str | None) -> None:
-    """Each set is a training part and a test part. The first is also timed."""
+def run(sets: list[tuple[Data, Data]], encoder: str | None) -> None:
+    """Each set is a training part and a test part."""
     models = {"multinomial": PLAIN, "weighted": WEIGHTED}
     if encoder:
         models["weighted with embed"] = WEIGHTED | {"embed": encoder}
@@ -39,20 +32,10 @@ def run(service: Service, sets: list[tuple[Data, Data]], encoder: str | None) ->
     header += ["novelty AUROC", "ms to read a text", "counters", "MB"]
     for train, test in sets:
         print_table(f"Text: {train.name}", header, _accuracy_rows(train, test, models))
-    _speed(service, _shuffled(sets[0][0]))
-
-
-def last_fifth(data: Data) -> tuple[Data, Data]:
-    cut = len(data.frame) * 4 // 5
-    return replace(data, frame=data.frame[:cut]), replace(data, frame=data.frame[cut:])
-
-
-def _shuffled(data: Data) -> Data:
-    return replace(data, frame=data.frame.sample(frac=1, random_state=0, ignore_index=True))
 
 
 def _accuracy_rows(train: Data, test: Data, models: dict[str, Any]) -> Iterator[list[str]]:
-    train = _shuffled(train)
+    train = train.shuffled()
     few = train.frame.groupby(train.label).head(_FEW).index.to_numpy()
     for name, feature in models.items():
         yield [name, *_Trial(train, test, feature).figures(few)]
@@ -86,7 +69,7 @@ class _Trial:
             f"{update.outcomes['correct'].mean():.4f}",
             self._novelty(),
             f"{self._read_ms:.2f}",
-            f"{len(update.added.counts):,}",
+            f"{update.added.counters:,}",
             f"{model.nbytes / 1e6:.0f}",
         ]
 
@@ -114,41 +97,3 @@ def _linear(rows: Any, test: Data) -> float:
     model = make_pipeline(make_union(words, grams), LinearSVC(random_state=0))
     model.fit(rows.iloc[:, 0], rows[test.label])
     return model.score(test.frame.iloc[:, 0], test.frame[test.label])
-
-
-def _speed(service: Service, data: Data) -> None:
-    rows = len(data.frame)
-    with ExitStack() as stack:
-        lives: dict[str, Live] = {
-            name: stack.enter_context(service.model(data.spec(feature), "trainer"))
-            for name, feature in {"multinomial": PLAIN, "weighted": WEIGHTED}.items()
-        }
-        trials = {
-            name: draining(live, data, partial(live.send_each, data.rows))
-            for name, live in lives.items()
-        }
-        peer = peers.river_text(data)
-        rates = medians(trials | {"River": lambda: rows / timed(peer)}, 3)
-        river = rates["River"]
-        for live in lives.values():
-            live.start("predictor")
-        askers = {name: asker(live, data) for name, live in lives.items()}
-        waits = medians(
-            {n: lambda ask=ask: percentiles(ask, 300)[0] for n, ask in askers.items()}, 5
-        )
-        sizes = {name: live.status["bytes"] for name, live in lives.items()}
-    print_table(
-        f"Through Redis: {data.name}, shuffled (River in process: {river:,.0f} rows a second)",
-        ["model", "rows a second", "against River", "one answer, ms", "ratio", "MB in Redis"],
-        [
-            (
-                name,
-                f"{rates[name]:,.0f}",
-                f"{rates[name] / river:.1f}",
-                f"{1000 * waits[name]:.2f}",
-                f"{waits[name] / waits['multinomial']:.2f}",
-                f"{sizes[name] / 1e6:.0f}",
-            )
-            for name in lives
-        ],
-    )
