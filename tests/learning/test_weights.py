@@ -116,6 +116,16 @@ def test_rows_that_are_only_scored_teach_nothing():
     assert weights(classifier) == pytest.approx(weights(alone))
 
 
+def test_of_batches_worked_out_side_by_side_the_last_gives_the_weights():
+    classifier, rows = new_classifier(COPIES), copies(6000)
+    for start in range(0, 6000, 300):
+        batches = (parse(COPIES, rows[at : at + 100]) for at in range(start, start + 300, 100))
+        for update in list(map(classifier.test_then_tally, batches)):
+            classifier.add(update.added)
+    assert_same_counters(classifier, clean_run(COPIES, rows))
+    assert answers(classifier, rows).max(axis=1) == pytest.approx(0.8, abs=0.04)
+
+
 def test_a_sorted_file_keeps_equal_weights_until_mixed_rows_come():
     rows = sorted(copies(3000), key=lambda row: row["y"])
     classifier, _ = trained(COPIES, rows, 700)
