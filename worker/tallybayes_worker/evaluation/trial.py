@@ -17,6 +17,7 @@ from tallybayes.learning.class_codes import ClassCodes
 from tallybayes.learning.classifier import Classifier, ModelUpdate, Watcher
 from tallybayes.learning.cutoff import Check, CheckWindow, Label, log_odds
 from tallybayes.learning.outcomes import Outcomes
+from tallybayes.learning.weights import WEIGHTS, read_weights
 from tallybayes.repair.recount import Converter, Recount
 from tallybayes.rows.history import Version
 from tallybayes.spec import Spec
@@ -265,4 +266,5 @@ class _Replay:
     def report(self) -> dict[str, Any]:
         classifier = self._recount.classifier
         extra = {"rejected": self._rejected, "spec": classifier.spec.to_toml()}
+        extra |= read_weights(classifier.spec, classifier.memory.get(WEIGHTS, ""))
         return self.board.report(classifier.names) | extra
