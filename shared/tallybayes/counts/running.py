@@ -160,7 +160,7 @@ class RunningCounts:
         stops, lasts = np.append(self._starts[1:], 0)[: len(order)], cell_bounds[1:] - 1
         stops[lasts] = items.bounds.take(self._tokens.take(lasts) + 1)
         self._lengths = stops - self._starts
-        self._raised = (order >= len(stored.keys)).nonzero()[0]
+        self._is_raised = order >= len(stored.keys)
 
         known_from = items.bounds[1:].copy()
         known_from[stored.keys] = 0
@@ -170,9 +170,10 @@ class RunningCounts:
         self.known: Mask = known_from.take(token_of_item) <= np.arange(len(labels))  # by item
         self.rows_of_new_tokens = items.rows.take(bringing)  # one for each token
 
-    def raised(self) -> tuple[Ints, Ints, Ints]:
-        """For each item that is learned: its row, and its cell's count before and after."""
-        items, after = self._starts.take(self._raised) - 1, self._counts.take(self._raised)
+    def raised(self, past: int = 0) -> tuple[Ints, Ints, Ints]:
+        """For each item that takes a count past that: its row, and the count before and after."""
+        at = (self._is_raised & (self._counts > past)).nonzero()[0]
+        items, after = self._starts.take(at) - 1, self._counts.take(at)
         return self._items.rows.take(items), after - self._items.times.take(items), after
 
     def __iter__(self) -> Iterator[Met]:

@@ -44,10 +44,12 @@ _EMOJI = r"\p{Regional_Indicator}{2}|\p{Extended_Pictographic}"  # a flag is two
 _RUN_OR_EMOJI = regex.compile(rf"({_EMOJI}|{_WORD})|({_UNSPACED_RUN})", regex.V1)
 _INVISIBLE = regex.compile(r"\p{Default_Ignorable_Code_Point}+")
 _CHARACTER = regex.compile(r"\P{M}\p{M}*")
-_ASCII_WORDS = bytes(  # for UTF-8: ASCII in lower case, with a space for all that is in no word
-    byte if byte > 127 else ord(c.lower()) if c.isalnum() or c == "_" else 32
-    for byte, c in enumerate(map(chr, range(256)))
+_ASCII_WORDS = bytes(
+    ord(c.lower()) if c.isascii() and (c.isalnum() or c == "_") else 32
+    for c in map(chr, range(256))
 )
+# From a character that is not ASCII, over any others nearby, up to the next space.
+_NOT_ASCII = re.compile(r"[^\0-\x7f](?:[\0-\x7f]{0,30}+[^\0-\x7f])*+[^ ]*+")
 # Only a text that closes a common element, or breaks a line, is HTML: `List<int>` is not.
 _HTML = re.compile(r"</(?:html|body|div|p|a|span|font|td|table|li|b|h[1-6])\s*>|<br\s*/?>", re.I)
 # What is never closed runs to the end of the text, so that no part is searched twice.
@@ -83,14 +85,27 @@ class Tokenizer:
         """The words that give n-grams; any other tokens; and the string that gives grams."""
         if not isinstance(text, str):
             return [], text, ""
-        others: list[str] = []
-        if text.isascii():
-            words = text.encode().translate(_ASCII_WORDS).decode().split()
-        else:
-            text = _as_it_looks(text) if self.normalized else fold(text)
-            words, others = _words_and_others(text, self)
+        words, others = (_ascii_words(text), []) if text.isascii() else self._split_unicode(text)
         start = " ".join(words[: _GRAM_CHARS // 2 + 1])[:_GRAM_CHARS] if self.grams else ""
         return [] if others else words, others, start
+
+    def _split_unicode(self, text: str) -> tuple[list[str], list[str]]:
+        """Its spaced words; and all its tokens, if it also has an unspaced script."""
+        words, done, is_spaced = list[str](), 0, True
+        # The rules for Unicode are slow, so only the words that need them go through them.
+        while found := _NOT_ASCII.search(text, done):
+            start = max(text.rfind(" ", done, found.start()), done)
+            runs = [word for word, _ in self._runs(text[start : found.end()])]
+            words += _ascii_words(text[done:start])
+            words += filter(None, runs)
+            done, is_spaced = found.end(), is_spaced and all(runs)
+        words += _ascii_words(text[done:])
+        return words, [] if is_spaced else _from_runs(self._runs(text), self.ngrams)
+
+    def _runs(self, text: str) -> list[tuple[str, str]]:
+        if self.normalized:
+            return _RUN_OR_EMOJI.findall(_as_it_looks(text))
+        return _RUN.findall(fold(text))
 
 
 def without_markup(text: str) -> str:
@@ -265,19 +280,8 @@ def grams(words: str) -> list[str]:
     return [GRAM + padded[at : at + _GRAM_LENGTH] for at in range(len(padded) - _GRAM_LENGTH + 1)]
 
 
-def _words_and_others(text: str, tokenizer: Tokenizer) -> tuple[list[str], list[str]]:
-    """The spaced words of a folded text; and all its tokens, if it also has an unspaced script."""
-    find = (_RUN_OR_EMOJI if tokenizer.normalized else _RUN).findall
-    words, is_spaced = list[str](), True
-    # The pattern is slow, so it sees only the pieces that are not ASCII.
-    for piece in text.encode().translate(_ASCII_WORDS).decode().split():
-        if piece.isascii():
-            words.append(piece)
-        else:
-            found = [word for word, _ in find(piece)]
-            words += filter(None, found)
-            is_spaced = is_spaced and all(found)
-    return words, [] if is_spaced else _from_runs(find(text), tokenizer.ngrams)
+def _ascii_words(text: str) -> list[str]:
+    return text.encode().translate(_ASCII_WORDS).decode().split()
 
 
 def _lengths(items: Sequence[Any]) -> Ints:

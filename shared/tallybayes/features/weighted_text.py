@@ -58,9 +58,8 @@ def _damped(counts: Any) -> Floats:
 
 def _surplus_gained(owners: Ints, before: Ints, after: Ints, size: int) -> Floats:
     """By owner: how much more damping takes off its counts, now that they have changed."""
-    at = (np.maximum(before, after) > _KNEE).nonzero()[0]
-    old, new = (_surplus(np.maximum(counts.take(at), _KNEE)) for counts in (before, after))
-    return np.bincount(owners.take(at), new - old, size)
+    old, new = (_surplus(np.maximum(counts, _KNEE)) for counts in (before, after))
+    return np.bincount(owners, new - old, size)
 
 
 class _WithSurplus(Counts):
@@ -79,7 +78,10 @@ class _WithSurplus(Counts):
         return np.array([self._surplus.get(label, 0.0) for label in classes])
 
     def _changed(self, cells: Cells, before: Ints, after: Ints) -> None:
-        gained = _surplus_gained(cells.classes, before, after, len(cells.labels))
+        large = (np.maximum(before, after) > _KNEE).nonzero()[0]
+        gained = _surplus_gained(
+            cells.classes[large], before[large], after[large], len(cells.labels)
+        )
         for at in gained.nonzero()[0].tolist():
             if total := self._surplus.pop(cells.labels[at], 0.0) + float(gained[at]):
                 self._surplus[cells.labels[at]] = total
@@ -203,7 +205,7 @@ class Weighted(TokenModel):
     ) -> Evidence:
         mets, given = iter(running), standing.length > 0
         if self._damping:
-            gained = _surplus_gained(*running.raised(), len(column))
+            gained = _surplus_gained(*running.raised(_KNEE), len(column))
             surplus = timeline.running(self.counts.surplus(timeline.classes), gained)
             mets, standing = (
                 running.met(_damped),
