@@ -219,3 +219,13 @@ def test_a_correction_counts_though_its_check_has_left_the_window():
     checks = CheckWindow(spec, follow(spec, labels + late, 10_000)).checks
     assert checks["right"][-3:].tolist() == [True, False, False]
     assert (checks["weight"] == 0).sum() == 1
+
+
+@pytest.mark.parametrize(("wrong", "estimate"), [(0, 1100 / 1120), (4, 0.6)])
+def test_earlier_rows_do_not_outvote_probes_that_contradict_them(wrong, estimate):
+    spec = as_spec(NUMBERS | {"precision": 0.95, "id_field": "id", "weights": "equal"})
+    earlier = [served_check(spec, "a", "o", 3, 1, name) for name in "a" * 900 + "b" * 20]
+    probes = [served_check(spec, "a", "p", 3, 20, "ab"[n < wrong]) for n in range(10)]
+    labels = [(False, Label(str(n), "", check)) for n, check in enumerate(earlier + probes)]
+    window = CheckWindow(spec, follow(spec, labels, 1000))
+    assert window.estimate.precision == pytest.approx(estimate)

@@ -232,7 +232,8 @@ class CheckWindow:
         pooled, sampled = map(_estimate, (accepted, accepted[accepted["weight"] > 1]))
         # Rows that were learned earlier must not outvote audits or probes that contradict them.
         agree = (sampled.low or 0) <= (pooled.precision or 0) <= (sampled.high or 1)
-        return pooled if agree else sampled
+        is_worse = sampled.precision is not None and sampled.precision < (pooled.low or 0)
+        return pooled if agree and not is_worse else sampled
 
     def follow(self, classes: list[str], truths: Ints, learned: Mask, claims: Claims) -> Floats:
         """Check the batch's next rows, in order. Returns the cutoff that each of them met."""
