@@ -125,13 +125,14 @@ def test_the_score_without_damping_is_the_documented_formula():
 
 def test_the_score_with_damping_is_the_documented_formula():
     def damp(n):
-        return n if n <= 20 else 20 * (1 + math.log(n / 20))
+        return n if n <= 30 else 30 * (1 + math.log(n / 30))
 
     rows, text = TICKETS + TICKETS[:1] * 60, "my app was charged"
-    broad, strict = (documented_term(rows, text, *term, damp) for term in [(0.3, 1), (3, 3)])
-    answer = trained(WEIGHTED, rows).predict([text], explain=True)
-    expected = {c: (broad[c] + strict[c]) / 2 for c in broad}
-    assert answer.explanation["features"]["text"] == pytest.approx(expected, rel=1e-5)
+    model = clean_run({"features": {"text": WEIGHTED}}, rows)
+    terms, _ = model.features["text"].terms_one(text, model.classes)
+    for found, constants in zip(terms, [(0.3, 1), (3, 3)], strict=True):
+        expected = documented_term(rows, text, *constants, damp)
+        assert dict(zip(model.classes, found, strict=True)) == pytest.approx(expected, rel=1e-5)
 
 
 def prose(chance, label, words=8):

@@ -11,6 +11,7 @@ from support.data import ALL_KINDS, mixed_rows, overlapping
 from support.rig import as_spec, assert_same_counters, clean_run
 from tallybayes import Model
 from tallybayes.factory import new_classifier
+from tallybayes.features.base import Feature
 from tallybayes.features.categorical import Categorical
 from tallybayes.learning.classifier import ModelUpdate
 from tallybayes.learning.naive_bayes import Revisions
@@ -245,10 +246,12 @@ def test_each_of_a_features_terms_gets_a_weight(monkeypatch):
 
     def score(self, column, timeline):
         found = whole(self, column, timeline)
+        terms = np.stack([2 * found.log_likelihood, -found.log_likelihood])
         # The first term overstates the case, and the second is wrong.
-        return found._replace(terms=np.stack([2 * found.log_likelihood, -found.log_likelihood]))
+        return found._replace(log_likelihood=terms[0], terms=terms)
 
     monkeypatch.setattr(Categorical, "score", score)
+    monkeypatch.setattr(Categorical, "score_one", Feature.score_one)
     monkeypatch.setattr(Categorical, "term_names", ("twice", "against"))
     spec, rows = outvoted(300, 3)
     one, (many, _) = Model(spec), trained(spec, rows)
@@ -257,7 +260,7 @@ def test_each_of_a_features_terms_gets_a_weight(monkeypatch):
     assert [*one.predict_proba_one(rows[0]).values()] == pytest.approx(answers(many, rows)[0])
     twice, against = many.describe(1)["term_weights"]["strong"].values()
     assert 2 * twice - against == pytest.approx(1, abs=0.3)
-    assert (twice + against) / 2 == pytest.approx(weights(many)["strong"])
+    assert twice + against == pytest.approx(weights(many)["strong"])
     assert twice != pytest.approx(against)
 
 

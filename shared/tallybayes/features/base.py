@@ -31,13 +31,13 @@ class Evidence(NamedTuple):
     given: Mask  # by row: the feature was not skipped
     unseen: Mask  # by row: it held a value that the model had never met
     novelty: Floats | None = None  # by row, from a kind that measures it; NaN where it cannot
-    terms: Floats | None = None  # by `Feature.term_names`, class and row; they add up to the first
+    terms: Floats | None = None  # by `Feature.term_names`, class and row
 
 
 class Feature(ABC, Generic[C]):
     """One feature's counters and likelihood. Its cells are keyed by a value and a class."""
 
-    # If its log likelihood is a sum of several terms, each of which is to learn a weight.
+    # If it has several terms to weigh. The first is its log likelihood; the rest start at weight 0.
     term_names: tuple[str, ...] = ()
 
     def __init__(self, name: str, spec: Spec) -> None:

@@ -10,8 +10,8 @@ A text's tokens overlap, so they are far from independent. The square root allow
 
 Real text repeats itself: templates, signatures, floods of one notice. `damping` meets that in two
 ways. A large count is scored by its logarithm, so that a flood cannot swell its class's total. And
-the score is the mean of two terms, which can each learn a weight: the *broad* one hears every
-token, and the *strict* one only those that are both common and telling, unlike boilerplate.
+beside that *broad* score, which hears every token, there is a *strict* one for a model that learns
+weights. It hears only the tokens that are both common and telling, as those of boilerplate are not.
 """
 
 from collections import Counter
@@ -39,7 +39,7 @@ class _Term(NamedTuple):
 _TERMS = {"broad": _Term(0.3, False), "strict": _Term(3.0, True)}
 _ALPHA = 0.5  # over √K, unless the feature sets its own
 _BESIDE_VECTOR = 0.65  # a text and its embedding say much the same, so each counts for less
-_KNEE = 20  # counts up to here are not damped
+_KNEE = 30  # counts up to here are not damped
 _UNIT = 2**-12  # damped counts are whole numbers of this, so that their sums are exact
 
 
@@ -155,8 +155,9 @@ class Weighted(TokenModel):
         alpha: float | None = getattr(options, "alpha", None)
         self._alpha = None if alpha is None else max(alpha, LEAST_ALPHA)
         self._damping: bool = getattr(options, "damping", False)
-        self._terms = [*_TERMS.values()] if self._damping else [_TERMS["broad"]]
-        self.term_names = tuple(_TERMS) if self._damping and not options.has_vector else ()
+        is_weighed = self._damping and spec.learns_weights and not options.has_vector
+        self.term_names = tuple(_TERMS) if is_weighed else ()
+        self._terms = [_TERMS[name] for name in self.term_names or ["broad"]]
         kinds = {getattr(other, "model", other.kind) for other in spec.enabled.values()}
         self.scale = _BESIDE_VECTOR if kinds >= {"weighted", "vector"} else 1.0
 
@@ -165,7 +166,7 @@ class Weighted(TokenModel):
 
     def score_one(self, value: Any, classes: list[str]) -> tuple[Sequence[float] | None, bool]:
         terms = self._terms_of_one(value, classes)
-        return None if terms is None else as_row_scores(terms.sum(axis=0)), terms is None
+        return None if terms is None else as_row_scores(terms[0]), terms is None
 
     def terms_one(self, value: Any, classes: list[str]) -> tuple[Sequence[Any] | None, bool]:
         terms = self._terms_of_one(value, classes)
@@ -193,7 +194,7 @@ class Weighted(TokenModel):
             shares = weights[:, [known[t] for t in tokens]] / [sharing[t] for t in tokens]
             formula = self._formula(Standing(*(sums.repeat(len(some), -1) for sums in standing)))
             sums, _ = formula.sums([(self._as_scored(each), shares)])
-            yield from zip(some, sums.sum(axis=0).T, strict=True)
+            yield from zip(some, sums[0].T, strict=True)
 
     def probabilities(self, values: list[str], classes: list[str]) -> Floats:
         counts, size = self.counts.block(values, classes), self.counts.distinct
@@ -213,7 +214,7 @@ class Weighted(TokenModel):
             )
         terms = np.where(given, self._score_terms(mets, self._formula(standing)), 0)
         several = terms if self.term_names else None
-        return Evidence(terms.sum(axis=0), given, column.present & ~given, terms=several)
+        return Evidence(terms[0], given, column.present & ~given, terms=several)
 
     def _terms_of_one(self, value: Any, classes: list[str]) -> Floats | None:
         if not len((met := self._stored(self.tokens(value), classes)).counts):
@@ -225,7 +226,7 @@ class Weighted(TokenModel):
         return sums * self._share(weight)
 
     def _share(self, weight: Floats) -> Floats:
-        share: Floats = self.scale / len(self._terms) / np.sqrt(np.maximum(weight, 1))
+        share: Floats = self.scale / np.sqrt(np.maximum(weight, 1))
         return share
 
     def _stored(self, tokens: Sequence[str], classes: list[str]) -> Met:

@@ -170,8 +170,9 @@ class NaiveBayes:
 
     def score_one(self, row: CleanRow) -> RowScores:
         classes, (prior, events, fitted_prior, offset) = self._state.classes, self._priors_of_one()
-        names, terms, unseen = self._evidence_of_one(row, classes)
-        if terms and self._weights and self._weights.in_use:
+        is_weighted = bool(self._weights and self._weights.in_use)
+        names, terms, unseen = self._evidence_of_one(row, classes, is_weighted)
+        if terms and self._weights and is_weighted:
             total = self._weights.score_one([PRIOR, *names], [fitted_prior, *terms])
             total = total if offset is None else _add(total, [offset])
         else:
@@ -199,7 +200,7 @@ class NaiveBayes:
                 terms *= weights.vector[:, None, None]
                 features = {name: terms[weights.places[name]].sum(axis=0) for name in features}
                 scales = {
-                    name: float(weights.vector[weights.places[name]].mean()) for name in features
+                    name: float(weights.vector[weights.places[name]].sum()) for name in features
                 }
                 prior = np.where(scores.given, terms[0] + offset, prior)
         given = {name: found.given for name, found in scores.evidence.items()}
@@ -244,17 +245,17 @@ class NaiveBayes:
         return soften(terms), np.where(known, swap, -np.inf)
 
     def _terms_of_one(self, row: CleanRow) -> tuple[list[str], list[Any]]:
-        names, terms, _ = self._evidence_of_one(row, self._state.classes)
+        names, terms, _ = self._evidence_of_one(row, self._state.classes, True)
         return [PRIOR, *names], [self._priors_of_one()[2], *terms]
 
     def _evidence_of_one(
-        self, row: CleanRow, classes: list[str]
+        self, row: CleanRow, classes: list[str], each_term: bool = False
     ) -> tuple[list[str], list[Any], list[str]]:
         """The features that gave evidence, their terms, and the features with an unseen value."""
         features, names, terms, unseen = self._state.features, [], list[Any](), []
         for name, value in row.values.items():
             feature = features[name]
-            several = feature.term_names and self._weights
+            several = feature.term_names and each_term
             found, is_new = (feature.terms_one if several else feature.score_one)(value, classes)
             if found is not None:
                 names.append(name)

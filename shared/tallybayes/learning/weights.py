@@ -12,7 +12,6 @@ import math
 from binascii import a2b_base64, b2a_base64
 from collections.abc import Callable, Sequence
 from operator import mul
-from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -45,12 +44,12 @@ _ROWS_PER_STRIDE, _LONGEST_STRIDE = 4096, 16
 def read_weights(spec: Spec, cell: str) -> dict[str, Any]:
     """`prior_weight`, and `weights` by feature, from the cell WEIGHTS. Nothing if none are learned.
 
-    A feature of several terms gets their mean.
+    A feature of several terms gets their sum.
     """
     if not spec.learns_weights:
         return {}
     stored = json.loads(cell.split("\n")[1]) if cell else {}
-    weights = {name: fmean(stored.get(name, [1.0])) for name in [PRIOR, *spec.enabled]}
+    weights = {name: sum(stored.get(name, [1.0])) for name in [PRIOR, *spec.enabled]}
     return {"prior_weight": weights.pop(PRIOR), "weights": weights}
 
 
@@ -205,7 +204,7 @@ class FeatureWeights:
         self._by_name: dict[str, list[float]] = {}
         for name, place in self.places.items():
             weights, size = stored.get(name, ()), place.stop - place.start
-            self._by_name[name] = weights if len(weights) == size else [1.0] * size
+            self._by_name[name] = weights if len(weights) == size else [1.0] + [0.0] * (size - 1)
         vector = np.array([weight for weights in self._by_name.values() for weight in weights])
         self._newton = newton_for(vector, _CAUTION)
         if data and list(stored.items()) == list(self._by_name.items()):
