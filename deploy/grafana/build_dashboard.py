@@ -120,6 +120,12 @@ def quality() -> list[Panel]:
             by_feature("missing_values_total"),
         ),
         graph(
+            "Unknown fields",
+            "Rows a second with a field that the spec lacks, and the feature that it resembles.",
+            "none",
+            {"{{field}} {{nearest}}": shared_rate("unknown_fields_total", "field, nearest")},
+        ),
+        graph(
             "Inconclusive and labelled",
             "Rows with no evidence or low confidence; and answers with an id that got a label.",
             SHARE,
@@ -136,7 +142,7 @@ def quality() -> list[Panel]:
                 "{{feature}}": shared("feature_weight", "feature"),
                 "the prior": shared("prior_weight"),
             },
-            width=24,
+            width=16,
         ),
     ]
 

@@ -26,8 +26,8 @@ def shared(name: str, by: str = "model", also: str = "") -> str:
     return f"max by ({by}) ({series(name, also)})"
 
 
-def shared_rate(name: str) -> str:
-    return f"max by (model) (rate({series(name)}[$__rate_interval]))"
+def shared_rate(name: str, by: str = "model") -> str:
+    return f"max by ({by}) (rate({series(name)}[$__rate_interval]))"
 
 
 def rate(name: str, by: str = "model") -> str:

@@ -1,9 +1,12 @@
 """`/metrics` and `/healthz`."""
 
+import gzip
 import urllib.error
+import urllib.request
 from contextlib import contextmanager
 
 import pytest
+from prometheus_client.openmetrics.parser import text_string_to_metric_families
 
 from support.data import COLOR, T
 from support.processes import fetch, samples
@@ -58,6 +61,7 @@ def test_figures(real_rig):
         ("missing_values_total", "size", "predictor"): 22,
         ("rows_total", "predictor"): 22,
         ("ignored_fields_total", "predictor"): 1,
+        ("unknown_fields_total", "extra", ""): 2,
         ("workers", "trainer"): 1,
     }
     found = samples(page(rig.trainer, rig.predictor))
@@ -100,6 +104,21 @@ def test_a_scrape_works_while_redis_is_down_and_declares_every_metric(real_rig):
     assert samples(text)["redis_up",] == 0
     rig.learn(T)
     assert declared(text) == declared(page(rig.trainer))
+
+
+def test_the_page_is_valid_in_the_form_that_prometheus_asks_for(real_rig):
+    rig = real_rig(COLOR | {"id_field": "id", "precision": 0.9})
+    rig.learn(T)
+    rig.ask({"color": "red", 'a"\n': 1})
+    headers = {"Accept": "application/openmetrics-text; version=1.0.0", "Accept-Encoding": "gzip"}
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with served(rig.trainer, rig.predictor) as url:
+        body = opener.open(urllib.request.Request(f"{url}/metrics", headers=headers)).read()
+    found = {
+        f.name: f.samples for f in text_string_to_metric_families(gzip.decompress(body).decode())
+    }
+    assert found["tallybayes_model_events"][0].value == 4
+    assert found["tallybayes_unknown_fields"][0].labels["field"] == 'a"'
 
 
 def test_healthz_says_whether_the_loop_turns(real_rig):

@@ -19,7 +19,8 @@ def simulate_events(rig, seed, count=150, **options):
     simulation, rows = Simulation(rig, seed, **options), mixed_rows(count, seed)
     floors = []
     for start in range(0, count, 5):
-        rig.send(*rows[start : start + 2], [*rows[start + 2 : start + 5], {"gaussian": "bad"}])
+        bad = {"gaussian": "bad", "stray": 1}
+        rig.send(*rows[start : start + 2], [*rows[start + 2 : start + 5], bad])
         floors.append(rig.status["events"])
         rig.add("requests", _reply=f"r{len(floors)}", categorical="v1")
         simulation.turn()
@@ -27,6 +28,9 @@ def simulate_events(rig, seed, count=150, **options):
 
     rig.assert_holds(rows)
     assert (rig.status["scored"], rig.status["dead"]) == (count, len(floors))
+    assert rig.status["unknown_fields"] == [
+        {"name": "stray", "count": len(floors), "nearest": None}
+    ]
     for n, floor in enumerate(floors, 1):
         (reply,) = rig.call("LRANGE", f"reply:r{n}", 0, -1)
         assert json.loads(reply)["events"] >= floor

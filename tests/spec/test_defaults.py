@@ -103,7 +103,9 @@ def test_status_says_how_to_get_the_new_defaults(old, cli, tmp_path):
     newer = {"remember": "30d", "features.note.model": "weighted", "features.tags.normalize": True}
     newer["weights"] = "learned"
     assert newer.items() <= old.status["newer_defaults"].items()
-    assert "run `tallybayes rebuild`" in " ".join(cli("status", old.model).out.split())
+    advice = " ".join(cli("status", old.model).out.split())
+    assert '"30d" and run `tallybayes update`; set features.note.model = "weighted"' in advice
+    assert advice.endswith("run `tallybayes rebuild`")
     (tmp_path / "spec.toml").write_text(Spec.of(GIVEN.stored()).to_toml())
     assert cli("rebuild", old.model, "--spec", "spec.toml", "--yes").code == 0
     assert chosen(read_meta(old.store).spec) == chosen(GIVEN)

@@ -2,7 +2,7 @@
 
 import math
 import struct
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -60,6 +60,13 @@ class DictionaryColumn(Generic[T]):
     @cached_property
     def present(self) -> Mask:
         return self.codes > MISSING
+
+    def frequencies(self) -> list[tuple[T, int]]:
+        """Each value that some row has, with the number of its rows."""
+        if not self.values:
+            return []
+        counts = np.bincount(self.codes + 1, minlength=len(self.values) + 1)[1:].tolist()
+        return [(value, n) for value, n in zip(self.values, counts, strict=True) if n]
 
     def spread(self, per_value: Any, missing: Any) -> NDArray[Any]:
         """Turn one figure for each value into one for each row."""
@@ -186,6 +193,13 @@ class Batch:
 
     def where(self, keep: Mask) -> Self:
         return self if keep.all() else self.take(np.flatnonzero(keep))
+
+    def unknown_counts(self) -> Counter[str]:
+        """The rows that have each unknown field."""
+        counts = Counter[str]()
+        for names, rows in self.unknown.frequencies():
+            counts.update(dict.fromkeys(names, rows))
+        return counts
 
     @property
     def has_features(self) -> Mask:

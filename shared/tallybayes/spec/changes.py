@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from tallybayes.errors import SpecError
 from tallybayes.spec.classes import check_class_changes, inherit_class_changes
-from tallybayes.spec.kinds import seconds
+from tallybayes.spec.kinds import Settings, seconds
 from tallybayes.spec.settings import Spec
 
 
@@ -24,18 +24,15 @@ def keep_former_defaults(given: Spec, stored: Spec) -> Spec:
         ) from None
 
 
-def newer_defaults(spec: Spec) -> dict[str, object]:
+def newer_defaults(spec: Spec, needing_recount: bool | None = None) -> dict[str, object]:
     """What a new model would get where this one has a former default, by the setting's path."""
-    return spec.newer_defaults() | {
-        f"features.{name}.{option}": value
-        for name, feature in spec.enabled.items()
-        for option, value in feature.newer_defaults().items()
+    tables: dict[str, Settings] = {f"features.{name}.": f for name, f in spec.enabled.items()}
+    return {
+        path + name: value
+        for path, table in ({"": spec} | tables).items()
+        for name, value in table.newer_defaults().items()
+        if needing_recount in (None, name in table.needing_recount())
     }
-
-
-def newer_defaults_need_recount(spec: Spec) -> bool:
-    tables = spec, *spec.enabled.values()
-    return any(table.newer_defaults().keys() & table.needing_recount() for table in tables)
 
 
 def inherit(given: Spec, stored: Spec) -> Spec:

@@ -28,7 +28,8 @@ from tallybayes.rows.deferred import DeferredEvent
 from tallybayes.snapshot import checkpoint
 from tallybayes.snapshot.parts import PARTS, Merge
 from tallybayes.spec import Spec
-from tallybayes.store.database import REJECTIONS, Store
+from tallybayes.store import unknown_fields
+from tallybayes.store.database import REJECTIONS, UNKNOWN_FIELDS, Store
 from tallybayes.store.meta import new_token
 from tallybayes.store.replica import Replica
 from tallybayes.store.rows import history_limits, retention
@@ -55,6 +56,7 @@ _COMMIT = Script(
     "deferred",
     "history",
     "rejections",
+    "unknown_fields",
 )
 _TYPES = {"changes": "stream", "dead": "stream", "hold": "hash"} | {
     name: part.type for name, part in PARTS.items() if name not in ("checkpoint", "segments")
@@ -99,6 +101,7 @@ class Commit:
     letters: list[DeadLetter] = field(default_factory=list)
     rejections: list[Rejection] = field(default_factory=list)  # all, though letters are capped
     stats: Counter[str] = field(default_factory=Counter)
+    unknown_fields: Counter[str] = field(default_factory=Counter)  # rows, by name
     served_outcomes: bytes = b""
     learned: dict[str, bytes] = field(default_factory=dict)
     consumed: dict[str, bytes] = field(default_factory=dict)  # served records, as they were read
@@ -128,7 +131,7 @@ class Commit:
         changes = [change for change in self._changes(spec) if change.fields]
         classes = next((change.fields for change in changes if change.part == "classes"), [])
         return _COMMIT(
-            store.keys("events", "meta", REJECTIONS, *_TYPES),
+            store.keys("events", "meta", REJECTIONS, UNKNOWN_FIELDS, *_TYPES),
             self.entries,
             [checkpoint.pack_delta(added, removed)] if added or removed or ordered else [],
             [added.names.get(str(label), label) for label in classes],
@@ -151,6 +154,7 @@ class Commit:
             token=self.token,
             **retention(spec),
             **history_limits(spec),
+            **unknown_fields.options(self.unknown_fields),
         )
 
     def _changes(self, spec: Spec) -> Iterator[_Change]:

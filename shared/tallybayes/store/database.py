@@ -19,7 +19,9 @@ REJECTIONS = "reply:/rejections"
 
 # Every key of a model but its replies. docs/storage.md says what each holds.
 STREAMS = ("events", "requests", "predictions", "dead")
-ALL_KEYS = (*STREAMS, REJECTIONS, *PARTS, "meta", "changes", "workers", "tries", "paused", "hold")
+UNKNOWN_FIELDS = "unknown_fields"
+_CONTROL = ("meta", "changes", "workers", "tries", "paused", "hold")
+ALL_KEYS = (*STREAMS, REJECTIONS, UNKNOWN_FIELDS, *PARTS, *_CONTROL)
 
 
 class Database:

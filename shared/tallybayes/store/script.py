@@ -16,7 +16,15 @@ _FIXED_LENGTHS = {
     1: ["TIME"],
     2: ["GET", "HGETALL", "HKEYS", "HLEN", "PERSIST", "STRLEN", "TYPE", "XLEN", "ZCARD"],
     3: ["APPEND", "HEXISTS", "HGET", "HSTRLEN", "RENAME", "XINFO GROUPS", "ZSCORE"],
-    4: ["GETRANGE", "HINCRBY", "XINFO CONSUMERS", "ZCOUNT", "ZREMRANGEBYRANK", "ZREMRANGEBYSCORE"],
+    4: [
+        "GETRANGE",
+        "HINCRBY",
+        "XINFO CONSUMERS",
+        "ZCOUNT",
+        "ZINCRBY",
+        "ZREMRANGEBYRANK",
+        "ZREMRANGEBYSCORE",
+    ],
     5: ["XGROUP DELCONSUMER"],
 }
 _SCRIPTS: dict[object, "Script"] = {}  # by SHA-1

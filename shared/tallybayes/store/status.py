@@ -22,6 +22,7 @@ from tallybayes.rows.history import show_time
 from tallybayes.snapshot.checkpoint import COUNTERS
 from tallybayes.spec import Spec, changes, check_format
 from tallybayes.spec.classes import ClassRules
+from tallybayes.store import unknown_fields
 from tallybayes.store.catalog import Found
 from tallybayes.store.database import ALL_KEYS, Database, Store
 from tallybayes.store.rows import Extent
@@ -36,6 +37,7 @@ from tallybayes.store.streams import (
     pause_reasons,
     slow_reader,
 )
+from tallybayes.store.unknown_fields import UnknownField
 
 _STREAMS: tuple[Stream, ...] = ("events", "requests")
 _MODELS_PER_TRIP = 50  # so that Redis serves others in between
@@ -104,6 +106,7 @@ class ModelStatus:
     history: Extent
     history_since_us: int  # it holds all that was learned since; zero while it never held any
     held: bool  # a repair or an import keeps trainers from committing
+    unknown_fields: list[UnknownField]
     paused: dict[str, str]  # the reason, by role
     members: list[Expert]  # of an adaptive model
     weights: dict[str, Any]  # `prior_weight` and `weights`, of a model that learns them
@@ -187,6 +190,10 @@ class ModelStatus:
             "cells": self.cells,
             "ids": self.ids,
             "bytes": self.bytes,
+            "unknown_fields": [
+                {"name": name, "count": rows, "nearest": nearest}
+                for name, rows, nearest in self.unknown_fields
+            ],
             "newer_defaults": changes.newer_defaults(self.spec),
         }
 
@@ -267,6 +274,7 @@ def _commands(store: Store, spec: Spec, exact: bool) -> list[Command]:
         Extent.command(store),
         ("ZRANGE", store.key("history_times"), 0, 0, "WITHSCORES"),
         ("EXISTS", store.key("hold")),
+        unknown_fields.command(store),
     ]
 
 
@@ -300,6 +308,7 @@ def _status(store: Store, spec: Spec, replies: list[Any], size: int | None) -> M
         history=(history := Extent.of(reply())),
         history_since_us=_since(history, reply()),
         held=bool(reply()),
+        unknown_fields=unknown_fields.read(spec, reply()),
         members=members(blend),
         weights=read_weights(spec, weights),
         bytes=size,

@@ -3,6 +3,7 @@
 import os
 import secrets
 import socket
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any, Literal, NamedTuple
@@ -10,8 +11,9 @@ from typing import Any, Literal, NamedTuple
 from tallybayes.errors import SetupError
 from tallybayes.learning.audits import expected
 from tallybayes.spec import FORMAT, Spec
+from tallybayes.store import unknown_fields
 from tallybayes.store.connection import Link
-from tallybayes.store.database import GROUPS, Store
+from tallybayes.store.database import GROUPS, UNKNOWN_FIELDS, Store
 from tallybayes.store.rows import HISTORY_KEYS, ID_KEYS, history_limits, retention
 from tallybayes.store.script import Argument, BulkyCommand, Command, Script
 from tallybayes.wire.entries import Position, position, sent_ms
@@ -234,7 +236,7 @@ class Reply(NamedTuple):
     statuses: str = ""  # a `Served.status` for each row, where the spec has answers checked
 
 
-def delivery(store: Store, spec: Spec, replies: Sequence[Reply]) -> Command:
+def delivery(store: Store, spec: Spec, replies: Sequence[Reply], unknown: Counter[str]) -> Command:
     keys, options = store.keys("requests", "predictions"), retention(spec)
     lists: list[list[Argument]] = []
     for entry, token, body, served, statuses in replies:
@@ -248,15 +250,20 @@ def delivery(store: Store, spec: Spec, replies: Sequence[Reply]) -> Command:
         keys += store.keys("statuses", "stats")
         options |= {"window": spec.window, "expected": ord(expected(spec))}
     streams = any(not reply.token for reply in replies)
-    command = _answer_script(bool(options), streams)(keys, *lists, **options)
+    script = _answer_script(bool(options), streams, bool(unknown))
+    if unknown:
+        keys.append(store.key(UNKNOWN_FIELDS))
+        options |= unknown_fields.options(unknown)
+    command = script(keys, *lists, **options)
     return BulkyCommand(command) if any(type(r.body) is memoryview for r in replies) else command
 
 
 @cache
-def _answer_script(records: bool, streams: bool) -> Script:
+def _answer_script(records: bool, streams: bool, unknown: bool) -> Script:
     """Each library adds to the time of every call, so it has only those that it needs."""
     for_records = ("clock", "defaults", "ids", "served") if records else ()
-    return Script("answer", *for_records, *(("groups", "predictions") if streams else ()))
+    for_streams = ("groups", "predictions") if streams else ()
+    return Script("answer", *for_records, *for_streams, *(["unknown_fields"] if unknown else []))
 
 
 # Whether a server is fit to hold a model. Uses INFO alone, as managed services forbid CONFIG.

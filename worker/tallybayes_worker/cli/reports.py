@@ -10,6 +10,7 @@ from tallybayes.spec import changes
 from tallybayes.spec.settings import to_toml
 from tallybayes.store.replica import Replica
 from tallybayes.store.status import ModelStatus
+from tallybayes.values import quote
 from tallybayes_worker.cli import options as o
 from tallybayes_worker.cli.terminal import (
     bar,
@@ -97,17 +98,27 @@ def _status_lines(state: ModelStatus) -> Iterator[tuple[str, str]]:
     yield "size", f"{s['cells']:,} counters ({s['pruned']:,} pruned){size}"
     for stream, group in s["held_back_by"].items():
         yield "trimming", f"the group {group!r} is behind, and holds back the {stream} stream"
-    if newer := [f"{path} = {to_toml(value)}" for path, value in s["newer_defaults"].items()]:
-        yield (
-            "upgrade",
-            f"new models get {_some(newer)}; put that in the spec and {_to_apply(state)}",
-        )
+    yield from _spec_lines(state)
 
 
-def _to_apply(state: ModelStatus) -> str:
-    if not changes.newer_defaults_need_recount(state.spec):
-        return "run `tallybayes update`"
-    return "run `tallybayes rebuild`" if state.spec.history else "create a new model from it"
+def _spec_lines(state: ModelStatus) -> Iterator[tuple[str, str]]:
+    if state.unknown_fields:
+        # One that resembles a feature is likely a mistake, and the others are often meant.
+        suspects_first = sorted(state.unknown_fields, key=lambda field: not field.nearest)
+        yield "unknown", _some([_unknown(*field) for field in suspects_first])
+    recount = "run `tallybayes rebuild`" if state.spec.history else "create a new model"
+    steps = [
+        f"set {_some([f'{path} = {to_toml(value)}' for path, value in newer.items()])} and {step}"
+        for needs_recount, step in [(False, "run `tallybayes update`"), (True, recount)]
+        if (newer := changes.newer_defaults(state.spec, needs_recount))
+    ]
+    if steps:
+        yield "upgrade", f"for the defaults of new models, {'; '.join(steps)}"
+
+
+def _unknown(name: str, rows: int, nearest: str | None) -> str:
+    hint = f" (is it {nearest}?)" if nearest else ""
+    return f"{quote(name)} in {rows:,} {'row' if rows == 1 else 'rows'}{hint}"
 
 
 def _some(items: list[str]) -> str:

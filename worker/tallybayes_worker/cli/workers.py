@@ -47,13 +47,8 @@ def trainer(
     redis: o.Redis = None,
 ) -> None:
     """Any number may run at once. With --spec, it first creates the named models."""
-    _work(
-        [Trainer],
-        _selection(models, every, spec),
-        spec,
-        _settings(redis, metrics_port, allow_eviction),
-        drain,
-    )
+    settings = _settings(redis, metrics_port, allow_eviction)
+    _work([Trainer], _selection(models, every, spec), spec, settings, drain)
 
 
 def predictor(
@@ -65,12 +60,8 @@ def predictor(
     redis: o.Redis = None,
 ) -> None:
     """Any number may run at once. With --spec, it first creates the named models."""
-    _work(
-        [Predictor],
-        _selection(models, every, spec),
-        spec,
-        _settings(redis, metrics_port, allow_eviction),
-    )
+    settings = _settings(redis, metrics_port, allow_eviction)
+    _work([Predictor], _selection(models, every, spec), spec, settings)
 
 
 def serve(
@@ -85,12 +76,9 @@ def serve(
     redis: o.Redis = None,
 ) -> None:
     """--spec first creates the named models. The local Redis keeps its data between runs."""
+    settings = _settings(redis, metrics_port, allow_eviction)
     _work(
-        [Trainer, Predictor],
-        _selection(models, every, spec),
-        spec,
-        _settings(redis, metrics_port, allow_eviction),
-        http_port=http_port,
+        [Trainer, Predictor], _selection(models, every, spec), spec, settings, http_port=http_port
     )
 
 
@@ -136,9 +124,9 @@ def _work(
     logs.configure(settings.log_format)
     stop = process.stop_on_signals()
     with ExitStack() as stack:
-        own = None
+        local = None
         if settings.redis_url is None and len(roles) > 1:
-            own = _local_server(stack, settings.data_dir)
+            local = _local_server(stack, settings.data_dir)
         url = o.server_url(settings)
         workers = process.new_schedulers(roles, url, selection, settings)
         front = stack.enter_context(_http_server(url, http_port)) if http_port else None
@@ -149,7 +137,7 @@ def _work(
             while all_running(0.25 if front else 1.0) and not stop.is_set():
                 if front:
                     front.check()
-                if own and own.revive():
+                if local and local.revive():
                     log.warning("the local Redis had stopped, and was started again")
             if front:
                 front.stop()

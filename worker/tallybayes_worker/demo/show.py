@@ -137,6 +137,7 @@ class Feed:
         tickets = [{**t, key: next(self._ids)} for t in islice(self._tickets, self._per_tick)]
         if self._random.random() < 0.2:
             tickets[0]["channel"] = f"app {tickets[0][key]}"  # never seen before
+            tickets[-1]["chanel"] = tickets[-1].pop("channel")
         labels = [{key: ticket[key], SPEC.label: ticket.pop(SPEC.label)} for ticket in tickets]
         self._client.predict_many(tickets)
         self._answered.append([label for label in labels if self._random.random() < 0.9])

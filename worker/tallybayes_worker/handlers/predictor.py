@@ -6,7 +6,7 @@ models a batch is worked out in slices, and the others take their turns in betwe
 """
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -74,6 +74,7 @@ class PredictionBatch:
         self.singles: list[tuple[CleanRow, Prediction]] = []
         self.parts: list[tuple[Batch, Answers]] = []
         self._classifier, self._schema, self._spec = classifier, schema, schema.spec
+        self.unknown_fields = Counter[str]()
         self._layout = layout
         self._is_tracked = bool(self._spec.id_field or self._spec.checks_answers)
         self._sampler = sampler
@@ -139,6 +140,8 @@ class PredictionBatch:
             answer, scores = self._classifier.predict_one(row)
             answers.append(answer)
             self.singles.append((row, answer))
+            if row.unknown:
+                self.unknown_fields.update(row.unknown)
             if not (self._is_tracked and request.keep):
                 continue
             odds, sent = 0.0, Row()
@@ -168,6 +171,7 @@ class PredictionBatch:
         answers, scores = self._classifier.predict(batch)
         answers.fail({row: str(error) for row, error in rejected.items()})
         self.parts.append((batch, answers))
+        self.unknown_fields.update(batch.unknown_counts())
         if any(request.explain for request in requests):
             asked = np.array([request.explain for request in _owners(requests)], bool)
             if (explained := asked & answers.label.present).any():
@@ -285,7 +289,8 @@ class Predictor(Handler[PredictionBatch]):
         if not self._advance(work):
             return Outcome()
         self._may_slice = True
-        model.outbox.append(delivery(model.store, self.schema.spec, [r for _, r in work.replies]))
+        replies = [reply for _, reply in work.replies]
+        model.outbox.append(delivery(model.store, self.schema.spec, replies, work.unknown_fields))
         self._measure(work)
         return Outcome(len(work.replies))
 

@@ -94,6 +94,7 @@ class TrainingBatch:
         self.rows: Batch = parsed.batch.where(usable)
         self._positions = np.flatnonzero(usable)  # of those rows among all
         self._rejected = parsed.rejected
+        self.unknown_fields = parsed.batch.unknown_counts()
 
     def __len__(self) -> int:
         return len(self._weights)
@@ -287,6 +288,7 @@ class Trainer(Handler[TrainingBatch]):
         if messages[0].error and (messages[0].first_row or messages[0].has_more):
             messages = [self._fail_rows(messages[0])]
         batch = self._fit(messages)
+        batch.commit.unknown_fields = batch.unknown_fields  # here, as a deferred event comes twice
         first, name = batch.messages[0], self.model.consumer.name
         if first.first_row or first.has_more:
             stop = first.first_row + len(first.rows) if first.has_more else None

@@ -258,6 +258,12 @@ DETAILS: list[Family[Served]] = [
     # From Redis.
     *(Family(name, meaning, _report(key)) for name, (key, meaning) in _REPORTED_IN_DETAILS.items()),
     Family("history_span_seconds", "How far back it goes.", _status(lambda s: s.history_span_s)),
+    Family(
+        "unknown_fields_total",
+        "Rows with a field that the spec lacks, by that field and the feature that it resembles.",
+        _status(lambda s: {(f.name, f.nearest or ""): f.rows for f in s.unknown_fields}),
+        ["field", "nearest"],
+    ),
     Family("model_classes", "Classes that the model knows.", _status(lambda s: len(s.classes))),
     Family(
         "rolling_inconclusive_ratio",

@@ -3,16 +3,13 @@
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from typing import TypeVar
 
 import numpy as np
 from prometheus_client import Histogram
 
-from tallybayes.data.columns import Batch, DictionaryColumn
+from tallybayes.data.columns import Batch
 from tallybayes.data.schema import CleanRow
 from tallybayes.learning.prediction import Answers, Prediction
-
-T = TypeVar("T")
 
 BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 30.0)
 CLASS_SERIES = 50  # the most classes that get a series of their own
@@ -41,14 +38,14 @@ class Meters:
         self.rows += len(batch)
         for name, column in batch.features.items():
             self.missing[name] += len(batch) - int(np.count_nonzero(column.present))
-        self.ignored += int(batch.unknown.spread([*map(len, batch.unknown.values)], 0).sum())
+        self.ignored += batch.unknown_counts().total()
 
     def count_many(self, batch: Batch, answers: Answers) -> None:
         self.count_rows(batch.where(~answers.error.present))
-        self.outcomes.update(dict(_frequencies(answers.status)))
-        for label, times in _frequencies(answers.label):
+        self.outcomes.update(dict(answers.status.frequencies()))
+        for label, times in answers.label.frequencies():
             self._count_answer(label, times)
-        for names, times in _frequencies(answers.ignored):
+        for names, times in answers.ignored.frequencies():
             self.unseen.update({name: times for name in names if name in batch.features})
 
     def count_one(self, row: CleanRow, answer: Prediction, features: Collection[str]) -> None:
@@ -65,8 +62,3 @@ class Meters:
     def _count_answer(self, label: str, times: int) -> None:
         has_series = label in self.answers or len(self.answers) < CLASS_SERIES
         self.answers[label if has_series else ""] += times
-
-
-def _frequencies(column: DictionaryColumn[T]) -> list[tuple[T, int]]:
-    counts = np.bincount(column.codes + 1, minlength=len(column.values) + 1)[1:].tolist()
-    return [(value, n) for value, n in zip(column.values, counts, strict=True) if n]

@@ -1,10 +1,11 @@
 -- Acknowledges requests and delivers their replies, each at most once.
--- It needs the `served` library only if it is given options, and `predictions` only to reply there.
+-- It needs the `served` library only with ids or `window`, `predictions` only to reply there, and
+-- `unknown_fields` only if it is given any.
 --
 -- KEYS     requests, predictions, the reply lists; with ids, those of touch_ids; with `window`,
---          statuses and stats
+--          statuses and stats; those of note_unknown_fields
 -- options  with ids, those of touch_ids; window and expected (a letter's code), if the answers'
---          statuses are kept
+--          statuses are kept; those of note_unknown_fields
 -- lists    for each request: its entry id, the position of its reply's key (0 for no reply),
 --          the reply, a letter for each answer's status, then each row's id and served record
 
@@ -22,13 +23,15 @@ end
 check_before_writing({predictions = 'stream'})
 if options.max_ids then check_types(ID_TYPES) end
 if options.window then check_types({statuses = 'string', stats = 'hash'}) end
+if options.unknown_fields then check_types({unknown_fields = 'zset'}) end
 
-local ids, answered, statuses = {}, 0, {}
+local ids, answered, statuses, is_new = {}, 0, {}, false
 while cursor < #ARGV do
   local request, before = next_list(), #ids
   local entry, target = request[1], KEYS[tonumber(request[2])]
   -- XACK comes first: after it, Redis lets the script finish even at maxmemory.
   if call('XACK', key.requests, 'predictors', entry) == 1 then
+    is_new = true
     if #request > 4 then store_records(entry, request, ids) end
     if target then
       send(entry, target, request[3])
@@ -37,6 +40,7 @@ while cursor < #ARGV do
   end
 end
 
+if options.unknown_fields and is_new then note_unknown_fields() end
 if streamed then trim_predictions() end
 if options.window and #statuses > 0 then note_statuses(table.concat(statuses)) end
 if #ids > 0 then count_served(ids, answered) end

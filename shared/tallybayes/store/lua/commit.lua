@@ -1,12 +1,12 @@
 -- Acknowledges a batch of events and stores all that it changes, or does nothing.
 --
--- KEYS     events, meta, changes, dead, hold, the trace of rejections, and every stored part
+-- KEYS     events, meta, changes, dead, hold, unknown_fields, the trace of rejections, and every stored part
 -- options  revision, head (false unless commits go in stream order), max_classes, dead_letters,
 --          types (of the keys, by name), changes (each with part and merge), erases (a row is
 --          forgotten, so a checkpoint must follow),
 --          holder (false for a trainer), pending (consumer, total and last, of all the entries
 --          that it has read; or false), slice (false, or start, stop and consumer; stop is
---          false in an entry's last slice), and those of log_change, touch_ids,
+--          false in an entry's last slice), and those of note_unknown_fields, log_change, touch_ids,
 --          trace_rejections and the history
 -- lists    the entries; the delta, if any; the classes' names; each change's fields, then its
 --          values; the trace's records; dead letters
@@ -98,6 +98,7 @@ if revision ~= options.revision then return 'spec' end
 local ranges = pending_ranges()
 if not ranges then return 'pending' end
 check_before_writing(options.types)
+if options.unknown_fields then check_types({unknown_fields = 'zset'}) end
 if call('HGET', key.hold, 'holder') ~= options.holder then return 'held' end
 
 local progress = load_progress(key.events, 'trainers')
@@ -143,6 +144,7 @@ end
 local position = delta and log_change('delta', delta)
 if options.erases and position then call('HSET', key.meta, 'erased', position) end
 if #touched_ids > 0 then touch_ids(touched_ids) end
+if options.unknown_fields then note_unknown_fields() end
 trace_rejections(next_list())
 while cursor < #ARGV do
   call('XADD', key.dead, 'MAXLEN', options.dead_letters, '*', unpack(next_list()))
