@@ -1,5 +1,6 @@
 """Commands that send events, and the one that shows those rejected."""
 
+import re
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,9 +8,10 @@ from itertools import chain, islice
 from typing import Annotated
 
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
-from typer import Argument, Option
+from typer import Argument, BadParameter, Option
 
 from tallybayes.client.core import BlockingChannel, Bulk, Publisher, RejectedRows, run_blocking
+from tallybayes.client.several import model_names, share_out
 from tallybayes.data.parsers import NO_LIMITS
 from tallybayes.data.schema import Schema
 from tallybayes.errors import InputError, NoSuchModel, PublishError, TallybayesError, Timeout
@@ -22,21 +24,48 @@ from tallybayes.store.meta import read_meta
 from tallybayes_worker.cli import options as o
 from tallybayes_worker.cli.sources import check_columns
 from tallybayes_worker.cli.terminal import console, emit, note, say
-from tallybayes_worker.tables.reader import Rejects, TableFile, chunks, open_table
-from tallybayes_worker.tables.records import Record, Wanted
+from tallybayes_worker.tables.reader import Rejects, chunks, open_table
+from tallybayes_worker.tables.records import ReadOptions, Record, Wanted
 
 Id = Annotated[str, Argument(metavar="ID", help="The value of the spec's id_field.")]
 
 _SHOWN_REASONS = 10
 
 
+class _Upload:
+    """One model's share of a file. Bad rows are counted here, where their lines are known."""
+
+    def __init__(self, store: Store, spec: Spec | None, skip: int) -> None:
+        self.model, self.spec, self.skip = store.model, spec, skip
+        self.publisher, self.rejects = Publisher(BlockingChannel(store)), Rejects()
+        self.bulk = Bulk(self.publisher)
+        self.unreadable = 0  # lines that are no rows, and so are not sent
+        self._to_skip = skip
+        if spec:
+            spec = without_encoders(spec)
+            self._judges = Schema(spec, labelled=True, limits=NO_LIMITS), new_classifier(spec)
+
+    def send(self, chunk: list[Record]) -> None:
+        if self._to_skip:
+            ends = [at + 1 for at, record in enumerate(chunk) if not record.error][: self._to_skip]
+            chunk, self._to_skip = chunk[max(ends, default=0) :], self._to_skip - len(ends)
+        rows = [record.row for record in chunk if not record.error]
+        self.unreadable += len(chunk) - len(rows)
+        if self.spec:
+            self.rejects.screen(chunk, *self._judges)
+        else:
+            self.rejects.add((record.line, record.error) for record in chunk if record.error)
+            self.rejects.passed += len(rows)
+        run_blocking(self.bulk.send(rows))
+
+
 def publish(
-    model: o.ModelName,
+    model: o.ModelList,
     file: o.File,
     wait: o.Wait = False,
     skip: Annotated[
-        int, Option(min=0, metavar="N", help="Go on after the N rows that an earlier run sent.")
-    ] = 0,
+        str | None, Option(metavar="N", help="Go on after the N rows that an earlier run sent.")
+    ] = None,
     encoding: o.Encoding = None,
     delimiter: o.Delimiter = None,
     columns: o.Columns = None,
@@ -46,37 +75,21 @@ def publish(
     as_json: o.Json = False,
 ) -> None:
     """Rows with a bad value are listed here, and kept as dead letters."""
-    store, layout = (
-        o.open_store(redis, model),
-        o.layout(encoding, delimiter, columns, decimal, sheet),
+    uploads = _uploads(model_names(model), skip, redis)
+    layout = o.layout(encoding, delimiter, columns, decimal, sheet)
+    with _interrupted_by_signals(), _saying_how_far(uploads):
+        _send_file(file, layout, uploads)
+    with _saying_all_was_sent(_sent(uploads)), _interrupted_by_signals():
+        for upload in uploads:
+            heading = [f"for {upload.model}:"] if len(uploads) > 1 and upload.rejects.count else []
+            note(*heading, *upload.rejects.summary())
+        rejected = [run_blocking(u.publisher.wait(None)) if wait else None for u in uploads]
+    is_useless = any(u.rejects.count for u in uploads) and not any(
+        u.rejects.passed for u in uploads
     )
-    spec, publisher, rejects = _spec_if_any(store), Publisher(BlockingChannel(store)), Rejects()
-    bulk, unreadable = Bulk(publisher), 0
-    with (
-        _interrupted_by_signals(),
-        _saying_how_far(bulk, skip),
-        open_table(file, layout, Wanted.of(spec) if spec else Wanted(), note) as table,
-        _progress() as progress,
-    ):
-        bar = progress.add_task("sending", total=table.size)
-        for chunk in _screened(table, spec, rejects, skip):
-            rows = [record.row for record in chunk if not record.error]
-            unreadable += len(chunk) - len(rows)
-            run_blocking(bulk.send(rows))
-            progress.update(bar, completed=table.position, description=f"{bulk.sent:,} rows sent")
-    with _saying_all_was_sent(bulk.sent), _interrupted_by_signals():
-        note(*rejects.summary())
-        rejected = run_blocking(publisher.wait(None)) if wait else RejectedRows()
-    if rejects.count and not rejects.passed and not wait:
+    if is_useless and not wait:
         raise InputError(f"{file}: every row was rejected")
-    count = max(rejects.count, unreadable + len(rejected))
-    if as_json:
-        emit({"model": model, "sent": bulk.sent, "rejected": count})
-    else:
-        is_whole = wait and not (count or rejected.incomplete)
-        say(f"sent {bulk.sent:,} rows to {model}" + (", and all are committed" if is_whole else ""))
-    if wait:
-        _fail_if_rejected(rejected, count, bulk.sent + unreadable)
+    _report(uploads, rejected, as_json)
 
 
 def label(
@@ -125,6 +138,63 @@ def dead(
     note(f"dead letters: {len(letters):,}")
 
 
+def _uploads(names: list[str], skip: str | None, redis: str | None) -> list[_Upload]:
+    """Several models must exist, since their labels decide which rows each gets."""
+    skips = skip.split(",") if skip else ["0"] * len(names)
+    if len(skips) != len(names) or not all(re.fullmatch(r"[0-9]{1,18}", n) for n in skips):
+        raise BadParameter("give one number of rows for each model", param_hint="--skip")
+    stores = [o.open_store(redis, name) for name in names]
+    specs = [read_meta(store).spec if len(stores) > 1 else _spec_if_any(store) for store in stores]
+    return list(map(_Upload, stores, specs, map(int, skips)))
+
+
+def _send_file(file: str, layout: ReadOptions, uploads: list[_Upload]) -> None:
+    specs = [upload.spec for upload in uploads if upload.spec]
+    wanted = Wanted.by_any(specs) if specs else Wanted()
+    with open_table(file, layout, wanted, note) as table, _progress() as progress:
+        bar, parts = progress.add_task("sending", total=table.size), chunks(table)
+        first = next(parts, [])
+        for spec in specs:
+            check_columns(table, first, spec, labelled=True)
+        for chunk in chain([first], parts):
+            for upload, share in zip(uploads, _shares(chunk, specs), strict=True):
+                upload.send(share)
+            done = f"{_sent(uploads):,} rows sent"
+            progress.update(bar, completed=table.position, description=done)
+
+
+def _shares(chunk: list[Record], specs: list[Spec]) -> list[list[Record]]:
+    if len(specs) < 2:
+        return [chunk]
+    shares = zip(specs, share_out([record.row for record in chunk], specs), strict=True)
+    return [Wanted.of(spec).alone([chunk[at] for at in share]) for spec, share in shares]
+
+
+def _sent(uploads: list[_Upload]) -> int:
+    return sum(upload.bulk.sent for upload in uploads)
+
+
+def _report(uploads: list[_Upload], outcomes: list[RejectedRows | None], as_json: bool) -> None:
+    """An outcome is None if the trainer was not waited for."""
+    reports, failures = {}, []
+    for upload, rejected in zip(uploads, outcomes, strict=True):
+        model, sent = upload.model, upload.bulk.sent
+        count = max(upload.rejects.count, upload.unreadable + len(rejected or ()))
+        reports[model] = {"model": model, "sent": sent, "rejected": count}
+        if not as_json:
+            is_whole = rejected is not None and not (count or rejected.incomplete)
+            say(f"sent {sent:,} rows to {model}" + (", and all are committed" if is_whole else ""))
+        try:
+            if rejected is not None:
+                _fail_if_rejected(rejected, count, sent + upload.unreadable)
+        except InputError as error:
+            failures.append(f"{model}: {error}" if len(uploads) > 1 else str(error))
+    if as_json:
+        emit(reports if len(uploads) > 1 else reports[uploads[0].model])
+    if failures:
+        raise InputError("; ".join(failures))
+
+
 def _fail_if_rejected(rejected: RejectedRows, count: int = 0, rows: int = 1) -> None:
     """`count` also covers the rows that could not be sent."""
     count, reasons = max(count, len(rejected)), rejected.reasons
@@ -147,28 +217,6 @@ def _spec_if_any(store: Store) -> Spec | None:
     except NoSuchModel:
         note(f"there is no model {store.model} yet: the rows go unchecked, and wait for it")
         return None
-
-
-def _screened(
-    table: TableFile, spec: Spec | None, rejects: Rejects, skip: int
-) -> Iterator[list[Record]]:
-    """The file's records. Bad ones are counted here, where their lines are known."""
-    parts = chunks(table)
-    first = next(parts, [])
-    if spec:
-        check_columns(table, first, spec, labelled=True)
-        spec = without_encoders(spec)
-        schema, classifier = Schema(spec, labelled=True, limits=NO_LIMITS), new_classifier(spec)
-    for chunk in chain([first], parts):
-        if skip:
-            ends = [at + 1 for at, record in enumerate(chunk) if not record.error][:skip]
-            chunk, skip = chunk[max(ends, default=0) :], skip - len(ends)
-        if spec:
-            rejects.screen(chunk, schema, classifier)
-        else:
-            rejects.add((record.line, record.error) for record in chunk if record.error)
-            rejects.passed += sum(not record.error for record in chunk)
-        yield chunk
 
 
 @contextmanager
@@ -196,24 +244,27 @@ def _interrupted_by_signals() -> Iterator[None]:
 
 
 @contextmanager
-def _saying_how_far(bulk: Bulk, skip: int) -> Iterator[None]:
+def _saying_how_far(uploads: list[_Upload]) -> Iterator[None]:
     try:
         yield
     except PublishError as error:
-        raise _cut_short(str(error.__cause__), skip + error.sent, error.in_doubt) from None
+        raise _cut_short(str(error.__cause__), uploads, bool(error.in_doubt)) from None
     except KeyboardInterrupt:
-        raise _cut_short("interrupted", skip + bulk.sent, bulk.in_flight) from None
-    except (InputError, OSError) as error:
-        if not bulk.sent:
+        raise _cut_short("interrupted", uploads, in_doubt=True) from None
+    except (TallybayesError, OSError) as error:
+        if not _sent(uploads):
             raise
-        raise _cut_short(str(error), skip + bulk.sent, 0) from None
+        raise _cut_short(str(error), uploads, in_doubt=False) from None
 
 
-def _cut_short(cause: str, sent: int, in_doubt: int) -> TallybayesError:
-    advice = f"go on with --skip {sent}"
-    if in_doubt:
-        advice += f", or with --skip {sent + in_doubt} if `status` shows that they did"
-    return TallybayesError(f"{PublishError(cause, sent, in_doubt)}; {advice}")
+def _cut_short(cause: str, uploads: list[_Upload], in_doubt: bool) -> TallybayesError:
+    """`in_doubt` is whether the entry that was on its way may have arrived."""
+    sent = [upload.skip + upload.bulk.sent for upload in uploads]
+    most = [n + upload.bulk.in_flight * in_doubt for n, upload in zip(sent, uploads, strict=True)]
+    advice = f"go on with --skip {','.join(map(str, sent))}"
+    if most != sent:
+        advice += f", or with --skip {','.join(map(str, most))} if `status` shows that they did"
+    return TallybayesError(f"{PublishError(cause, sum(sent), sum(most) - sum(sent))}; {advice}")
 
 
 def _progress() -> Progress:

@@ -13,6 +13,9 @@ from tallybayes_worker.runtime.settings import Settings
 from tallybayes_worker.tables.records import ReadOptions
 
 ModelName = Annotated[str, Argument(metavar="MODEL", help="The model's name.")]
+ModelList = Annotated[
+    str, Argument(metavar="MODEL", help="The model's name, or several with commas between.")
+]
 File = Annotated[
     str, Argument(metavar="FILE", help="CSV, TSV, JSON, JSON Lines, Parquet or xlsx; - for stdin.")
 ]

@@ -13,6 +13,7 @@ from typing import Annotated, Any
 from rich.table import Table
 from typer import Argument, BadParameter, Option
 
+from tallybayes.client.several import model_names
 from tallybayes.errors import InputError
 from tallybayes.learning.prediction import Prediction
 from tallybayes.spec import Spec
@@ -43,7 +44,7 @@ _STATUS = {
 
 
 def predict(
-    model: o.ModelName,
+    model: o.ModelList,
     fields: Annotated[list[str] | None, Argument(metavar="NAME=VALUE...", help="One row.")] = None,
     file: Annotated[
         str | None, Option("--file", metavar="FILE", help="Many rows; - for stdin.")
@@ -70,16 +71,22 @@ def predict(
     """With --file it writes the rows with their answers: CSV, or JSON Lines under --json."""
     if bool(fields) == bool(file) or (output and not file):
         raise BadParameter("pass either NAME=VALUE pairs, or --file FILE")
-    row = _row(fields or [])
-    spec = read_meta(o.open_store(redis, model)).spec
-    with o.open_client(redis, model, timeout) as client:
+    row, names = _row(fields or []), model_names(model)
+    if len(names) > 1 and not file:
+        raise BadParameter("several models take --file FILE, and not NAME=VALUE pairs")
+    specs = {name: read_meta(o.open_store(redis, name)).spec for name in names}
+    with o.open_client(redis, names[0], timeout) as client:
         if file:
             as_json |= bool(output and output.suffix in (".jsonl", ".ndjson"))
             layout = o.layout(encoding, delimiter, columns, decimal, sheet)
-            has_vector = any(feature.has_vector for feature in spec.enabled.values())
-            form = OutputForm(as_json, explain, bool(top), bool(spec.audit), has_vector)
-            ask = partial(client.predict_many, explain=explain, top=top, keep=not dry_run)
-            _answer_file(ask, spec, file, layout, output, form)
+            audit = any(spec.audit for spec in specs.values())
+            has_vector = any(f.has_vector for s in specs.values() for f in s.enabled.values())
+            form = OutputForm(as_json, explain, bool(top), audit, has_vector)
+            asks = [
+                partial(each.predict_many, explain=explain, top=top, keep=not dry_run)
+                for each in map(client.for_model, names)
+            ]
+            _answer_file(asks, specs, file, layout, output, form)
             return
         answer = client.predict(row, explain=explain, top=top, keep=not dry_run)
     if as_json:
@@ -111,8 +118,8 @@ class _Pipe(io.StringIO):
 
 
 def _answer_file(
-    ask: Callable[[list[dict[str, Any]]], Sequence[Prediction]],
-    spec: Spec,
+    asks: Sequence[Callable[[list[dict[str, Any]]], Sequence[Prediction]]],
+    specs: dict[str, Spec],
     file: str,
     layout: ReadOptions,
     output: Path | None,
@@ -121,20 +128,25 @@ def _answer_file(
     if output and output.exists() and file != "-" and output.samefile(file):
         raise BadParameter("it would overwrite the file being read", param_hint="--output")
     rejects, stdout = Rejects(), _Screen() if sys.stdout.isatty() else _Pipe()
-    with open_table(file, layout, Wanted.of(spec), note) as table:
+    with open_table(file, layout, Wanted.by_any([*specs.values()]), note) as table:
         parts = chunks(table)
         first = next(parts, [])
-        check_columns(table, first, spec, labelled=False)
+        for spec in specs.values():
+            check_columns(table, first, spec, labelled=False)
         target = output and output.open("w", encoding="utf-8", errors="replace", newline="")
         with target or nullcontext(stdout) as out:
-            writer = AnswerWriter(out, first, form)
+            writer = AnswerWriter(out, first, form, [*specs])
             for chunk in chain([first], parts):
-                answers = ask([record.row for record in chunk])
-                for record, answer in zip(chunk, answers, strict=True):
-                    if reason := record.error or answer.error:
-                        answer = Prediction("error", error=reason)
-                        rejects.add([(record.line, reason)])
-                    writer.write(record, answer)
+                by_model = [
+                    ask([record.row for record in Wanted.of(spec).alone(chunk)])
+                    for ask, spec in zip(asks, specs.values(), strict=True)
+                ]
+                for record, *answers in zip(chunk, *by_model, strict=True):
+                    if record.error:
+                        answers = [Prediction("error", error=record.error)] * len(answers)
+                    if reasons := [answer.error for answer in answers if answer.error]:
+                        rejects.add([(record.line, reasons[0])])
+                    writer.write(record, *answers)
         if writer.left_out:
             late = ", ".join(map(quote, sorted(writer.left_out)[:10]))
             table.note(f"the output lacks {late}, which the first rows did not have; pass --json")

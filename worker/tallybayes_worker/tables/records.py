@@ -1,7 +1,7 @@
 """What every file format gives: records with their line numbers, and what reading needs to know."""
 
 import datetime
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any, NamedTuple, TypeVar
@@ -58,6 +58,30 @@ class Wanted:
             numeric,
             moments,
         )
+
+    @classmethod
+    def by_any(cls, specs: Sequence[Spec]) -> "Wanted":
+        each = [cls.of(spec) for spec in specs]
+        return cls(
+            list(dict.fromkeys(name for wanted in each for name in wanted.names)),
+            [name for wanted in each for name in wanted.numeric or ()],
+            [name for wanted in each for name in wanted.moments],
+        )
+
+    def alone(self, records: list[Record]) -> list[Record]:
+        """Records that were read for several specs, less what was rewritten only for the others."""
+        rewritten = {*map(fold, [*(self.numeric or ()), *self.moments])}
+
+        def restored(record: Record) -> Record:
+            if not (original := record.original):
+                return record
+            cells = record.row.items()
+            as_read = {
+                n: str(original[n]) for n, cell in cells if cell and fold(n) not in rewritten
+            }
+            return record._replace(row=record.row | as_read)
+
+        return list(map(restored, records))
 
 
 class FileError(InputError):

@@ -4,6 +4,7 @@ import csv
 import json
 import math
 import re
+from collections.abc import Sequence
 from typing import IO, Any, NamedTuple
 
 from tallybayes.learning.prediction import Prediction
@@ -30,16 +31,22 @@ class OutputForm(NamedTuple):
 
 
 class AnswerWriter:
-    """The added columns take the prefix `predicted_` if the file has one of their names."""
+    """The added columns take the prefix `predicted_` if the file has one of their names.
 
-    def __init__(self, out: IO[str], head: list[Record], form: OutputForm) -> None:
+    Of several `models`, each gets its columns, which start with its name.
+    """
+
+    def __init__(
+        self, out: IO[str], head: list[Record], form: OutputForm, models: Sequence[str] = ()
+    ) -> None:
         self._out = out
         self._as_json = form.as_json
         self._columns = list(dict.fromkeys(name for record in head for name in record.row))
         self._further = [name for name in form._fields[1:] if getattr(form, name)]
-        added, taken = [*_ADDED, *self._further], {*map(fold, self._columns)}
-        prefix = ""
-        while taken & {prefix + name for name in added}:
+        starts = [f"{model}_" for model in models] if len(models) > 1 else [""]
+        added = [start + name for start in starts for name in [*_ADDED, *self._further]]
+        taken, prefix = {*map(fold, self._columns)}, ""
+        while taken & {fold(prefix + name) for name in added}:
             prefix += "predicted_"
         self._added = [prefix + name for name in added]
         self._csv = csv.writer(out, lineterminator="\n")
@@ -49,11 +56,12 @@ class AnswerWriter:
         if not form.as_json:
             self._write_csv(self._columns + self._added)
 
-    def write(self, record: Record, answer: Prediction) -> None:
-        row = record.original or record.row
-        probability = answer.probabilities.get(answer.label or "")
-        values = [answer.label, probability, answer.status, answer.error]
-        values += [getattr(answer, name) for name in self._further]
+    def write(self, record: Record, *answers: Prediction) -> None:
+        row, values = record.original or record.row, list[Any]()
+        for answer in answers:
+            probability = answer.probabilities.get(answer.label or "")
+            values += [answer.label, probability, answer.status, answer.error]
+            values += [getattr(answer, name) for name in self._further]
         if self._as_json:
             added = {n: v for n, v in zip(self._added, values, strict=True) if v is not None}
             print(json.dumps(_finite(row) | added, default=str), file=self._out)
