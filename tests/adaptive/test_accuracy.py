@@ -81,7 +81,7 @@ def test_the_blend_keeps_up_with_its_best_expert():
     classifier = create(dict.fromkeys("abc", BINNED), rows)
     losses = train(classifier, rows)["loss"]
     recent = np.average(losses, weights=0.5 ** (np.arange(len(losses))[::-1] / 300))
-    assert recent < min(member.log_loss for member in members(classifier.memory[BLEND]))
+    assert recent < min(member.log_loss for member in members(classifier.parameters[BLEND]))
 
 
 def test_pairs_see_what_neither_feature_shows_alone():

@@ -77,8 +77,8 @@ def test_a_correction_leaves_all_but_the_blend_as_if_the_row_had_been_right(same
         learned = settle(corrected, wrong)
         answers(corrected, rows[:5])  # so that it has caches to outgrow
         settle(corrected, rows[2::9], learned=learned)
-    corrected.add(Tally(memory={BLEND: right.memory[BLEND]}))
-    assert corrected.memory == right.memory
+    corrected.add(Tally(parameters={BLEND: right.parameters[BLEND]}))
+    assert corrected.parameters == right.parameters
     assert spelt(corrected.dump()) == spelt(right.dump())
     assert answers(corrected, rows[:30]) == pytest.approx(answers(right, rows[:30]), abs=1e-6)
 
@@ -88,9 +88,9 @@ def test_a_forget_erases_the_row_everywhere():
     rows[150] |= {"colour": "secret", "y": "Z"}
     classifier = create(MIXED, rows, id_field="id")
     learned = settle(classifier, rows)
-    assert recent_rows.key(150) in classifier.memory
+    assert recent_rows.key(150) in classifier.parameters
     settle(classifier, [{"id": 150}], forget=True, learned=learned)
-    assert recent_rows.key(150) not in classifier.memory
+    assert recent_rows.key(150) not in classifier.parameters
     assert "secret" not in repr(spelt(classifier.dump()))
     assert (classifier.next_sequence, classifier.classes) == (200, ["a", "b", "c"])
     assert answers(rebuilt(classifier), rows[:20]) == pytest.approx(answers(classifier, rows[:20]))
@@ -101,7 +101,10 @@ def test_a_forget_spares_the_row_that_has_taken_over_its_slot():
     classifier = create({"x": "categorical"}, rows, id_field="id")
     learned = settle(classifier, rows)
     settle(classifier, [{"id": 0}, {"id": 1}], forget=True, learned=learned)
-    assert (recent_rows.key(0) in classifier.memory, recent_rows.key(1) in classifier.memory) == (
+    assert (
+        recent_rows.key(0) in classifier.parameters,
+        recent_rows.key(1) in classifier.parameters,
+    ) == (
         True,
         False,
     )

@@ -18,7 +18,7 @@ def test_replicas_answer_as_the_trainer_does_after_the_recent_rows_wrap():
     train(classifier, rows[:-100], 3000, [follower])
     answers(follower, asked)  # so that it has caches to outgrow
     train(classifier, rows[-100:], 33, [follower])
-    assert len(classifier.memory) == recent_rows.SLOTS + 1
+    assert len(classifier.parameters) == recent_rows.SLOTS + 1
     for replica in (follower, rebuilt(classifier)):
         assert answers(replica, asked) == pytest.approx(answers(classifier, asked), abs=1e-9)
 
@@ -47,10 +47,10 @@ def test_scores_do_not_depend_on_how_a_batch_is_cut_to_fit_memory():
     assert train(cramped, rows)["loss"] == pytest.approx(whole["loss"], abs=1e-6)
 
 
-def test_one_event_writes_two_small_memory_cells(trained):
-    memory = trained.test_then_tally(parse(trained.spec, mixed(1))).added.memory
-    assert len(memory) == 2
-    assert sum(map(len, memory.values())) < 1500
+def test_one_event_writes_two_small_parameter_cells(trained):
+    parameters = trained.test_then_tally(parse(trained.spec, mixed(1))).added.parameters
+    assert len(parameters) == 2
+    assert sum(map(len, parameters.values())) < 1500
 
 
 def test_a_saved_model_goes_on_as_the_original(tmp_path):
@@ -90,7 +90,7 @@ def test_an_empty_model_is_untrained_and_its_served_scores_teach_nothing():
     assert classifier.describe(1)["members"] == []
     assert len(classifier.test_then_tally(batch.take(np.arange(0))).added) == 0
     classifier.add(classifier.test_then_tally(batch, served_scores=served_scores).added)
-    assert {member.log_loss for member in members(classifier.memory[BLEND])} == {0}
+    assert {member.log_loss for member in members(classifier.parameters[BLEND])} == {0}
 
 
 def test_single_answers_follow_every_change(trained):
@@ -100,7 +100,9 @@ def test_single_answers_follow_every_change(trained):
         lambda: None,
         lambda: train(classifier, mixed(1, seed=2)),
         lambda: classifier.test_then_tally(parse(classifier.spec, mixed(70, seed=3))),
-        lambda: classifier.add(Tally(memory={recent_rows.key(classifier.next_sequence - 1): ""})),
+        lambda: classifier.add(
+            Tally(parameters={recent_rows.key(classifier.next_sequence - 1): ""})
+        ),
         lambda: train(classifier, [{"colour": "c1", "y": "new"}] * 3),
     ]
     for change in changes:

@@ -46,7 +46,7 @@ def test_they_are_scored_as_any_other_two_classes_are(adaptive):
             update = model.test_then_tally(batch)
             model.add(update.added)
             found.append(update.outcomes)
-        codes = ClassCodes(model.classes, model.memory.get(CODES, ""))
+        codes = ClassCodes(model.classes, model.parameters.get(CODES, ""))
         quality = Quality.of(np.concatenate(found), codes)
         return [quality.classes[name] for name in names], quality.log_loss, quality.repeat_accuracy
 

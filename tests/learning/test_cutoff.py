@@ -102,11 +102,11 @@ def test_it_does_not_depend_on_the_batches(settings):
 
 def test_the_checks_take_bounded_room_and_a_new_target_holds_at_once():
     classifier, _ = train({"precision": 0.85, "window": 320}, overlapping(5000), 100)
-    assert len(classifier.memory) <= 12
+    assert len(classifier.parameters) <= 12
     before = classifier.decision.cutoff
     classifier.configure(classifier.spec.but(precision=0.95))
     assert before < classifier.decision.cutoff < math.inf
-    window = CheckWindow(classifier.spec.but(positive="A"), classifier.memory)
+    window = CheckWindow(classifier.spec.but(positive="A"), classifier.parameters)
     assert (window.cutoff, window.summary.count) == (math.inf, 0)
 
 
@@ -164,22 +164,24 @@ def test_the_interval_is_wilsons():
 def test_checks_that_format_2_stored_give_their_cutoff_and_take_more():
     stored = [(3.0, 1.0, True, True)] * 30 + [(1.0, 1.0, False, False)] * 10
     cells = (b"".join(struct.pack("<ff??", *c) for c in stored[at : at + 32]) for at in (0, 32))
-    memory = {f"checks:{n}": base64.b64encode(cell).decode() for n, cell in enumerate(cells)}
-    memory["checks"] = '{"positive": "", "first_block": 0, "count": 40, "right": 9, "accepted": 9}'
+    parameters = {f"checks:{n}": base64.b64encode(cell).decode() for n, cell in enumerate(cells)}
+    parameters["checks"] = (
+        '{"positive": "", "first_block": 0, "count": 40, "right": 9, "accepted": 9}'
+    )
     classifier = new_classifier(spec := as_spec(NUMBERS | {"precision": 0.95}))
-    classifier.add(Tally(memory=memory))
-    assert (classifier.decision.cutoff, CheckWindow(spec, memory).estimate.precision) == (3, 1)
+    classifier.add(Tally(parameters=parameters))
+    assert (classifier.decision.cutoff, CheckWindow(spec, parameters).estimate.precision) == (3, 1)
     classifier.learn(Schema(spec, labelled=True).parse(overlapping(20)).batch)
-    checks = CheckWindow(spec, classifier.memory).checks
+    checks = CheckWindow(spec, classifier.parameters).checks
     assert [check[:4] for check in checks[:40].tolist()] == stored
     assert len(checks) > 50
 
 
 def follow(spec, labels, size):
-    """From (whether it is a correction, label). Returns the memory cells."""
-    memory = {}
+    """From (whether it is a correction, label). Returns the parameter cells."""
+    parameters = {}
     for start in range(0, len(labels), size):
-        window, rows = CheckWindow(spec, memory), 0
+        window, rows = CheckWindow(spec, parameters), 0
         for corrects, label in labels[start : start + size]:
             if corrects:
                 window.corrections[rows].append(label)
@@ -187,8 +189,8 @@ def follow(spec, labels, size):
                 window.labels[rows], rows = label, rows + 1
         zeros, yes = np.zeros(rows, int), np.ones(rows, bool)
         window.follow(["a"], zeros, yes, Claims(zeros, zeros, yes, yes))
-        memory = {name: cell for name, cell in (memory | window.cells()).items() if cell}
-    return memory
+        parameters = {name: cell for name, cell in (parameters | window.cells()).items() if cell}
+    return parameters
 
 
 @pytest.mark.parametrize("settings", [{}, {"default_label": "b", "default_after": "1s"}])
@@ -204,9 +206,9 @@ def test_corrections_and_early_labels_do_not_depend_on_the_batches(settings):
             turns.append((n + 100 if by_default else n + 100 * (at > 0) + time, bool(at), label))
             final[np.float32(odds)] = name == "a"
     labels = [turn[1:] for turn in sorted(turns, key=lambda turn: turn[0])]
-    memory = follow(spec, labels, len(labels))
-    assert follow(spec, labels, 1) == follow(spec, labels, 37) == memory
-    checks = CheckWindow(spec, memory).checks
+    parameters = follow(spec, labels, len(labels))
+    assert follow(spec, labels, 1) == follow(spec, labels, 37) == parameters
+    checks = CheckWindow(spec, parameters).checks
     assert len(checks) > 100
     assert checks["right"].tolist() == [final[odds] for odds in checks["log_odds"]]
 

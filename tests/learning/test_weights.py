@@ -54,7 +54,7 @@ def test_copies_of_a_weak_column_do_not_outvote_a_strong_one(weak):
     classifier, outcomes = trained(spec, rows)
     assert outcomes["correct"][200:].mean() > 0.92
     assert outcomes["loss"][700:].mean() < 0.3
-    assert len(classifier.memory[WEIGHTS]) < 40_000
+    assert len(classifier.parameters[WEIGHTS]) < 40_000
     assert weights(trained(spec, rows, 150)[0]) == pytest.approx(weights(classifier), abs=1e-6)
 
 
@@ -69,7 +69,7 @@ def test_the_first_hundred_events_are_the_textbooks():
 def test_a_lone_category_or_number_has_nothing_to_weigh(kind):
     spec = as_spec({"features": {kind: ALL_KINDS[kind]}})
     classifier, _ = trained(spec, mixed_rows(150, missing=0, kinds=[kind]))
-    assert not classifier.memory
+    assert not classifier.parameters
     assert "weights" not in classifier.describe(1)
 
 
@@ -238,7 +238,7 @@ def test_under_a_hundred_events_the_weights_are_equal_again():
     forget(classifier, rows[:3])
     assert weights(classifier)["a"] < 0.5
     forget(classifier, rows[3:250])
-    assert WEIGHTS not in classifier.memory
+    assert WEIGHTS not in classifier.parameters
 
 
 def test_each_of_a_features_terms_gets_a_weight(monkeypatch):

@@ -121,7 +121,7 @@ class Operator:
 
 def short_memory(classifier):
     recent = RecentRows()
-    recent.set(classifier.memory)
+    recent.set(classifier.parameters)
     rows = zip(classifier.codes.find(recent.codes), recent.numbers, recent.items, strict=True)
     return sorted(
         (classifier.classes[at], str(numbers), sorted(items[items != 0]))

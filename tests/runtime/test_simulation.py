@@ -180,7 +180,7 @@ def test_each_drawn_setting_keeps_its_promise(real_rig, seed):
         # Each labelled answer of the sample is checked once, against its final label.
         unsampled = ok - audited if spec.audit and not spec.default_label else set()
         sample = [row for row in learned if row["id"] not in unsampled]
-        window = CheckWindow(spec, stored.memory)
+        window = CheckWindow(spec, stored.parameters)
         checks = window.checks[-len(sample) :]
         assert window.summary.count == len(sample) + checks_of(known)
         assert Counter(zip(checks["right"], checks["accepted"], strict=True)) == Counter(

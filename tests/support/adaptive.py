@@ -51,7 +51,7 @@ def rebuilt(classifier):
     """A replica that loads the stored cells in small pages, in no order."""
     parts = checkpoint.as_parts(classifier.dump(), most_bytes=2000)
     stored = [*checkpoint.tallies(parts | {"memory": {}})]
-    stored += (Tally(memory={key: text}) for key, text in parts["memory"].items())
+    stored += (Tally(parameters={key: text}) for key, text in parts["memory"].items())
     random.Random(0).shuffle(stored)
     replica = new_classifier(classifier.spec)
     for page in stored:
@@ -60,7 +60,7 @@ def rebuilt(classifier):
 
 
 def short_share(classifier):
-    return sum(member.weight for member in members(classifier.memory[BLEND]) if member.short)
+    return sum(member.weight for member in members(classifier.parameters[BLEND]) if member.short)
 
 
 def mixed(n, seed=0):

@@ -15,7 +15,7 @@ from tallybayes.learning.class_codes import ClassCodes
 from tallybayes.learning.newton import Newton, weighted_sum
 from tallybayes.learning.outcomes import MIN_PROBABILITY
 
-BLEND = "blend"  # the memory cell that holds the state
+BLEND = "blend"  # the parameter cell that holds the state
 
 # Each expert's name, its weight in a new model, and whether it is a short memory.
 # The stored blend and the served scores follow this order.

@@ -54,7 +54,7 @@ class Ensemble(NaiveBayes):
         assert isinstance(pairs, Pairs)
         self._pairs, self._recent, self._blend = pairs, RecentRows(), Blend("")
         super().__init__(state)
-        self.follow(state.memory)
+        self.follow(state.parameters)
 
     @property
     def learns_from_scores(self) -> bool:
@@ -74,11 +74,11 @@ class Ensemble(NaiveBayes):
         self._geometry = Geometry(self._encoder)
         self._at_rest: ShortMemoriesAtRest | None = None
 
-    def follow(self, memory: Mapping[str, str]) -> None:
-        self._recent.set(memory)
+    def follow(self, parameters: Mapping[str, str]) -> None:
+        self._recent.set(parameters)
         self._at_rest = None
-        if BLEND in memory:
-            self._blend = Blend(memory[BLEND])
+        if BLEND in parameters:
+            self._blend = Blend(parameters[BLEND])
 
     def working_set(self, batch: Batch, classes: int) -> Ints:
         plain = super().working_set(batch, 1)  # the short memories lay out every token
@@ -106,17 +106,17 @@ class Ensemble(NaiveBayes):
 
     def revise(self, revisions: Revisions, labels: Ints, codes: ClassCodes, into: Tally) -> None:
         """Rewrite or erase those among the recent rows. The blend's weights stay."""
-        blend = Blend(into.memory[BLEND]) if BLEND in into.memory else self._blend
+        blend = Blend(into.parameters[BLEND]) if BLEND in into.parameters else self._blend
         cells = recent_rows.encode(self._encoder.rows(revisions.new, labels), codes)
         for sequence, row in revisions.sequences.items():
             if 0 < blend.next_sequence - sequence <= recent_rows.SLOTS:
-                into.memory[recent_rows.key(sequence)] = "" if row is None else cells[row]
+                into.parameters[recent_rows.key(sequence)] = "" if row is None else cells[row]
 
     def score_one(self, row: CleanRow) -> RowScores:
         codes, (prior, events, *_) = self._state.codes, self._priors_of_one()
         _, terms, unseen = self._evidence_of_one(row, codes.names)
         with np.errstate(all="ignore"):
-            question = self._question_of_one(row, terms, Timeline.still(codes.names, 1), codes)
+            question = self._question_of_one(row, terms, Timeline.fixed(codes.names, 1), codes)
             total, served = self._answer(question)
         scores, novelty = as_row_scores(total[:, 0]), self._novelty_of_one(row)
         return RowScores(scores, prior, events, bool(terms), unseen, served[0], novelty)
@@ -129,7 +129,7 @@ class Ensemble(NaiveBayes):
             terms = self._evidence_of_one(row, codes.names)[1]
             self._teach(self._question_of_one(row, terms, timeline, codes), (), tally)
         if codes.cell:
-            tally.memory[CODES] = codes.cell
+            tally.parameters[CODES] = codes.cell
         return tally
 
     def explain(self, batch: Batch) -> Iterator[dict[str, Any]]:
@@ -138,7 +138,7 @@ class Ensemble(NaiveBayes):
         if not classes:
             return plain
         with np.errstate(all="ignore"):
-            timeline = Timeline.still(classes, len(batch))
+            timeline = Timeline.fixed(classes, len(batch))
             _, question = self._question(batch, timeline, self._state.codes)
             terms = self._ask(question).scores * self._blend.weights[:, None, None]
             terms[NAMES.index("prior")] += self._prior.split(question.events, classes)[1]
@@ -147,7 +147,9 @@ class Ensemble(NaiveBayes):
     def describe(self, top: int) -> dict[str, Any]:
         possible = max(math.comb(len(discrete(self._state.spec)), 2), self._pairs.kept)
         return super().describe(top) | {
-            "members": [expert._asdict() for expert in members(self._state.memory.get(BLEND, ""))],
+            "members": [
+                expert._asdict() for expert in members(self._state.parameters.get(BLEND, ""))
+            ],
             "pairs": {"kept": self._pairs.kept, "possible": possible},
         }
 
@@ -181,13 +183,13 @@ class Ensemble(NaiveBayes):
         timeline = question.timeline
         cells = recent_rows.encode(question.rows[timeline.learned], question.codes)
         by_expert = self._ask(question, cells)
-        blend = Blend(self._state.memory.get(BLEND, ""))  # a copy
+        blend = Blend(self._state.parameters.get(BLEND, ""))  # a copy
         as_served = read_served(served, by_expert, question.codes)
         total = blend.test_then_train(by_expert, as_served, timeline.labels)
         self._pairs.tally(question.pairs, timeline, into)
         keys = map(recent_rows.key, range(self.next_sequence, blend.next_sequence))
-        into.memory.update(zip(keys, cells, strict=True))
-        into.memory[BLEND] = blend.encode()
+        into.parameters.update(zip(keys, cells, strict=True))
+        into.parameters[BLEND] = blend.encode()
         return self._serve(question, by_expert, total)
 
     def _serve(

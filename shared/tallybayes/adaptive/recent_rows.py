@@ -1,4 +1,4 @@
-"""The newest rows, in a ring of memory cells: one cell is written for each row learned.
+"""The newest rows, in a ring of parameter cells: one cell is written for each row learned.
 
 A row's sequence number is its position in the order of learning. It is kept as numbers and hashed
 items. The experts refit at fixed sequence numbers, so the batches make no difference.

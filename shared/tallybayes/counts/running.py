@@ -33,7 +33,7 @@ class Timeline:
         self.learns = bool(self.learned.any())
 
     @classmethod
-    def still(cls, classes: list[str], rows: int) -> "Timeline":
+    def fixed(cls, classes: list[str], rows: int) -> "Timeline":
         """The timeline of plain prediction, in which nothing is learned."""
         return cls(classes, np.full(rows, MISSING))
 

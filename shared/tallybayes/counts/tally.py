@@ -131,10 +131,10 @@ class Tally:
     names: dict[str, str] = field(default_factory=dict)  # each class as first written
     counts: dict[str, Cells] = field(default_factory=dict)  # by table
     moments: dict[Band, Moments] = field(default_factory=dict)
-    memory: dict[str, str] = field(default_factory=dict)  # overwritten, not summed; "" deletes
+    parameters: dict[str, str] = field(default_factory=dict)  # overwritten, not summed; "" deletes
 
     def __len__(self) -> int:
-        return self.counters + len(self.classes) + len(self.memory)
+        return self.counters + len(self.classes) + len(self.parameters)
 
     @property
     def counters(self) -> int:
@@ -152,11 +152,11 @@ class Tally:
         for band, moments in other.moments.items():
             self.moments[band] = self.moments.get(band, Moments()).merge(moments)
         self.names = other.names | self.names
-        self.memory |= other.memory
+        self.parameters |= other.parameters
         return self
 
     def __neg__(self) -> "Tally":
-        """What takes those rows out of a model. Names and memory are no sums, so it has none."""
+        """What takes those rows out of a model: only the sums, so no names or parameters."""
         return Tally(
             {label: -n for label, n in self.classes.items()},
             counts={table: -cells for table, cells in self.counts.items()},
@@ -164,7 +164,7 @@ class Tally:
         )
 
     def within(self, span: KeyRange) -> "Tally":
-        """Its counters in that range. Memory cells are no counters."""
+        """Its counters in that range. Parameters are no counters."""
         part = Tally(self.classes, self.names) if span.has_classes else Tally()
         for table, cells in self.counts.items():
             if keys := span.keys_of(table):
@@ -174,7 +174,7 @@ class Tally:
 
     def relabelled(self, old: str, new: str | None) -> "Tally":
         """With one class's counters under another name, where they may merge; or without them."""
-        result = Tally(memory=dict(self.memory))
+        result = Tally(parameters=dict(self.parameters))
         for label, n in self.classes.items():
             if now := new if label == old else label:
                 result += Tally({now: n}, {now: self.names.get(now, now)})

@@ -88,14 +88,14 @@ class Feature(ABC, Generic[C]):
         """`score` for a single row: the log likelihoods, if given, and whether it was unseen."""
         with np.errstate(all="ignore"):
             scores, given, unseen, *_ = self.score(
-                self._column_of([value]), Timeline.still(classes, 1)
+                self._column_of([value]), Timeline.fixed(classes, 1)
             )
         return as_row_scores(scores[:, 0]) if given[0] else None, bool(unseen[0])
 
     def terms_one(self, value: Any, classes: list[str]) -> tuple[Sequence[Any] | None, bool]:
         """`score_one` with a row of scores for each of `term_names`. Override it for speed."""
         with np.errstate(all="ignore"):
-            found = self.score(self._column_of([value]), Timeline.still(classes, 1))
+            found = self.score(self._column_of([value]), Timeline.fixed(classes, 1))
         assert found.terms is not None
         terms = [*map(as_row_scores, found.terms[:, :, 0])] if found.given[0] else None
         return terms, bool(found.unseen[0])

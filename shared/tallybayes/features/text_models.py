@@ -91,7 +91,7 @@ class TokenModel(Counted[Texts]):
         for start in range(0, len(known), step):
             times = dict(known[start : start + step])
             alone = self._column_of([(), *((token,) * n for token, n in times.items())])
-            scores = self.score(alone, Timeline.still(classes, len(alone))).log_likelihood
+            scores = self.score(alone, Timeline.fixed(classes, len(alone))).log_likelihood
             yield from zip(times, (scores[:, 1:] - scores[:, :1]).T, strict=True)
 
     def _score(self, mets: Iterable[Met], standing: Standing) -> Floats:
@@ -201,7 +201,7 @@ class Bernoulli(TokenModel):
             return Counted.score_one(self, value, classes)
         if self._empty is None or self._empty[0] != classes:
             with np.errstate(all="ignore"):
-                empty = self.score(self._column_of([()]), Timeline.still(classes, 1))
+                empty = self.score(self._column_of([()]), Timeline.fixed(classes, 1))
             self._empty = classes, empty.log_likelihood
         met, standing = self._meet(Counter(self.tokens(value)), classes)
         swaps = self._score([met], standing._replace(totals=self._text_counts(classes)[:, None]))

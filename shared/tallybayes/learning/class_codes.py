@@ -2,7 +2,7 @@
 
 Windows, adaptive mode's recent rows and its served scores all go through here. A class's code is
 the CRC32 of its folded name. If another class has that already, it takes the next free number,
-and a memory cell records the exception, so that no code changes when more classes come.
+and a parameter cell records the exception, so that no code changes when more classes come.
 """
 
 import hashlib
@@ -14,14 +14,14 @@ import numpy as np
 
 from tallybayes.data.columns import MISSING, Ints
 
-CODES = "codes"  # the memory cell
+CODES = "codes"  # the parameter cell
 NO_CLASS = 0  # the code of the answer of a model that had no class
 
 _CODE_SPACE = 2**32
 
 
 class ClassCodes(Mapping[str, int]):
-    """Codes by folded class name. `cell` is what the memory holds under CODES.
+    """Codes by folded class name. `cell` is what the parameters hold under CODES.
 
     Of two classes that want one code, the first given gets it. `aliases` map former names to
     present ones: a record that was written under a former name is read as the present class.

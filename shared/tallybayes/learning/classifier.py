@@ -48,7 +48,7 @@ class Classifier:
     ) -> None:
         self.state, self.scorer, self.decision = state, new_scorer(state), Decision(state)
         self.class_counts, self.names = state.class_counts, state.names
-        self.features, self.memory = state.features, state.memory
+        self.features, self.parameters = state.features, state.parameters
         self._new_scorer, self._working_set = new_scorer, working_set
         self._heading: tuple[int, list[str], int] = -1, [], 0
 
@@ -84,7 +84,7 @@ class Classifier:
 
     def add(self, tally: Tally) -> None:
         self.state.add(tally)
-        self.scorer.follow(tally.memory)
+        self.scorer.follow(tally.parameters)
 
     def dump(self) -> Tally:
         return self.state.dump()
@@ -104,7 +104,7 @@ class Classifier:
     def learn_one(self, row: CleanRow, label: str) -> None:
         checked = self._check_one(row, label) if self.spec.checks_answers else {}
         tally = self.scorer.tally_one(row, label)
-        tally.memory |= checked
+        tally.parameters |= checked
         self.add(tally)
         self.prune()
 
@@ -132,7 +132,9 @@ class Classifier:
         labels = truths if learn is None else np.where(learn, truths, MISSING)
         update, found, model = ModelUpdate(), [], self
         window = (
-            (window or CheckWindow(self.spec, self.memory)) if self.spec.checks_answers else None
+            (window or CheckWindow(self.spec, self.parameters))
+            if self.spec.checks_answers
+            else None
         )
         with np.errstate(all="ignore"):
             for rows, part in self._parts(batch, len(codes)):
@@ -156,7 +158,7 @@ class Classifier:
         update.outcomes = np.concatenate([update.outcomes, *found])
         update.added.names = {label: names[label] for label in update.added.classes}
         if window:
-            update.added.memory |= window.cells()
+            update.added.parameters |= window.cells()
             update.accepted_rows = window.accepted_rows
         self._keep(codes, update.added)
         return update
@@ -171,7 +173,7 @@ class Classifier:
 
     def codes_after(self, update: ModelUpdate) -> ClassCodes:
         """The classes' codes once that update is stored."""
-        return self.codes.including(update.added.classes, update.added.memory.get(CODES))
+        return self.codes.including(update.added.classes, update.added.parameters.get(CODES))
 
     def predict(self, batch: Batch) -> tuple[Answers, list[bytes]]:
         """Answer each row. The served scores are empty unless the scorer learns from them."""
@@ -179,7 +181,7 @@ class Classifier:
         verdicts, unseen, novelty, served_scores = [], [], [], list[bytes]()
         with np.errstate(all="ignore"):
             for _, part in self._parts(batch, len(classes)):
-                scores = self.scorer.score(part, Timeline.still(classes, len(part)), self.codes)
+                scores = self.scorer.score(part, Timeline.fixed(classes, len(part)), self.codes)
                 verdicts.append(self.decision.decide(scores, classes)[:3])
                 if scores.novelty is not None:
                     novelty.append(scores.novelty)
@@ -226,7 +228,7 @@ class Classifier:
         if not self.classes:
             return {}
         truth = np.array([self.codes.positions.get(self.spec.fold(label), len(self.classes))])
-        window = CheckWindow(self.spec, self.memory)
+        window = CheckWindow(self.spec, self.parameters)
         follow = partial(window.follow, self.classes, truth, np.ones(1, bool))
         self.decision.decide_one(self.scorer.score_one(row), self.classes, follow)
         return window.cells()
@@ -235,8 +237,8 @@ class Classifier:
         return Classifier(self.state.scratch(), self._new_scorer)
 
     def _keep(self, codes: ClassCodes, into: Tally) -> None:
-        if codes.cell != self.memory.get(CODES, ""):
-            into.memory[CODES] = codes.cell
+        if codes.cell != self.parameters.get(CODES, ""):
+            into.parameters[CODES] = codes.cell
 
     def _shown_and_events(self) -> tuple[list[str], int]:
         state = self.state

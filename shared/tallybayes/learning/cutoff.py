@@ -2,7 +2,7 @@
 
 An answer makes a *claim*: that the row is of the `positive` class if the spec has one, and
 otherwise of the class answered. A *check* is a claim that has met its label. The latest checks are
-kept in the model's memory cells, a block in each, and the cutoff is found again at fixed counts of
+kept in parameter cells, a block in each, and the cutoff is found again at fixed counts of
 them. So every replica has the same one, and it does not depend on how rows were batched.
 
 Labels do not come fairly, and two rules here make up for that:
@@ -32,7 +32,7 @@ from tallybayes.data.columns import Floats, Ints, Mask
 from tallybayes.learning.audits import OK, PROBE
 from tallybayes.spec import Spec, seconds
 
-SUMMARY = "checks"  # the memory cell that says where they are
+SUMMARY = "checks"  # the parameter cell that says where they are
 
 _BLOCK = 32  # checks in a cell
 _UNWEIGHTED_BLOCKS = 4  # the first, from before feature weights change the scale of the log-odds
@@ -179,7 +179,7 @@ class Summary:
         return range(max((self.count - size) // _BLOCK, self.first_block), self.blocks.stop)
 
     def cells(self, window: int) -> list[str]:
-        """The names of the memory cells that hold those blocks."""
+        """The names of the parameter cells that hold those blocks."""
         return list(map(_block_cell, self.span(window)))
 
 
@@ -190,19 +190,19 @@ class CheckWindow:
     by row, and a correction comes just before its row.
     """
 
-    def __init__(self, spec: Spec, memory: Mapping[str, str]) -> None:
+    def __init__(self, spec: Spec, parameters: Mapping[str, str]) -> None:
         self.labels: dict[int, Label] = {}
         self.corrections: defaultdict[int, list[Label]] = defaultdict(list)
         self.accepted_rows = 0  # of those that had not been served, and would have been `ok`
 
-        self._spec, self._memory, self._row = spec, memory, 0
+        self._spec, self._parameters, self._row = spec, parameters, 0
         self._data: dict[str, bytearray] = {}  # the cells that have been read
         self._changed: set[str] = set()
         self._period = _BLOCK * max(spec.window // 1024, 1)  # changes between two cutoffs
         self._kept = spec.window + (_SPAN_PER_LAG * _MOST_LAG if spec.id_field else 0)
         self._waits_ns = int(1e9 * seconds(spec.default_after or 0))
 
-        self.summary = summary = Summary.read(memory.get(SUMMARY))
+        self.summary = summary = Summary.read(parameters.get(SUMMARY))
         positive = spec.fold(spec.positive or "")
         is_stale = (summary.positive, summary.weighted) != (positive, spec.learns_weights)
         if is_stale or not self._waits_ns:
@@ -272,7 +272,7 @@ class CheckWindow:
             summary.waiting.remove(end)
 
     def cells(self) -> dict[str, str]:
-        """Ends the batch. Returns the memory cells that have changed; an empty one is deleted."""
+        """Ends the batch. Returns the parameter cells that changed; an empty one is deleted."""
         self._correct(self._row)
         if not self._changed:
             return {}
@@ -387,7 +387,7 @@ class CheckWindow:
 
     def _read(self, name: str) -> bytearray:
         if name not in self._data:
-            self._data[name] = _decode(self._memory.get(name, ""))
+            self._data[name] = _decode(self._parameters.get(name, ""))
         return self._data[name]
 
     def _delete(self, *names: str) -> None:
@@ -404,15 +404,15 @@ def served_check(
     return Check(log_odds, weight, claim == spec.fold(label), accepted, claim=_code(claim))
 
 
-def waiting_since_ns(memory: Mapping[str, str]) -> float:
+def waiting_since_ns(parameters: Mapping[str, str]) -> float:
     """When the answer of the oldest waiting check was served; infinite if none waits."""
-    waiting = Summary.read(memory.get(SUMMARY)).waiting
-    data = _decode(memory.get(_waiting_cell(waiting[0]), "")) if waiting else None
+    waiting = Summary.read(parameters.get(SUMMARY)).waiting
+    data = _decode(parameters.get(_waiting_cell(waiting[0]), "")) if waiting else None
     return int(_WAITING.unpack_from(data)[0]) if data else math.inf
 
 
-def check_cells(memory: Mapping[str, str]) -> dict[str, str]:
-    return {name: cell for name, cell in memory.items() if name.partition(":")[0] == SUMMARY}
+def check_cells(parameters: Mapping[str, str]) -> dict[str, str]:
+    return {name: cell for name, cell in parameters.items() if name.partition(":")[0] == SUMMARY}
 
 
 def _code(label: str) -> int:

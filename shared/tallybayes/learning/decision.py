@@ -31,7 +31,7 @@ class Decision:
     def __init__(self, state: State) -> None:
         spec = self._spec = state.spec
         self.weights = Prior(spec).weights  # where the spec has a table, the only classes allowed
-        self._memory = state.memory
+        self._parameters = state.parameters
         self._positive = spec.fold(spec.positive or "")
         self._threshold = (spec.threshold or 0.0) * (1 - TIE)
         self._min_confidence = spec.min_confidence * (1 - TIE)
@@ -41,8 +41,8 @@ class Decision:
     @property
     def cutoff(self) -> float:
         """In log-odds; infinite until there is one."""
-        if (summary := self._memory.get(SUMMARY)) != self._cutoff[0]:
-            self._cutoff = summary, CheckWindow(self._spec, self._memory).cutoff
+        if (summary := self._parameters.get(SUMMARY)) != self._cutoff[0]:
+            self._cutoff = summary, CheckWindow(self._spec, self._parameters).cutoff
         return self._cutoff[1]
 
     def claims(self, answers: Ints, classes: list[str]) -> Ints:

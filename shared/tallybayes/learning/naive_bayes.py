@@ -112,7 +112,7 @@ class NaiveBayes:
     @property
     def nbytes(self) -> int:
         """Roughly the memory that it takes, beside the state."""
-        return 3 * len(self._state.memory.get(WEIGHTS, ""))
+        return 3 * len(self._state.parameters.get(WEIGHTS, ""))
 
     def configure(self) -> None:
         """The state has a new spec."""
@@ -121,16 +121,16 @@ class NaiveBayes:
         self._weights = FeatureWeights(self._state) if spec.learns_weights else None
         self._vectors = [name for name, feature in spec.enabled.items() if feature.has_vector]
 
-    def follow(self, memory: Mapping[str, str]) -> None:
-        """The state has new values in those memory cells."""
+    def follow(self, parameters: Mapping[str, str]) -> None:
+        """The state has new values in those parameter cells."""
 
     def revise(self, revisions: Revisions, labels: Ints, codes: ClassCodes, into: Tally) -> None:
         """Do for those corrections whatever their tallies do not. `into` has the rows added."""
         if len(revisions.old) and (
-            cell := into.memory.get(WEIGHTS, self._state.memory.get(WEIGHTS))
+            cell := into.parameters.get(WEIGHTS, self._state.parameters.get(WEIGHTS))
         ):
             events = self._state.events + sum(into.classes.values()) - len(revisions.old)
-            into.memory[WEIGHTS] = after_taking_back(cell, len(revisions.old), events)
+            into.parameters[WEIGHTS] = after_taking_back(cell, len(revisions.old), events)
 
     def working_set(self, batch: Batch, classes: int) -> Ints:
         """By row: how many numbers for each class are held while it is scored."""
@@ -165,7 +165,7 @@ class NaiveBayes:
         total, cell = self._weights.test_then_train(terms, scores.events, timeline, codes)
         weighted = slice(len(batch) - total.shape[1], None)
         scores.total[:, weighted] = total + offset[:, weighted]
-        tally.memory[WEIGHTS] = cell
+        tally.parameters[WEIGHTS] = cell
         return scores, tally
 
     def score_one(self, row: CleanRow) -> RowScores:
@@ -185,14 +185,14 @@ class NaiveBayes:
         for name, value in row.values.items():
             self._state.features[name].tally_one(value, folded, tally)
         if weights := self._weights:
-            tally.memory[WEIGHTS] = weights.train_one(folded, lambda: self._terms_of_one(row))
+            tally.parameters[WEIGHTS] = weights.train_one(folded, lambda: self._terms_of_one(row))
         return tally
 
     def explain(self, batch: Batch) -> Iterator[dict[str, Any]]:
         """Each row's scores, and the terms that add up to them."""
         state, weights = self._state, self._weights
         with np.errstate(all="ignore"):
-            scores = self._score_equally(batch, Timeline.still(state.classes, len(batch)))
+            scores = self._score_equally(batch, Timeline.fixed(state.classes, len(batch)))
             prior, scales = scores.prior, dict.fromkeys(scores.evidence, 1.0)
             features = {name: found.log_likelihood for name, found in scores.evidence.items()}
             if weights and weights.in_use:
@@ -212,7 +212,7 @@ class NaiveBayes:
         found = explanation.describe(state, self._priors_of_one()[0], top)
         if self._weights and (by_term := self._weights.by_term()):
             found["term_weights"] = by_term
-        return found | read_weights(state.spec, state.memory.get(WEIGHTS, ""))
+        return found | read_weights(state.spec, state.parameters.get(WEIGHTS, ""))
 
     def _score_equally(self, batch: Batch, timeline: Timeline) -> Scores:
         """The textbook's scores."""

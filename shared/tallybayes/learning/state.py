@@ -17,7 +17,7 @@ from tallybayes.spec.classes import ClassRules
 _BYTES_PER_CLASS = 400
 _BYTES_PER_FEATURE = 3000
 _BYTES_PER_MOMENTS = 250
-_BYTES_PER_MEMORY_CELL = 150  # beside its text
+_BYTES_PER_PARAMETER_CELL = 150  # beside its text
 
 
 class State:
@@ -25,9 +25,9 @@ class State:
         self.class_counts: dict[str, int] = {}  # by folded name
         self.names: dict[str, str] = {}  # each class as it was first written
         self.features: dict[str, Feature[Any]] = {}  # disabled ones too: they keep their counts
-        self.memory: dict[str, str] = {}  # cells that are overwritten, not summed
+        self.parameters: dict[str, str] = {}  # cells that are overwritten, not summed
         self.version = 0  # rises with every change, for those who cache
-        self._memory_chars = 0
+        self._parameter_chars = 0
         self.configure(spec)
 
     def configure(self, spec: Spec) -> None:
@@ -49,7 +49,9 @@ class State:
 
     @cached_property
     def codes(self) -> ClassCodes:
-        return ClassCodes(self.classes, self.memory.get(CODES, ""), self.class_rules.folded_aliases)
+        return ClassCodes(
+            self.classes, self.parameters.get(CODES, ""), self.class_rules.folded_aliases
+        )
 
     @property
     def events(self) -> int:
@@ -71,8 +73,8 @@ class State:
             sum(_BYTES_PER_FEATURE + _BYTES_PER_MOMENTS * len(f.moments) for f in features)
             + sum(table.nbytes for table in self.tables.values())
             + _BYTES_PER_CLASS * len(self.class_counts)
-            + _BYTES_PER_MEMORY_CELL * len(self.memory)
-            + self._memory_chars
+            + _BYTES_PER_PARAMETER_CELL * len(self.parameters)
+            + self._parameter_chars
         )
 
     def shown(self, classes: list[str]) -> list[str]:
@@ -86,12 +88,12 @@ class State:
         self.version += 1
         for label, n in tally.classes.items():
             self._add_to_class(label, n, tally.names.get(label, label))
-        if CODES in tally.memory:
+        if CODES in tally.parameters:
             self._classes_changed()
-        for key, text in tally.memory.items():
-            self._memory_chars += len(text) - len(self.memory.pop(key, ""))
+        for key, text in tally.parameters.items():
+            self._parameter_chars += len(text) - len(self.parameters.pop(key, ""))
             if text:
-                self.memory[key] = text
+                self.parameters[key] = text
         tables = self.tables
         for name, cells in tally.counts.items():
             tables[name].add(cells)
@@ -106,13 +108,13 @@ class State:
         """A cheap copy to add to and score with, for as long as this one does not change."""
         other = copy.copy(self)
         other.class_counts, other.names = dict(self.class_counts), dict(self.names)
-        other.memory = dict(self.memory)
+        other.parameters = dict(self.parameters)
         other.features = {name: feature.scratch() for name, feature in self.features.items()}
         return other
 
     def dump(self, span: KeyRange = EVERYTHING) -> Tally:
-        """A copy of its counters in that range, and of its memory if that is all of them."""
-        tally = Tally(memory=dict(self.memory) if span == EVERYTHING else {})
+        """A copy of its counters in that range, and of its parameters if that is all of them."""
+        tally = Tally(parameters=dict(self.parameters) if span == EVERYTHING else {})
         if span.has_classes:
             tally.classes, tally.names = dict(self.class_counts), dict(self.names)
         for name, table in self.tables.items():

@@ -2,7 +2,7 @@
 
     score(class) = Σ weight · term(class)       over the log prior and the log likelihoods
 
-The terms are those of test-then-train, so the counters stay sums. The fit lives in one memory
+The terms are those of test-then-train, so the counters stay sums. The fit lives in one parameter
 cell, which every commit overwrites. Of trainers side by side the last writer wins, which only
 leaves the others' rows out of the fit. See docs/arithmetic.md.
 """
@@ -24,7 +24,7 @@ from tallybayes.learning.newton import Newton, newton_for, weighted_sum
 from tallybayes.learning.state import State
 from tallybayes.spec import LABEL_ALIAS, Spec
 
-WEIGHTS = "weights"  # the memory cell
+WEIGHTS = "weights"  # the parameter cell
 PRIOR = LABEL_ALIAS  # what the prior's term goes by, as no feature can
 
 _LINEAR_GAP = 10.0  # a term that is further under its best class's grows only by the logarithm
@@ -193,7 +193,7 @@ class FeatureWeights:
         return after, counted, times
 
     def _refresh(self) -> None:
-        if (cell := self._state.memory.get(WEIGHTS, "")) is self._cell:
+        if (cell := self._state.parameters.get(WEIGHTS, "")) is self._cell:
             return
         head, _, fit = cell.partition("\n")
         self._cell, self._progress = cell, _Progress(*map(int, head.split()))

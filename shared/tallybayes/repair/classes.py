@@ -96,9 +96,9 @@ class Rename(ClassChange):
         tally = model.replica.classifier.dump().relabelled(self.spec.fold(self.old), new)
         if new in tally.classes:
             tally.names[new] = self.new
-        checks = Summary.read(tally.memory.get(SUMMARY))
+        checks = Summary.read(tally.parameters.get(SUMMARY))
         if checks.positive == self.spec.fold(self.old):  # or the cutoff would start afresh
-            tally.memory[SUMMARY] = json.dumps(asdict(checks) | {"positive": new})
+            tally.parameters[SUMMARY] = json.dumps(asdict(checks) | {"positive": new})
         self._swap_in(model, tally)
 
 
@@ -120,7 +120,7 @@ class Retire(ClassChange):
         classifier, folded = model.replica.classifier, self.spec.fold(self.label)
         tally = classifier.dump().relabelled(folded, None)
         for key in _recent_rows_of(classifier, folded):
-            del tally.memory[key]
+            del tally.parameters[key]
         self._swap_in(model, tally)
 
 
@@ -170,6 +170,6 @@ class Allow(ClassChange):
 
 def _recent_rows_of(classifier: Classifier, label: str) -> list[str]:
     recent, codes = recent_rows.RecentRows(), classifier.codes
-    recent.set(classifier.memory)
+    recent.set(classifier.parameters)
     theirs = codes.find(recent.codes) == codes.positions.get(label, len(codes))
     return list(map(recent_rows.key, np.flatnonzero(theirs).tolist()))

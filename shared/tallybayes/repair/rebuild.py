@@ -86,7 +86,9 @@ class Rebuild:
         """The history ends with labels whose defaults are yet to come: no fair sample."""
         classifier, store = self._recount.classifier, self._store
         live = check_cells(as_texts(store.link.call("HGETALL", store.key("memory"))))
-        classifier.add(Tally(memory=dict.fromkeys(check_cells(classifier.memory), "") | live))
+        classifier.add(
+            Tally(parameters=dict.fromkeys(check_cells(classifier.parameters), "") | live)
+        )
 
     def _rows_in_effect(self) -> Iterator[list[Version]]:
         reader = IndexReader(self._store, "history_times", self._page_rows)

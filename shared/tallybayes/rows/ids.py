@@ -108,7 +108,7 @@ class Ledger:
         self._new: list[Learned] = []
         self._scores: list[bytes] = []  # of those in `_new`
         checked = self._spec.checks_answers
-        self._window = CheckWindow(self._spec, classifier.memory) if checked else None
+        self._window = CheckWindow(self._spec, classifier.parameters) if checked else None
         self._removed: list[Learned] = []
         self._corrected: list[Learned] = []
         self._sequences: dict[int, int | None] = {}  # as `Revisions` has them

@@ -78,7 +78,7 @@ def as_parts(tally: Tally, most_bytes: int = SEGMENT_BYTES) -> dict[str, Any]:
     return {
         "classes": tally.classes,
         "names": tally.names,
-        "memory": tally.memory,
+        "memory": tally.parameters,
         "checkpoint": segments | {COUNTERS: b"%d" % tally.counters},
         "segments": dict.fromkeys(segments, FIRST_POSITION),
     }
@@ -93,7 +93,7 @@ def tallies(parts: Mapping[str, Any]) -> Iterator[Tally]:
             raise Damaged("its segments are out of order")
         yield segment.tally
         start = segment.span.end
-    yield Tally(memory=parts["memory"])
+    yield Tally(parameters=parts["memory"])
 
 
 def _cuts(tally: Tally, pieces: int) -> list[Place]:
@@ -122,10 +122,10 @@ def _flatten(tally: Tally) -> list[Any]:
             list(cells.spellings.values()),
         ]
     moments = [(*band, *moments) for band, moments in tally.moments.items()]
-    return [tally.classes, tally.names, tables, moments, tally.memory]
+    return [tally.classes, tally.names, tables, moments, tally.parameters]
 
 
-def _tally(classes: Any, names: Any, tables: Any, moments: Any, memory: Any) -> Tally:
+def _tally(classes: Any, names: Any, tables: Any, moments: Any, parameters: Any) -> Tally:
     counts = {}
     for name, (keys, *arrays, labels, spelt) in tables.items():
         sizes, owners, amounts = (
@@ -136,7 +136,7 @@ def _tally(classes: Any, names: Any, tables: Any, moments: Any, memory: Any) -> 
         keys = keys if len(keys) == len(amounts) else keys.repeat(sizes)
         counts[name] = Cells(keys, owners, amounts, labels, spellings)
     bands = {(name, band, label): Moments(*rest) for name, band, label, *rest in moments}
-    return Tally(classes, names, counts, bands, memory)
+    return Tally(classes, names, counts, bands, parameters)
 
 
 def _narrow(numbers: Ints) -> tuple[str, bytes]:

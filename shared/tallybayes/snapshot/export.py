@@ -92,7 +92,7 @@ def _read_and_check(path: Path) -> tuple[Snapshot, Classifier]:
         parts = _read_parts(document)
         if document["tallybayes"] < FORMAT:
             tally = read_cells(spec, document)
-            tally.classes, tally.names, tally.memory = (
+            tally.classes, tally.names, tally.parameters = (
                 parts["classes"],
                 parts["names"],
                 parts["memory"],

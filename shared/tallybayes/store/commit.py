@@ -161,7 +161,7 @@ class Commit:
         classes = Counter(self.update.added.classes)
         classes.subtract(self.update.removed.classes)
         yield _Change.of("classes", {label: n for label, n in classes.items() if n})
-        yield _Change.of("memory", self.update.added.memory)
+        yield _Change.of("memory", self.update.added.parameters)
         yield _Change.of("stats", {name: n for name, n in self.stats.items() if n})
         kept = spec.window * OUTCOME.itemsize
         outcomes = self.update.outcomes[-spec.window :].tobytes()

@@ -30,7 +30,7 @@ _FOLD = Script("fold", "clock", "log")
 _LOG_PAGE = 8  # entries in one read, so that catching up never holds a worker or Redis for long
 _ENTRY_BYTES = 4096  # what an entry adds to the log's position beside its body; log.lua agrees
 _APPLIED_AT_ONCE = 2**16  # bytes of the log, in one step of loading
-_MEMORY_PAGE = 2000
+_PARAMETERS_PAGE = 2000
 
 
 class Freshness(Enum):
@@ -111,7 +111,7 @@ class Replica:
             if spans == (EVERYTHING,):
                 self.classifier.add(tally)
             else:
-                for part in [*map(tally.within, spans), Tally(memory=tally.memory)]:
+                for part in [*map(tally.within, spans), Tally(parameters=tally.parameters)]:
                     self.classifier.add(part)
 
     # Loading.
@@ -151,7 +151,7 @@ class Replica:
             positions.append((segment.span, segment.position))
             start = segment.span.end
             yield
-        yield from self._read_memory()
+        yield from self._read_parameters()
         while self.catch_up():
             until = _start(self._unapplied[0]) + _APPLIED_AT_ONCE if self._unapplied else 0
             while self._unapplied and _start(self._unapplied[0]) < until:
@@ -176,13 +176,15 @@ class Replica:
             yield
         return log[::-1]
 
-    def _read_memory(self) -> Iterator[None]:
+    def _read_parameters(self) -> Iterator[None]:
         """Its cells are overwritten, so the log that is applied afterwards leaves the latest."""
         key, cursor = self._store.key("memory"), None
         while cursor != b"0":
-            cursor, flat = self._store.link.call("HSCAN", key, cursor or 0, "COUNT", _MEMORY_PAGE)
+            cursor, flat = self._store.link.call(
+                "HSCAN", key, cursor or 0, "COUNT", _PARAMETERS_PAGE
+            )
             texts = map(bytes.decode, flat)
-            self.classifier.add(Tally(memory=dict(zip(texts, texts, strict=True))))
+            self.classifier.add(Tally(parameters=dict(zip(texts, texts, strict=True))))
             yield
 
     @contextmanager
@@ -210,7 +212,7 @@ class Replica:
             return False
         span = KeyRange(starts[0], min((s for s in starts if s > starts[0]), default=None))
         segment = Segment(span, self.position, self.classifier.state.dump(span))
-        segment.tally.memory = {}
+        segment.tally.parameters = {}
         packed = checkpoint.pack_segments(segment, segment_bytes)
         command = _FOLD(
             store.keys("meta", "changes", "checkpoint", "segments"),

@@ -179,7 +179,7 @@ class _Plan:
         learned_first = "model" in extra or "train_rows" in extra
         majority = max(sorted(counts), key=counts.__getitem__) if learned_first else None
         report = board.report(trial.names, majority) | extra
-        report |= read_weights(trial.classifier.spec, trial.classifier.memory.get(WEIGHTS, ""))
+        report |= read_weights(trial.classifier.spec, trial.classifier.parameters.get(WEIGHTS, ""))
         return board, report | {"spec": trial.classifier.spec.to_toml()}
 
     def _prepare(

@@ -180,7 +180,7 @@ class LateLabels:
     ) -> ModelUpdate:
         kept, rows = self._served_scores, np.flatnonzero(learned).tolist()
         scores = [kept.popleft() if is_label and kept else b"" for is_label in learned.tolist()]
-        window = CheckWindow(self._classifier.spec, self._classifier.memory)
+        window = CheckWindow(self._classifier.spec, self._classifier.parameters)
         window.labels = {r: Label("", served=self._checks.popleft()) for r in rows if self._checks}
         claims: list[Floats] = []
 
@@ -266,5 +266,5 @@ class _Replay:
     def report(self) -> dict[str, Any]:
         classifier = self._recount.classifier
         extra = {"rejected": self._rejected, "spec": classifier.spec.to_toml()}
-        extra |= read_weights(classifier.spec, classifier.memory.get(WEIGHTS, ""))
+        extra |= read_weights(classifier.spec, classifier.parameters.get(WEIGHTS, ""))
         return self.board.report(classifier.names) | extra

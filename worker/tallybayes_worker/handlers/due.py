@@ -71,7 +71,7 @@ class DueEvents:
         replica = self._model.replica
         if not (replica and (after := replica.classifier.spec.default_after)):
             return False
-        served_ms = waiting_since_ns(replica.classifier.memory) / 1e6
+        served_ms = waiting_since_ns(replica.classifier.parameters) / 1e6
         return served_ms + 1000 * seconds(after) < self._model.now_ms
 
     def _retry_deferred(self, spec: Spec) -> int:
@@ -105,10 +105,10 @@ class DueEvents:
         return done
 
     def _release_checks(self, spec: Spec, until_ms: float) -> int:
-        window, change = CheckWindow(spec, self._model.classifier.memory), Commit()
+        window, change = CheckWindow(spec, self._model.classifier.parameters), Commit()
         window.release(int(until_ms) * 10**6)
-        change.update.added.memory = window.cells()
-        return int(bool(change.update.added.memory) and self._commit(change) == "ok")
+        change.update.added.parameters = window.cells()
+        return int(bool(change.update.added.parameters) and self._commit(change) == "ok")
 
 
 class WaitingRequests:
