@@ -73,7 +73,7 @@ def _moments(numbers: Floats) -> tuple[Floats, Floats]:
 
 _RIDGE = 1.0  # imagined rows for each dimension, in which the features are independent
 _FLOOR = 0.01  # added to every variance, however many rows there are
-_PSEUDO_COUNT = 0.5
+_CLASS_PSEUDO_COUNT = 0.5
 
 
 class Discriminant:
@@ -91,14 +91,16 @@ class Discriminant:
         gaps = points - (sums / np.maximum(counts, 1e-300)[:, None]).take(labels, axis=0)
         gaps *= np.sqrt(weights)[:, None]
         scatter = gaps.T @ gaps
-        means = (sums - counts[:, None] * self._centre) / (counts[:, None] + _PSEUDO_COUNT)
+        means = (sums - counts[:, None] * self._centre) / (counts[:, None] + _CLASS_PSEUDO_COUNT)
         between = counts @ means**2
         # By dimension, the share of its variance that lies between the classes.
         self.relevance: Floats = between / (between + scatter.diagonal() + 1e-6)
 
         scatter.flat[:: size + 1] += _RIDGE * size + _FLOOR * total
         self._slopes = np.linalg.solve(scatter / (total + _RIDGE * size), means.T).T
-        self._offsets = np.log(counts + _PSEUDO_COUNT) - (self._slopes * means).sum(axis=1) / 2
+        self._offsets = (
+            np.log(counts + _CLASS_PSEUDO_COUNT) - (self._slopes * means).sum(axis=1) / 2
+        )
 
     def score(self, points: Floats) -> Floats:
         """By class and point."""

@@ -6,7 +6,7 @@ from tallybayes.adaptive.recent_rows import Index, Items, PastRows, Rows, bucket
 from tallybayes.counts.running import Timeline, sum_before
 from tallybayes.data.columns import MISSING, DictionaryColumn, Floats, Ints
 
-_NAMES = ("half_life_200", "half_life_20", "last_labels")
+_FADING_NAMES = ("half_life_200", "half_life_20", "last_labels")
 _HALF_LIVES = np.array([200, 20, 1])  # the last is for the labels alone
 _REACH = 1024
 _PERIOD = 256  # in which no weight grows so large that sums lose their precision
@@ -35,7 +35,7 @@ class ShortMemoriesAtRest:
             self._prior = alone[0].copy()
             self._terms.update(zip(new, alone[1:] - self._prior, strict=True))
         scores = sum(map(self._terms.__getitem__, items), self._prior)
-        return dict(zip(_NAMES, scores[:, :, None], strict=True))
+        return dict(zip(_FADING_NAMES, scores[:, :, None], strict=True))
 
     def _score(self, items: list[int]) -> Floats:
         """For each item, a row that holds it alone."""
@@ -51,7 +51,7 @@ def short_memories(past_rows: PastRows, rows: Rows, sequences: Ints) -> dict[str
     for run, period in runs(sequences, _PERIOD, 2 * _PERIOD):
         past = past_rows.rows(period.start - _REACH, int(sequences[run.start]))
         scores[:, :, run] = _FadingCounts(past, rows[run], past_rows.classes.names).score()
-    return dict(zip(_NAMES, scores, strict=True))
+    return dict(zip(_FADING_NAMES, scores, strict=True))
 
 
 class _FadingCounts:
