@@ -7,9 +7,8 @@ import numpy as np
 from support.adaptive import create, parse, train
 from support.rig import spelt
 from tallybayes import Spec
-from tallybayes.adaptive import Ensemble
-from tallybayes.adaptive.experts import pairs
-from tallybayes.adaptive.experts import pairs as pair_choice
+from tallybayes.adaptive import Ensemble, pairs
+from tallybayes.adaptive import pairs as pair_choice
 from tallybayes.counts.keys import key_of
 from tallybayes.factory import fit_spec
 from tallybayes.learning.classifier import Classifier

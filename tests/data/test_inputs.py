@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from support.data import PLAY, QUESTION, WEATHER
 from support.rig import as_spec
 from tallybayes import InputError, Model, SpecError
-from tallybayes.features.binned import fit_edges
+from tallybayes.features.numeric import fit_edges
 from tallybayes.features.tokens import tokenise
 from tallybayes.values import normalize, to_text
 from tallybayes.wire import codec

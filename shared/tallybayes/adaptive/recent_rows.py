@@ -26,7 +26,7 @@ from tallybayes.data.columns import (
 )
 from tallybayes.features.base import Feature
 from tallybayes.features.categorical import Discrete
-from tallybayes.learning.class_codes import ClassCodes
+from tallybayes.learning.state import ClassCodes
 from tallybayes.spec import Spec
 
 

@@ -12,7 +12,7 @@ from tallybayes import limits
 from tallybayes.data.columns import DictionaryColumn, Floats, Numbers
 from tallybayes.errors import InputError
 from tallybayes.spec import Spec
-from tallybayes.spec.classes import ClassRules
+from tallybayes.spec.changes import ClassRules
 from tallybayes.values import fold, to_name, to_number, to_text
 
 RawColumn = list[Any] | DictionaryColumn[Any] | Numbers

@@ -22,7 +22,6 @@ from tallybayes.adaptive import BINS
 from tallybayes.data.columns import Floats
 from tallybayes.data.parsers import ARRAYS
 from tallybayes.errors import InputError
-from tallybayes.features.binned import fit_edges
 from tallybayes.features.datetime import (
     COMPACT_TIME,
     NUMERIC_DATE,
@@ -33,6 +32,7 @@ from tallybayes.features.datetime import (
     parse_date,
     to_moment,
 )
+from tallybayes.features.numeric import fit_edges
 from tallybayes.features.tokens import tokenise
 from tallybayes.features.vector import MOST_DIMENSIONS
 from tallybayes.inference.sample import CONVINCING, Column, Evidence, Sample, spelling

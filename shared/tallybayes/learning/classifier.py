@@ -13,13 +13,12 @@ from tallybayes.counts.tally import Tally
 from tallybayes.data.columns import MISSING, Batch, DictionaryColumn, Floats, Ints, Mask, Numbers
 from tallybayes.data.schema import CleanRow
 from tallybayes.learning import outcomes
-from tallybayes.learning.class_codes import CODES, ClassCodes
 from tallybayes.learning.cutoff import CheckWindow
 from tallybayes.learning.decision import Decision
 from tallybayes.learning.naive_bayes import NaiveBayes, Revisions
 from tallybayes.learning.outcomes import OUTCOME, Outcomes
 from tallybayes.learning.prediction import STATUSES, Answers, Prediction
-from tallybayes.learning.state import State
+from tallybayes.learning.state import CODES, ClassCodes, State
 from tallybayes.spec import Spec
 
 WORKING_SET = 2**19  # values times classes scored at once

@@ -11,9 +11,7 @@ from tallybayes.data.columns import Batch, Floats, Ints, Mask
 from tallybayes.data.schema import CleanRow
 from tallybayes.features.base import FEW_CLASSES, Evidence, as_row_scores
 from tallybayes.learning import explanation
-from tallybayes.learning.class_codes import ClassCodes
-from tallybayes.learning.newton import weighted_sum
-from tallybayes.learning.state import State
+from tallybayes.learning.state import ClassCodes, State
 from tallybayes.learning.weights import (
     PRIOR,
     WEIGHTS,
@@ -21,6 +19,7 @@ from tallybayes.learning.weights import (
     after_taking_back,
     read_weights,
     soften,
+    weighted_sum,
 )
 from tallybayes.spec import Spec
 

@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tallybayes.data.columns import MISSING, Ints
-from tallybayes.learning.class_codes import ClassCodes
 from tallybayes.learning.decision import Verdicts
 from tallybayes.learning.prediction import STATUSES
+from tallybayes.learning.state import ClassCodes
 
 MIN_PROBABILITY = 1e-6  # log loss clips here
 _CONFUSED = 10

@@ -21,7 +21,7 @@ from tallybayes.rows.records import pack_learned, unpack_learned
 from tallybayes.snapshot import checkpoint
 from tallybayes.snapshot.parts import REPLICATED
 from tallybayes.snapshot.plain import IndexedRow, columns_of
-from tallybayes.spec.classes import ClassRules, nearest, settings_naming, with_alias
+from tallybayes.spec.changes import ClassRules, nearest, settings_naming, with_alias
 from tallybayes.store import catalog
 from tallybayes.store.commit import Commit
 from tallybayes.store.database import Store

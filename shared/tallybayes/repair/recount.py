@@ -18,7 +18,7 @@ from tallybayes.rows import history
 from tallybayes.rows.history import Version, in_effect
 from tallybayes.rows.records import Layout, Row
 from tallybayes.spec import Spec, changes
-from tallybayes.spec.classes import ClassRules, check_class_changes, inherit_class_changes
+from tallybayes.spec.changes import ClassRules, check_class_changes, inherit_class_changes
 from tallybayes.store.database import Store
 from tallybayes.store.hold import interrupted
 from tallybayes.store.meta import Meta

@@ -14,7 +14,7 @@ from tallybayes.rows import history
 from tallybayes.rows.history import Change, Span, Version, Where, by_row, without
 from tallybayes.rows.records import Layout, pack_learned, unpack_learned
 from tallybayes.snapshot.plain import IndexedRow
-from tallybayes.spec.classes import ClassRules
+from tallybayes.spec.changes import ClassRules
 from tallybayes.store.commit import RECORD_CELLS, Commit
 from tallybayes.store.database import Store
 from tallybayes.store.migration import migrate

@@ -21,11 +21,11 @@ from tallybayes.features.tokens import Texts
 from tallybayes.features.vector import Embeddings
 from tallybayes.learning import audits
 from tallybayes.learning.admission import Admission
-from tallybayes.learning.class_codes import NO_CLASS
 from tallybayes.learning.classifier import Classifier, ModelUpdate
 from tallybayes.learning.cutoff import CheckWindow, Label, served_check
 from tallybayes.learning.naive_bayes import Revisions
 from tallybayes.learning.outcomes import OUTCOME, Outcomes
+from tallybayes.learning.state import NO_CLASS
 from tallybayes.rows import history
 from tallybayes.rows.history import Version
 from tallybayes.rows.records import DROPPED, Answer, Layout, Learned, Row, Served, unpack_learned

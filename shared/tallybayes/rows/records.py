@@ -19,7 +19,7 @@ from tallybayes.data.parsers import NO_LIMITS, Embed, Field, RawColumn, Rejectio
 from tallybayes.data.schema import Parsed, RawColumns, Schema
 from tallybayes.encoders import ENCODERS
 from tallybayes.spec import FeatureSpec, Spec
-from tallybayes.spec.classes import ClassRules
+from tallybayes.spec.changes import ClassRules
 from tallybayes.wire import codec
 from tallybayes.wire.entries import sent_ms
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tallybayes.adaptive.experts.pairs import PAIRS
+from tallybayes.adaptive.pairs import PAIRS
 from tallybayes.counts.keys import keys_of
 from tallybayes.counts.tally import Cells, Moments, Tally
 from tallybayes.data.columns import DictionaryColumn

@@ -14,14 +14,14 @@ import numpy as np
 from tallybayes.adaptive import BLEND, Expert, members
 from tallybayes.errors import NoSuchModel, SetupError, SpecError, TallybayesError, Unavailable
 from tallybayes.learning.audits import OK, RECENT, Returns
-from tallybayes.learning.class_codes import CODES, ClassCodes
 from tallybayes.learning.cutoff import SUMMARY, CheckWindow, Estimate, Summary, probability
 from tallybayes.learning.outcomes import OUTCOME, Quality, ratio
+from tallybayes.learning.state import CODES, ClassCodes
 from tallybayes.learning.weights import WEIGHTS, read_weights
 from tallybayes.rows.history import show_time
 from tallybayes.snapshot.checkpoint import COUNTERS
 from tallybayes.spec import Spec, changes, check_format
-from tallybayes.spec.classes import ClassRules
+from tallybayes.spec.changes import ClassRules
 from tallybayes.store import unknown_fields
 from tallybayes.store.catalog import Found
 from tallybayes.store.database import ALL_KEYS, Database, Store

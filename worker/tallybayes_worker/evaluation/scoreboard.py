@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tallybayes.data.columns import Floats, Ints, Mask
-from tallybayes.learning.class_codes import ClassCodes
 from tallybayes.learning.outcomes import ClassQuality, Outcomes, ratio
+from tallybayes.learning.state import ClassCodes
 from tallybayes.spec import Spec
 from tallybayes.values import to_name
 

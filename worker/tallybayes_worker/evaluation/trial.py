@@ -13,10 +13,10 @@ from tallybayes.data.schema import Schema
 from tallybayes.encoders import ENCODERS
 from tallybayes.factory import SAMPLE_ROWS, fit_spec, new_classifier, without_ids
 from tallybayes.features.text import without_encoders
-from tallybayes.learning.class_codes import ClassCodes
 from tallybayes.learning.classifier import Classifier, ModelUpdate, Watcher
 from tallybayes.learning.cutoff import Check, CheckWindow, Label, log_odds
 from tallybayes.learning.outcomes import Outcomes
+from tallybayes.learning.state import ClassCodes
 from tallybayes.learning.weights import WEIGHTS, read_weights
 from tallybayes.repair.recount import Converter, Recount
 from tallybayes.rows.history import Version

@@ -10,8 +10,8 @@ from support.rig import as_spec
 from tallybayes.data.columns import MISSING
 from tallybayes.data.schema import Schema
 from tallybayes.factory import fit_spec, new_classifier
-from tallybayes.learning.class_codes import CODES, ClassCodes
 from tallybayes.learning.outcomes import Quality
+from tallybayes.learning.state import CODES, ClassCodes
 
 ONE, OTHER = "plumless", "buckeroo"
 
