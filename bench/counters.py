@@ -49,6 +49,9 @@ def _beside_river(service: Service, data: Data, runs: int) -> list[str]:
 def _stored_megabytes(service: Service, live: Live) -> float:
     """The counters with their log, and without the input streams."""
     time.sleep(_SETTLED_S)
+    seen = None
+    while seen != (seen := live.store.link.call("ZRANGE", live.store.key("segments"), 0, 0)):
+        time.sleep(_SETTLED_S)  # a large model's fold is still under way
     keys = live.store.keys(*REPLICATED, "changes")
     return sum(service.redis.memory_usage(key, samples=0) or 0 for key in keys) / 1e6
 
@@ -100,7 +103,7 @@ def _holds(service: Service) -> Iterator[tuple[str, str]]:
 
 
 def _large_model(service: Service) -> None:
-    data = generate.messages(700_000, 900_000, classes=100, skew=0)
+    data = generate.messages(70_000, 900_000, classes=100, skew=0, length=160)
     with service.model(data.text_spec(weights="equal"), "trainer") as live:
         live.client.learn_many(data.frame)
         live.client.wait()

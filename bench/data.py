@@ -81,11 +81,13 @@ def census(rows: int = 48_842, copies: int = 1, classes: int = 2) -> Data:
     return Data("generated table", pd.DataFrame({**columns, "label": [f"class {c}" for c in y]}))
 
 
-def messages(rows: int = 5574, vocabulary: int = 9000, classes: int = 2, skew: float = 1) -> Data:
+def messages(
+    rows: int = 5574, vocabulary: int = 9000, classes: int = 2, skew: float = 1, length: int = 16
+) -> Data:
     """Short texts, with word frequencies that follow Zipf's law."""
     random = np.random.default_rng(0)
     weights = 1 / np.arange(1, vocabulary + 1) ** skew
-    words = random.choice(vocabulary, (rows, 16), p=weights / weights.sum())
+    words = random.choice(vocabulary, (rows, length), p=weights / weights.sum())
     y = random.integers(classes, size=rows)
     words[:, :3] += 100 * y[:, None]  # each class has common words of its own
     texts = [" ".join(f"w{word}" for word in row) for row in words.tolist()]

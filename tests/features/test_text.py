@@ -96,7 +96,7 @@ def test_a_long_bernoulli_text_on_many_classes_needs_little_memory():
     assert peak < 14_000 * 700  # a byte for each token and class
 
 
-def documented_term(rows, text, taming=0.3, power=1, damp=lambda n: n):
+def documented_term(rows, text, strict=False, damp=lambda n: n):
     counts = {label: Counter() for _, label in rows}
     for learned, label in rows:
         counts[label].update(words_and_grams(learned, 2))
@@ -104,9 +104,10 @@ def documented_term(rows, text, taming=0.3, power=1, damp=lambda n: n):
     totals, vocabulary = {c: n.total() for c, n in counts.items()}, set().union(*counts.values())
     weights, alpha = {}, 0.5 / math.sqrt(3)
     for token in vocabulary.intersection(words_and_grams(text, 2)):
-        p = [counts[c][token] / totals[c] + taming / sum(totals.values()) for c in counts]
+        p = [counts[c][token] / totals[c] + 0.3 / sum(totals.values()) for c in counts]
         entropy = -sum(x / sum(p) * math.log(x / sum(p)) for x in p)
-        weights[token] = (1 - entropy / math.log(3)) ** power
+        w, mean = 1 - entropy / math.log(3), sum(p) / 3 / (0.3 / sum(totals.values()))
+        weights[token] = (w * mean / (mean + 20)) ** 3 if strict else w
     return {
         c: sum(
             w * math.log((counts[c][token] + alpha) / (totals[c] + alpha * len(vocabulary)))
@@ -130,8 +131,8 @@ def test_the_score_with_damping_is_the_documented_formula():
     rows, text = TICKETS + TICKETS[:1] * 60, "my app was charged"
     model = clean_run({"features": {"text": WEIGHTED}}, rows)
     terms, _ = model.features["text"].terms_one(text, model.classes)
-    for found, constants in zip(terms, [(0.3, 1), (3, 3)], strict=True):
-        expected = documented_term(rows, text, *constants, damp)
+    for found, strict in zip(terms, [False, True], strict=True):
+        expected = documented_term(rows, text, strict, damp)
         assert dict(zip(model.classes, found, strict=True)) == pytest.approx(expected, rel=1e-5)
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tallybayes.counts.keys import LAST_KEY, Keys, between, firsts, key_of, keys_of, owners
-from tallybayes.counts.tally import Cells
+from tallybayes.counts.tally import Cells, spellings_of
 from tallybayes.data.columns import MISSING, Floats, Ints, ranges
 
 _GROWTH = 4  # each run is so many times as long as the next
@@ -63,7 +63,8 @@ class Counts:
         self.distinct = 0  # keys
         self.spellings: dict[int, str] = {}
         self._size = 0
-        self._runs: list[_Run] = []
+        self._settled: list[_Run] = []
+        self._in_order: list[_Run] = []  # of a table that is being loaded
         self._slots: dict[str, int] = {}  # a small number for each class that has a count
         self._free_slots: list[int] = []
         self._positions: tuple[Sequence[str], Ints, bool] | None = None
@@ -78,9 +79,10 @@ class Counts:
 
     def scratch(self) -> Self:
         """A copy to add to and score with. It knows no spellings."""
-        other = copy.copy(self)
+        runs, other = self._runs, copy.copy(self)
         other.class_totals, other._slots = dict(self.class_totals), dict(self._slots)
-        other._runs = [run._replace(counts=run.counts.copy()) for run in self._runs]
+        other._settled = [run._replace(counts=run.counts.copy()) for run in runs]
+        other._in_order = []
         other._free_slots, other.spellings = list(self._free_slots), {}
         return other
 
@@ -133,9 +135,8 @@ class Counts:
             at = between(run.keys, first, last)
             pieces.append(_Run(run.keys[at], run.slots[at], run.counts[at]))
         keys, slots, counts = _merged(pieces)
-        spelt = self.spellings.keys() & keys.tolist() if self.spellings else ()
         classes = self._positions_among(labels)[0].take(slots)
-        return Cells.summing(keys, classes, counts, labels, {k: self.spellings[k] for k in spelt})
+        return Cells.summing(keys, classes, counts, labels, spellings_of(keys, self.spellings))
 
     def value_totals(self) -> dict[str, int]:
         """The count over all classes of each value that has a spelling. This reads every cell."""
@@ -160,11 +161,31 @@ class Counts:
         """A count stops at zero: a row that is taken out may have had its cells pruned since."""
         self._totals = None
         self.spellings.update(cells.spellings)
-        if len(cells) > _FEW_CELLS or not self._add_few(cells):
+        if self._lies_beyond(cells):
+            self._extend(cells)
+        elif len(cells) > _FEW_CELLS or not self._add_few(cells):
             self._add_many(cells)
 
     def _changed(self, cells: Cells, before: Ints, after: Ints) -> None:
         """For a table that keeps a further sum over its cells."""
+
+    def _lies_beyond(self, cells: Cells) -> bool:
+        """Whether they all come after every key so far, as a checkpoint's segments do."""
+        last = self._in_order[-1].keys[-1] if self._in_order else None
+        follows = not self._settled and (last is None or cells.keys[0] > last)
+        return bool(follows and cells.amounts.min() > 0)
+
+    def _extend(self, cells: Cells) -> None:
+        self._in_order.append(_Run(cells.keys, self._slots_of(cells), cells.amounts))
+        self._size += len(cells)
+        self.distinct += len(firsts(cells.keys)) - 1
+        self._add_to_totals(cells, np.zeros_like(cells.amounts), cells.amounts)
+
+    @property
+    def _runs(self) -> list[_Run]:
+        if self._in_order:  # joined only now, so that a large table is copied just once
+            self._settled, self._in_order = [_merged(self._in_order)], []
+        return self._settled
 
     def _add_few(self, cells: Cells) -> bool:
         """False, with nothing changed, unless each cell is there and stays above zero."""
@@ -190,9 +211,7 @@ class Counts:
     def _add_many(self, cells: Cells) -> None:
         width, bounds = len(cells.labels), firsts(cells.keys)
         keys, key_of_cell = cells.keys.take(bounds[:-1]), owners(bounds)
-        used = np.bincount(cells.classes, minlength=width).nonzero()[0].tolist()
-        slots = np.zeros(width, np.uint16)
-        slots[used] = [self._slot(cells.labels[at]) for at in used]
+        slots = self._slots_of(cells)
         # A cell's number is the same here as in any run, so one search matches them.
         numbers, positions = (
             key_of_cell * width + cells.classes,
@@ -212,7 +231,7 @@ class Counts:
             run.counts[at.take(hits)] = np.maximum(counts + cells.amounts.take(matches), 0)
         after = np.maximum(before + cells.amounts, 0)
         if len(new := (is_new & (after > 0)).nonzero()[0]):
-            self._append(_Run(cells.keys[new], slots.take(cells.classes[new]), after[new]))
+            self._append(_Run(cells.keys[new], slots[new], after[new]))
 
         gained = np.sign(after) - np.sign(before)
         classes_after = classes_before + np.add.reduceat(gained, bounds[:-1])
@@ -220,11 +239,7 @@ class Counts:
         self.distinct += int(np.count_nonzero(classes_after) - np.count_nonzero(classes_before))
         for key in keys[classes_after == 0].tolist():
             self.spellings.pop(key, None)
-        self._changed(cells, before, after)
-        totals = np.zeros(width, np.intp)
-        np.add.at(totals, cells.classes, after - before)
-        for at in used:
-            self._add_to_total(cells.labels[at], int(totals[at]))
+        self._add_to_totals(cells, before, after)
 
     def _append(self, run: _Run) -> None:
         merging, length = [run], len(run.keys)
@@ -233,18 +248,25 @@ class Counts:
             length += len(merging[0].keys)
         self._runs.append(_merged(merging) if merging[1:] else run)
 
-    def _add_to_total(self, label: str, amount: int) -> None:
-        self.class_totals[label] = self.class_totals.get(label, 0) + amount
-        if not self.class_totals[label]:  # the zeros that it leaves suit any class in its slot
-            del self.class_totals[label]
-            self._free_slots.append(self._slots.pop(label))
-            self._positions = None
+    def _add_to_totals(self, cells: Cells, before: Ints, after: Ints) -> None:
+        self._changed(cells, before, after)
+        gained = np.zeros(len(cells.labels), np.intp)
+        np.add.at(gained, cells.classes, after - before)
+        for label, amount in zip(cells.labels, gained.tolist(), strict=True):
+            if total := self.class_totals.pop(label, 0) + amount:
+                self.class_totals[label] = total
+            elif label in self._slots:  # the zeros that it leaves suit any class in its slot
+                self._free_slots.append(self._slots.pop(label))
+                self._positions = None
 
-    def _slot(self, label: str) -> int:
-        if label not in self._slots:
-            self._slots[label] = self._free_slots.pop() if self._free_slots else len(self._slots)
-            self._positions = None
-        return self._slots[label]
+    def _slots_of(self, cells: Cells) -> NDArray[np.uint16]:
+        slots = np.zeros(len(cells.labels), np.uint16)
+        for at in np.bincount(cells.classes).nonzero()[0].tolist():
+            if (label := cells.labels[at]) not in self._slots:
+                free = self._free_slots
+                self._slots[label], self._positions = free.pop() if free else len(self._slots), None
+            slots[at] = self._slots[label]
+        return slots.take(cells.classes)
 
     def _positions_among(self, classes: Sequence[str]) -> tuple[Ints, bool]:
         """By slot, the class's position or MISSING; and whether every class has one."""

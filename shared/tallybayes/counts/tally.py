@@ -91,9 +91,14 @@ class Cells:
 
     def take(self, at: Ints | slice) -> "Cells":
         keys = self.keys[at]
-        spelt = self.spellings.keys() & keys.tolist() if self.spellings else ()
-        spellings = {key: self.spellings[key] for key in spelt}
+        spellings = spellings_of(keys, self.spellings)
         return Cells(keys, self.classes[at], self.amounts[at], self.labels, spellings)
+
+
+def spellings_of(keys: Keys, spellings: Mapping[int, str]) -> dict[int, str]:
+    """Those that belong to some sorted keys."""
+    distinct = keys.take(firsts(keys)[:-1]).tolist() if spellings else ()
+    return {key: spellings[key] for key in spellings.keys() & distinct}
 
 
 class KeyRange(NamedTuple):

@@ -75,19 +75,19 @@ class Tokenizer:
 
     def tokens(self, text: Text) -> list[str]:
         words, tokens, start = self.split(text)
-        tokens = [*_with_ngrams(words, self.ngrams), *tokens]
+        tokens = [*_with_ngrams(words.split(), self.ngrams), *tokens]
         if max(map(len, tokens), default=0) > limits.VALUE_CHARS:
             tokens = [token for token in tokens if len(token) <= limits.VALUE_CHARS]
         tokens += grams(start) if start else ()
         return list(dict.fromkeys(tokens)) if self.once else tokens
 
-    def split(self, text: Text) -> tuple[list[str], Sequence[str], str]:
-        """The words that give n-grams; any other tokens; and the string that gives grams."""
+    def split(self, text: Text) -> tuple[str, Sequence[str], str]:
+        """The words that give n-grams, joined by spaces; other tokens; and what gives grams."""
         if not isinstance(text, str):
-            return [], text, ""
+            return "", text, ""
         words, others = (_ascii_words(text), []) if text.isascii() else self._split_unicode(text)
-        start = " ".join(words[: _GRAM_CHARS // 2 + 1])[:_GRAM_CHARS] if self.grams else ""
-        return [] if others else words, others, start
+        joined = " ".join(words)
+        return "" if others else joined, others, joined[:_GRAM_CHARS] if self.grams else ""
 
     def _split_unicode(self, text: str) -> tuple[list[str], list[str]]:
         """Its spaced words; and all its tokens, if it also has an unspaced script."""
@@ -133,14 +133,16 @@ class _Cut:
     def __init__(self, tokenizer: Tokenizer, parts: Sequence[Any]) -> None:
         words, others, starts = zip(*parts, strict=True) if parts else ((), (), ())
         # The string holds all the words, then the other tokens, then what gives grams.
-        spaced = " ".join(["", *chain.from_iterable(words), ""])
+        spaced = " ".join(["", *filter(None, words), ""])
         listed = list(chain.from_iterable(others))
         padded = [f" {start} " if start else "" for start in starts]
         self._text = "".join([spaced, *listed, *padded])
         keys = SpanKeys(self._text)
 
         spaces = (keys.points[: len(spaced)] == ord(" ")).nonzero()[0]
-        single = _Spans(spaces[:-1] + 1, spaces[1:], _rows(_lengths(words)))
+        lengths = _lengths(words)
+        sizes = np.diff(spaces.searchsorted((lengths + (lengths > 0)).cumsum()), prepend=0)
+        single = _Spans(spaces[:-1] + 1, spaces[1:], _rows(sizes))
         ends = len(spaced) + (lengths := _lengths(listed)).cumsum()
         spans = [single, _Spans(ends - lengths, ends, _rows(_lengths(others)))]
         for n in range(1, tokenizer.ngrams):
@@ -230,7 +232,7 @@ class Texts:
     def _cut(self) -> _Cut:
         return _Cut(self.tokenizer, [self._split(value or ()) for value in self.values])
 
-    def _split(self, value: Any) -> tuple[list[str], Sequence[str], str]:
+    def _split(self, value: Any) -> tuple[str, Sequence[str], str]:
         return self.tokenizer.split(value)
 
 
@@ -253,12 +255,15 @@ class TextField(Field[Text, Texts]):
         return self.of(texts.to_list())
 
     def _convert(self, raw: object) -> Text | None:
-        if isinstance(raw, ARRAYS):
+        if type(raw) is str and raw.isascii():
+            text = raw.strip()
+        elif isinstance(raw, ARRAYS):
             return tuple(filter(None, map(to_text, raw[: limits.TEXT_CHARS]))) or None
-        if self.tokenizer.normalized and isinstance(raw, str | bytes) and not raw.isascii():
-            raw = raw.decode(errors="surrogateescape") if isinstance(raw, bytes) else raw
-            raw = _HALF_EMOJI.sub(" ", raw)
-        text = to_text(raw, limit=2**62).strip()
+        else:
+            if self.tokenizer.normalized and isinstance(raw, str | bytes):
+                raw = raw.decode(errors="surrogateescape") if isinstance(raw, bytes) else raw
+                raw = _HALF_EMOJI.sub(" ", raw)
+            text = to_text(raw, limit=2**62).strip()
         if (
             len(self._missing) > 1
             and fold(text[: 2 * limits.VALUE_CHARS], self._case_sensitive) in self._missing

@@ -127,7 +127,7 @@ class Embeddings(Texts):
         data = b"".join(value[1] if value else zeros for value in self.values[rows])
         return np.frombuffer(data, "<i2").reshape(-1, self.dimensions).astype(float)
 
-    def _split(self, value: Any) -> tuple[list[str], Sequence[str], str]:
+    def _split(self, value: Any) -> tuple[str, Sequence[str], str]:
         words, others, start = self.tokenizer.split(value and value[0])
         return words, [*others, *(regions(value[1]) if value else ())], start
 

@@ -2,8 +2,8 @@
 
 With `C` a token's count in a class, `T` that class's total, `K` classes and `V` tokens known:
 
-    p(class | token) ∝ C / T + taming / ΣT     the second term tames a token that is rare
-    w(token)         = 1 − entropy(p) / ln K      or its cube
+    p(class | token) ∝ C / T + 0.3 / ΣT        the second term tames a token that is rare
+    w(token)         = 1 − entropy(p) / ln K
     score(class)     = Σ w · ln((C + α) / (T + α·V)) / √max(Σ w, 1)
 
 A text's tokens overlap, so they are far from independent. The square root allows for that.
@@ -16,7 +16,7 @@ weights. It hears only the tokens that are both common and telling, as those of 
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -30,13 +30,8 @@ from tallybayes.features.text_models import EXPLAINED_AT_ONCE, LEAST_ALPHA, Stan
 from tallybayes.features.tokens import GRAM, Texts, grams
 from tallybayes.spec import Spec
 
-
-class _Term(NamedTuple):
-    taming: float
-    is_cubed: bool
-
-
-_TERMS = {"broad": _Term(0.3, False), "strict": _Term(3.0, True)}
+_TAMING = 0.3
+_COMMON = 20  # the mean of `p`, in units of the taming term, at which a token is half common
 _ALPHA = 0.5  # over √K, unless the feature sets its own
 _BESIDE_VECTOR = 0.65  # a text and its embedding say much the same, so each counts for less
 _KNEE = 30  # counts up to here are not damped
@@ -90,42 +85,39 @@ class _WithSurplus(Counts):
 class _Formula:
     """All that follows from each row's totals."""
 
-    def __init__(self, standing: Standing, alpha: float | None, terms: Sequence[_Term]) -> None:
+    def __init__(self, standing: Standing, alpha: float | None, terms: int) -> None:
         totals, self._terms = standing.totals, terms
         self._classes = np.maximum((totals > 0).sum(axis=0), 1.0)  # only those that have a token
         self.alpha = _ALPHA / np.sqrt(self._classes) if alpha is None else np.array([alpha])
         if (self._classes == self._classes[:1]).all():  # as they soon are
             self._classes, self.alpha = self._classes[:1], self.alpha[:1]
         self._most_entropy = np.log(np.maximum(self._classes, 2))
-        self._rates = totals.sum(axis=0) / np.maximum(totals, 1)  # what a count adds to p · ΣT
+        # What a count adds to `p`, in units of the taming term.
+        self._rates = totals.sum(axis=0) / _TAMING / np.maximum(totals, 1)
         self._baseline = np.log(self.alpha / (totals + self.alpha * standing.vocabulary))
-        self._untaming = np.array([[1 / term.taming] for term in terms])
 
     def weights(self, met: Met) -> Floats:
         """`w`, by term and item."""
-        shares = self._rates.take(met.places)
-        shares *= met.counts
-        # In units of the taming term, `p` is 1 for a count of zero, which adds nothing to `sums`.
-        totals = met.by_item(shares) * self._untaming + _by_item(self._classes, met)
-        p = shares * self._untaming
-        p += 1
+        p, classes = self._rates.take(met.places), _by_item(self._classes, met)
+        p *= met.counts
+        total = met.by_item(p) + classes
+        p += 1  # which is all that a count of zero has, and that adds nothing to Σ p·ln p
         p *= np.log(p)
-        weights = np.array([met.by_item(terms) for terms in p]) / totals
-        weights -= np.log(totals)
-        weights /= _by_item(self._most_entropy, met)
-        weights += 1
-        weights = np.maximum(weights, 0, out=weights) * met.known
-        for row, term in zip(weights, self._terms, strict=True):
-            if term.is_cubed:
-                row *= row * row
+        entropy = np.log(total) - met.by_item(p) / total
+        weights = np.empty((self._terms, len(total)))
+        np.maximum(1 - entropy / _by_item(self._most_entropy, met), 0, out=weights[0])
+        weights[0] *= met.known
+        if self._terms > 1:
+            strict = weights[0] * total / (total + classes * _COMMON)
+            np.multiply(strict * strict, strict, out=weights[1])
         return weights
 
     def sums(self, weighted: Iterable[tuple[Met, Floats]]) -> tuple[Floats, Floats]:
         """The scores before the square root, by term, class and row; and Σ w, by term and row."""
         classes, rows = self._baseline.shape
         sums, total = (
-            np.zeros((len(self._terms), classes * rows)),
-            np.zeros((len(self._terms), rows)),
+            np.zeros((self._terms, classes * rows)),
+            np.zeros((self._terms, rows)),
         )
         for met, weights in weighted:
             alpha = _by_item(self.alpha, met)
@@ -156,8 +148,7 @@ class Weighted(TokenModel):
         self._alpha = None if alpha is None else max(alpha, LEAST_ALPHA)
         self._damping: bool = getattr(options, "damping", False)
         is_weighed = self._damping and spec.learns_weights and not options.has_vector
-        self.term_names = tuple(_TERMS) if is_weighed else ()
-        self._terms = [_TERMS[name] for name in self.term_names or ["broad"]]
+        self.term_names = ("broad", "strict") if is_weighed else ()
         kinds = {getattr(other, "model", other.kind) for other in spec.enabled.values()}
         self.scale = _BESIDE_VECTOR if kinds >= {"weighted", "vector"} else 1.0
 
@@ -246,4 +237,4 @@ class Weighted(TokenModel):
         return met._replace(counts=_damped(met.counts)) if self._damping else met
 
     def _formula(self, standing: Standing) -> _Formula:
-        return _Formula(standing, self._alpha, self._terms)
+        return _Formula(standing, self._alpha, len(self.term_names) or 1)

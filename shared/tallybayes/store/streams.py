@@ -118,6 +118,7 @@ class VisitOptions(NamedTuple):
     lease_ms: int = 0
     dead_after_ms: int = 2**40
     log_bytes: int = 2**50
+    log_share: float = 1.0
     log_grace_ms: int = 2**50
     erase_after_ms: int = 2**50
     counters: tuple[str, int] = ("", 0)  # how many the model has, as of that head

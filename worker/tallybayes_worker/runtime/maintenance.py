@@ -87,6 +87,8 @@ class Maintenance:
             lease_ms=int((tuning.longest_pause_s if model.paused else max(interval - 1, 0)) * 1000),
             dead_after_ms=int(tuning.dead_after_s * 1000),
             log_bytes=0 if is_full else tuning.log_bytes,
+            # A short log makes loading quick, and an idle trainer has the time to fold it.
+            log_share=0.5 if model.is_following(self._clock.now()) else 0.05,
             log_grace_ms=int(tuning.log_grace_s * 1000),
             erase_after_ms=int(tuning.erase_after_s * 1000),
         )

@@ -17,7 +17,8 @@ local function folded() return tonumber(call('ZRANGE', key.segments, 0, 0, 'WITH
 local function trim_log(position) call('XTRIM', key.changes, 'MINID', whole(position + 1)) end
 
 -- Trims what has been folded, and gives the position up to which a fold is due, or 0.
--- options  log_bytes (so short a log is not worth folding), log_grace_ms, erase_after_ms
+-- options  log_bytes (so short a log is not worth folding), log_share (of the checkpoint's
+--          size, past which it is), log_grace_ms, erase_after_ms
 local function maintain_log(now)
   local offset, folded_at, erased = unpack(call('HMGET', key.meta, 'offset', 'folded_at', 'erased'))
   local position, age = folded(), now - (folded_at or 0)
@@ -28,5 +29,5 @@ local function maintain_log(now)
   for _, name in ipairs(call('ZRANGE', key.segments, 0, -1)) do
     bytes = bytes + call('HSTRLEN', key.checkpoint, name)
   end
-  return 2 * (offset - position) > bytes and offset + 0 or 0
+  return offset - position > options.log_share * bytes and offset + 0 or 0
 end
