@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import pytest
 
+from tallybayes_worker.http.access import HttpSettings
 from tallybayes_worker.http.app import HttpServer
-from tallybayes_worker.http.settings import HttpSettings
 
 
 class Reply(NamedTuple):

@@ -6,8 +6,7 @@ from support.data import COLOR, T
 from support.processes import try_fetch
 from support.rig import until
 from tallybayes import SetupError
-from tallybayes_worker.http.access import Access
-from tallybayes_worker.http.settings import HttpSettings
+from tallybayes_worker.http.access import Access, HttpSettings
 from tallybayes_worker.runtime.local_redis import free_port
 
 SPEC = {"label": "y", **COLOR}

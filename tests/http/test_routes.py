@@ -16,7 +16,7 @@ from support.data import COLOR, T
 from support.rig import until
 from tallybayes.client import core
 from tallybayes.store import catalog, commit
-from tallybayes_worker.http.bodies import MAX_BODY
+from tallybayes_worker.http.schemas import MAX_BODY
 from tallybayes_worker.runtime.local_redis import free_port
 
 SPEC = {"label": "y", **COLOR, "id_field": "id"}

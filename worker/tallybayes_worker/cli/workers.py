@@ -14,7 +14,7 @@ from tallybayes.spec import Spec
 from tallybayes_worker.cli import options as o
 from tallybayes_worker.handlers.predictor import Predictor
 from tallybayes_worker.handlers.trainer import Trainer
-from tallybayes_worker.http.settings import HttpSettings
+from tallybayes_worker.http.access import HttpSettings
 from tallybayes_worker.metrics.endpoint import serving
 from tallybayes_worker.runtime import local_redis, logs, process
 from tallybayes_worker.runtime.logs import log

@@ -1,17 +1,39 @@
-"""Who may call the front: whoever has a token or, with none set, programs on this machine."""
+"""The front's settings, from `TALLYBAYES_HTTP_*` environment variables."""
 
 import hmac
 import ipaddress
 import re
 from functools import lru_cache
+from typing import Annotated
 
 from fastapi.requests import HTTPConnection
 from fastapi.security import HTTPBearer
-from pydantic import SecretStr
+from pydantic import AfterValidator, Field, SecretStr
 
+from tallybayes.client.core import MAX_BACKLOG
 from tallybayes.errors import SetupError
-from tallybayes_worker.http.bodies import HttpError
-from tallybayes_worker.http.settings import HttpSettings
+from tallybayes_worker.http.schemas import HttpError
+from tallybayes_worker.runtime.settings import Seconds, Settings
+
+
+def _sendable(token: SecretStr) -> SecretStr:
+    if not all("!" <= char <= "~" for char in token.get_secret_value()):
+        raise ValueError("a token must be printable ASCII, with no spaces")
+    return token
+
+
+Token = Annotated[SecretStr, AfterValidator(_sendable)]
+
+
+class HttpSettings(Settings):
+    http_host: str = Field(default="127.0.0.1", description="Where the front listens.")
+    http_token: Token | None = Field(default=None, description="For all but create and delete.")
+    http_admin_token: Token | None = Field(default=None, description="For everything.")
+    http_timeout: Seconds = Field(default=5, gt=0, description="How long to wait for a worker.")
+    http_max_backlog: int = Field(default=MAX_BACKLOG, gt=0, description="Rows, for each model.")
+
+
+# Who may call the front: whoever has a token or, with none set, programs on this machine.
 
 
 class Access:

@@ -15,12 +15,10 @@ from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
 
 from tallybayes.errors import SetupError, TallybayesError
-from tallybayes_worker.http.access import Access
-from tallybayes_worker.http.bodies import reply
+from tallybayes_worker.http.access import Access, HttpSettings
 from tallybayes_worker.http.gateway import Front
 from tallybayes_worker.http.routes import router
-from tallybayes_worker.http.schemas import Health
-from tallybayes_worker.http.settings import HttpSettings
+from tallybayes_worker.http.schemas import Health, reply
 from tallybayes_worker.runtime.logs import log
 
 

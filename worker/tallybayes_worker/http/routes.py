@@ -27,10 +27,11 @@ from tallybayes.store.meta import read_meta
 from tallybayes.store.status import ModelStatus
 from tallybayes.values import quote, to_name, to_text
 from tallybayes.wire.codec import parse_json
-from tallybayes_worker.http import schemas, several
+from tallybayes_worker.http import gateway as several
+from tallybayes_worker.http import schemas
 from tallybayes_worker.http.access import Permission
-from tallybayes_worker.http.bodies import HttpError, read_body, reply
 from tallybayes_worker.http.gateway import Entry, Front, Gateway, work_on
+from tallybayes_worker.http.schemas import HttpError, read_body, reply
 from tallybayes_worker.runtime.logs import log, where_raised
 
 
