@@ -7,7 +7,7 @@ from tallybayes.store.script import Script
 from tallybayes.wire.dead_letters import DeadLetter
 
 _REPLAY = Script("replay")
-_PAGE = 200
+_LETTERS_PER_PAGE = 200
 _MAX_FIELDS = 7000  # what Lua can pass to one command
 
 
@@ -15,7 +15,9 @@ def letters(store: Store) -> Iterator[DeadLetter]:
     """Those there now, oldest first. Any that arrive meanwhile are left out."""
     key, start = store.key("dead"), b"-"
     newest = store.link.call("XREVRANGE", key, "+", "-", "COUNT", 1)
-    while newest and (page := store.link.call("XRANGE", key, start, newest[0][0], "COUNT", _PAGE)):
+    while newest and (
+        page := store.link.call("XRANGE", key, start, newest[0][0], "COUNT", _LETTERS_PER_PAGE)
+    ):
         yield from map(DeadLetter.read, page)
         start = b"(" + page[-1][0]
 

@@ -15,7 +15,7 @@ from tallybayes.store.meta import new_token, spec_options
 from tallybayes.store.script import Command, Script
 
 _INSTALL = Script("install", "groups", "paging", "deferred")
-_PAGE = 5000
+_WRITTEN_AT_ONCE = 5000
 _EXPIRY_S = 600  # since the last write, so that the keys of a command that died do not stay
 
 
@@ -50,7 +50,7 @@ class Staging:
                 continue
             scored = PARTS[name].type == "zset"
             pairs = (pair[::-1] for pair in contents.items()) if scored else iter(contents.items())
-            while page := list(chain.from_iterable(islice(pairs, _PAGE))):
+            while page := list(chain.from_iterable(islice(pairs, _WRITTEN_AT_ONCE))):
                 command = ("ZADD" if scored else "HSET", self._key(name), *page)
                 self._sizes[name] += self._run(command)
 
