@@ -59,7 +59,7 @@ class DiskCopy:
         self._file.execute("CREATE TABLE rows (name TEXT UNIQUE, time INTEGER, value BLOB)")
 
     def add(self, rows: Iterable[IndexedRow]) -> None:
-        flat = ((name, time, *values) for name, time, values in rows if values[0])
+        flat = ((name, time_us, *values) for name, time_us, values in rows if values[0])
         self._file.executemany("REPLACE INTO rows VALUES (?, ?, ?)", flat)
 
     def drop_before(self, time_us: float) -> None:
@@ -67,8 +67,8 @@ class DiskCopy:
 
     def __iter__(self) -> Iterator[IndexedRow]:
         """In the order of their last writes."""
-        for name, time, value in self._file.execute("SELECT * FROM rows ORDER BY rowid"):
-            yield IndexedRow(name, time, [value])
+        for name, time_us, value in self._file.execute("SELECT * FROM rows ORDER BY rowid"):
+            yield IndexedRow(name, time_us, [value])
 
     def __del__(self) -> None:
         self._file.close()
