@@ -25,7 +25,7 @@ from tallybayes.factory import fit_spec, new_classifier, without_ids
 from tallybayes.learning.admission import Admission
 from tallybayes.learning.prediction import Prediction, Predictions, check_top, likeliest
 from tallybayes.snapshot import export
-from tallybayes.snapshot.plain import Snapshot
+from tallybayes.snapshot.parts import Snapshot
 from tallybayes.spec import LABEL_ALIAS, Spec
 from tallybayes.values import quote, to_name
 

@@ -8,7 +8,7 @@ import pytest
 from support.data import COLOR, MULTINOMIAL
 from support.mishaps import before_finishing
 from support.rig import until
-from tallybayes.store import dead_letters
+from tallybayes.store import streams as dead_letters
 from tallybayes_worker.handlers.trainer import Trainer
 
 NOTES = {"features": {"note": MULTINOMIAL}}

@@ -4,8 +4,9 @@ from support.data import COLOR, T, overlapping
 from support.rig import as_spec
 from tallybayes import InputError, Model, SpecError
 from tallybayes.repair.classes import Allow, Rename, Retire
-from tallybayes.store import catalog, dead_letters
-from tallybayes.store.meta import read_meta
+from tallybayes.store import catalog
+from tallybayes.store import streams as dead_letters
+from tallybayes.store.database import read_meta
 
 WITH_IDS = COLOR | {"id_field": "id"}
 C = {"color": "green", "y": "C"}

@@ -14,8 +14,7 @@ from tallybayes.repair.classes import Rename
 from tallybayes.repair.rebuild import Rebuild
 from tallybayes.repair.undo import Undo
 from tallybayes.rows.history import Span
-from tallybayes.store.database import Database, Store
-from tallybayes.store.meta import read_meta
+from tallybayes.store.database import Database, Store, read_meta
 from tallybayes_worker.handlers.trainer import Trainer
 
 _MOST_EVENTS = 150

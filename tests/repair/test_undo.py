@@ -7,7 +7,7 @@ from tallybayes import InputError, SetupError
 from tallybayes.repair.undo import Undo
 from tallybayes.rows.history import Span, read_time, show_time
 from tallybayes.store import catalog
-from tallybayes.store.hold import holding
+from tallybayes.store.staging import holding
 
 KEPT = COLOR | {"history": "1h"}
 HOUR_US = 3600 * 10**6

@@ -7,7 +7,7 @@ import pytest
 from support.data import COLOR, T
 from support.rig import until
 from tallybayes import SetupError, Timeout
-from tallybayes.store import dead_letters
+from tallybayes.store import streams as dead_letters
 from tallybayes_worker.handlers.predictor import Predictor
 from tallybayes_worker.handlers.trainer import Trainer
 

@@ -2,7 +2,7 @@
 
 from support.data import COLOR, T
 from tallybayes_worker.handlers.trainer import Trainer
-from tallybayes_worker.runtime import read_ahead
+from tallybayes_worker.runtime import reader as read_ahead
 
 LARGE = {**T[0], "padding": "x" * 2**20}
 

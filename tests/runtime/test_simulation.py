@@ -12,7 +12,7 @@ from support.simulation import Simulation, draw_settings
 from tallybayes.learning.audits import is_drawn
 from tallybayes.learning.cutoff import CheckWindow
 from tallybayes.store import catalog
-from tallybayes.store.script import name_of, with_source
+from tallybayes.store.connection import name_of, with_source
 
 
 def simulate_events(rig, seed, count=150, **options):

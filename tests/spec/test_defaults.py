@@ -11,7 +11,7 @@ from support.rig import as_spec
 from tallybayes import SetupError, Spec, SpecError
 from tallybayes.spec import FORMAT, Formerly, Live, changes, check_format
 from tallybayes.store import catalog
-from tallybayes.store.meta import read_meta
+from tallybayes.store.database import read_meta
 
 FILE = """label = "y"
 id_field = "id"

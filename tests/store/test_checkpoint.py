@@ -11,9 +11,9 @@ from support.rig import assert_same_counters, until
 from support.simulation import Crash
 from support.topologies import admin
 from tallybayes import TallybayesError, Unavailable
+from tallybayes.store.connection import name_of
 from tallybayes.store.database import ALL_KEYS, Database, Store
 from tallybayes.store.replica import Replica
-from tallybayes.store.script import name_of
 from tallybayes_worker.handlers.trainer import Trainer
 
 EAGER_FOLDS = {"log_bytes": 0, "log_grace_s": 0, "segment_bytes": 1500, "segments_per_turn": 1}

@@ -15,7 +15,8 @@ from support.simulation import Crash, Simulation
 from support.topologies import admin, start_cluster
 from tallybayes import Model, TallybayesError
 from tallybayes.snapshot import export
-from tallybayes.store import catalog, dead_letters, transfer
+from tallybayes.store import catalog, transfer
+from tallybayes.store import streams as dead_letters
 from tallybayes.store.database import Database, Store
 from tallybayes.store.migration import migrate, migrating
 

@@ -6,7 +6,7 @@ from support.data import COLOR, PLAY, QUESTION, WEATHER, T
 from support.rig import as_spec
 from tallybayes import SpecError
 from tallybayes.store import catalog
-from tallybayes.store.meta import read_meta
+from tallybayes.store.database import read_meta
 
 
 def test_running_workers_take_up_an_update(rig):

@@ -7,7 +7,7 @@ from tallybayes.repair.recount import HistoryRows
 from tallybayes.repair.undo import Undo
 from tallybayes.rows.history import Span, as_event
 from tallybayes.rows.records import Layout
-from tallybayes.store.meta import read_meta
+from tallybayes.store.database import read_meta
 from tallybayes.store.rows import server_time_us
 
 

@@ -13,7 +13,8 @@ from tallybayes import Client, NoSuchModel, Spec, Unavailable
 from tallybayes.data.schema import Schema
 from tallybayes.encoders import ENCODERS
 from tallybayes.factory import new_classifier
-from tallybayes.store import catalog, dead_letters
+from tallybayes.store import catalog
+from tallybayes.store import streams as dead_letters
 from tallybayes.store.connection import Transport
 from tallybayes.store.database import Database, Store
 from tallybayes.store.replica import Replica

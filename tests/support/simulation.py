@@ -7,7 +7,7 @@ from collections import Counter
 from support.mishaps import intercepted
 from support.rig import assert_same_counters
 from tallybayes import Unavailable
-from tallybayes.store.script import name_of
+from tallybayes.store.connection import name_of
 from tallybayes.store.streams import Backlog
 from tallybayes_worker.handlers.predictor import Predictor
 from tallybayes_worker.handlers.trainer import Trainer

@@ -13,7 +13,8 @@ from support.data import COLOR, MIXED, PLAY, QUESTION, WEATHER, T, mixed_rows
 from support.rig import as_spec, spelt
 from tallybayes.data.schema import Schema
 from tallybayes.factory import new_classifier
-from tallybayes.store import catalog, dead_letters
+from tallybayes.store import catalog
+from tallybayes.store import streams as dead_letters
 
 NAMES = [*MIXED.features, "y"]
 GOOD = dict(zip([*PLAY.features, "play"], WEATHER[0], strict=True))

@@ -31,8 +31,8 @@ from tallybayes.learning.prediction import Prediction, Predictions
 from tallybayes.spec import Spec
 from tallybayes.store import catalog
 from tallybayes.store.address import Address, Node
+from tallybayes.store.connection import Command
 from tallybayes.store.database import Store
-from tallybayes.store.script import Command
 from tallybayes.store.status import ModelStatus
 from tallybayes.wire import codec
 

@@ -38,10 +38,9 @@ from tallybayes.errors import (
 )
 from tallybayes.learning.prediction import Answers, Prediction, Predictions, check_top
 from tallybayes.spec import LABEL_ALIAS, Spec
-from tallybayes.store.connection import LONGEST_BLOCK_S
+from tallybayes.store.connection import LONGEST_BLOCK_S, Command, Script
 from tallybayes.store.database import PREFIX, REJECTIONS, Store
 from tallybayes.store.rows import any_deferred, deferred_span
-from tallybayes.store.script import Command, Script
 from tallybayes.store.streams import (
     Backlog,
     Stream,

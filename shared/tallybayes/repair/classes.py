@@ -19,16 +19,13 @@ from tallybayes.repair.session import HeldModel, held_model
 from tallybayes.rows import history
 from tallybayes.rows.records import pack_learned, unpack_learned
 from tallybayes.snapshot import checkpoint
-from tallybayes.snapshot.parts import REPLICATED
-from tallybayes.snapshot.plain import IndexedRow, columns_of
+from tallybayes.snapshot.parts import REPLICATED, IndexedRow, columns_of
 from tallybayes.spec.changes import ClassRules, nearest, settings_naming, with_alias
 from tallybayes.store import catalog
 from tallybayes.store.commit import Commit
 from tallybayes.store.database import Store
-from tallybayes.store.hold import interrupted
 from tallybayes.store.migration import migrate
-from tallybayes.store.paging import IndexReader
-from tallybayes.store.staging import Staging
+from tallybayes.store.staging import IndexReader, Staging, interrupted
 from tallybayes.store.status import as_texts
 from tallybayes.values import quote, to_name
 

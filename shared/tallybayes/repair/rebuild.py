@@ -18,16 +18,12 @@ from tallybayes.repair.session import Progress, no_progress
 from tallybayes.rows import history
 from tallybayes.rows.history import Version, ends_of_rows, in_effect, show_time
 from tallybayes.rows.records import Learned, pack_learned, unpack_learned
-from tallybayes.snapshot.parts import INDEXES, REPLICATED
-from tallybayes.snapshot.plain import IndexedRow, Snapshot, columns_of
+from tallybayes.snapshot.parts import INDEXES, REPLICATED, IndexedRow, Snapshot, columns_of
 from tallybayes.spec import Spec
-from tallybayes.store.database import Store
-from tallybayes.store.hold import holding, interrupted
-from tallybayes.store.meta import read_meta
+from tallybayes.store.database import Store, read_meta
 from tallybayes.store.migration import migrate
-from tallybayes.store.paging import PAGE_ROWS, IndexReader
 from tallybayes.store.rows import HISTORY_KEYS, Extent, require_history
-from tallybayes.store.staging import Replaced, Staging
+from tallybayes.store.staging import PAGE_ROWS, IndexReader, Replaced, Staging, holding, interrupted
 from tallybayes.store.status import as_texts
 
 _REBUILT = (*REPLICATED, "window", "id_times", *INDEXES["id_times"], *HISTORY_KEYS)

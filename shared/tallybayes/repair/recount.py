@@ -19,11 +19,9 @@ from tallybayes.rows.history import Version, in_effect
 from tallybayes.rows.records import Layout, Row
 from tallybayes.spec import Spec, changes
 from tallybayes.spec.changes import ClassRules, check_class_changes, inherit_class_changes
-from tallybayes.store.database import Store
-from tallybayes.store.hold import interrupted
-from tallybayes.store.meta import Meta
-from tallybayes.store.paging import DiskCopy, IndexReader
+from tallybayes.store.database import Meta, Store
 from tallybayes.store.rows import Extent, require_history
+from tallybayes.store.staging import DiskCopy, IndexReader, interrupted
 
 _SAMPLE_ROWS = 5000
 _CHUNK_ROWS = 4000

@@ -7,11 +7,9 @@ from dataclasses import dataclass
 from tallybayes.errors import SpecError
 from tallybayes.spec import Spec
 from tallybayes.store.commit import Commit
-from tallybayes.store.database import Store
-from tallybayes.store.hold import holding, interrupted
-from tallybayes.store.meta import Meta
+from tallybayes.store.database import Meta, Store
 from tallybayes.store.replica import Replica
-from tallybayes.store.staging import Replaced
+from tallybayes.store.staging import Replaced, holding, interrupted
 
 Progress = Callable[[int], object]  # is told of each further number of rows
 

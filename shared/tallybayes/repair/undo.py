@@ -13,13 +13,13 @@ from tallybayes.repair.session import HeldModel, Progress, held_model, no_progre
 from tallybayes.rows import history
 from tallybayes.rows.history import Change, Span, Version, Where, by_row, without
 from tallybayes.rows.records import Layout, pack_learned, unpack_learned
-from tallybayes.snapshot.plain import IndexedRow
+from tallybayes.snapshot.parts import IndexedRow
 from tallybayes.spec.changes import ClassRules
 from tallybayes.store.commit import RECORD_CELLS, Commit
 from tallybayes.store.database import Store
 from tallybayes.store.migration import migrate
-from tallybayes.store.paging import PAGE_ROWS, IndexReader
 from tallybayes.store.rows import require_coverage, require_history
+from tallybayes.store.staging import PAGE_ROWS, IndexReader
 
 _COMMIT_CELLS = 100_000
 

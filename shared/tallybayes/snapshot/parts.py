@@ -1,6 +1,13 @@
 """The parts of a model's stored state. Commit, export, import and delete all go by this table."""
 
-from typing import Literal, NamedTuple
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, Self
+
+from tallybayes.factory import new_classifier
+from tallybayes.learning.classifier import Classifier
+from tallybayes.snapshot import checkpoint
+from tallybayes.spec import Spec
 
 # How a commit's values join the stored ones. `store/lua/lib/merge.lua` has a function for each.
 Merge = Literal[
@@ -57,3 +64,49 @@ INDEXES = {
     index: tuple(name for name, part in PARTS.items() if part.listed_in == index)
     for index in dict.fromkeys(part.listed_in for part in PARTS.values() if part.listed_in)
 }
+
+# A model at one instant, as plain data.
+
+
+class IndexedRow(NamedTuple):
+    """A member of an index, with its value in each part that the index lists."""
+
+    name: str
+    time_us: int  # of its last write
+    values: Sequence[Any]  # None where the part lacks it
+
+
+@dataclass
+class Snapshot:
+    spec: Spec
+    parts: dict[str, Any] = field(default_factory=dict)  # by their names in `PARTS`
+    # It can outgrow memory, so it is kept apart, and read as it is needed.
+    history: Iterable[IndexedRow] = ()
+
+    @classmethod
+    def of(cls, classifier: Classifier) -> Self:
+        return cls(classifier.spec, checkpoint.as_parts(classifier.dump()))
+
+    @property
+    def events(self) -> int:
+        return sum(self.parts.get("classes", {}).values())
+
+    @property
+    def ids(self) -> int:
+        return len(self.parts.get("id_times", ()))
+
+    def classifier(self) -> Classifier:
+        classifier = new_classifier(self.spec)
+        for tally in checkpoint.tallies(self.parts):
+            classifier.add(tally)
+        if classifier.class_counts != self.parts["classes"]:
+            raise ValueError("its classes are not those of its checkpoint")
+        return classifier
+
+
+def columns_of(index: str, rows: Sequence[IndexedRow]) -> dict[str, dict[str, Any]]:
+    """Those rows as the contents of the index and of its parts."""
+    return {index: {row.name: row.time_us for row in rows}} | {
+        part: {row.name: row.values[at] for row in rows if row.values[at] is not None}
+        for at, part in enumerate(INDEXES[index])
+    }

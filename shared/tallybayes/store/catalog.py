@@ -16,11 +16,18 @@ from tallybayes.factory import fit_spec, new_classifier
 from tallybayes.snapshot.old_formats import OLD_PARTS
 from tallybayes.snapshot.parts import PARTS
 from tallybayes.spec import Spec, changes
-from tallybayes.store.database import ALL_KEYS, Database, Store, is_model_name
-from tallybayes.store.meta import Meta, read_meta, spec_options
+from tallybayes.store.connection import Script
+from tallybayes.store.database import (
+    ALL_KEYS,
+    Database,
+    Meta,
+    Store,
+    is_model_name,
+    read_meta,
+    spec_options,
+)
 from tallybayes.store.migration import migrate
 from tallybayes.store.rows import HISTORY_KEYS
-from tallybayes.store.script import Script
 
 _CREATE = Script("create", "groups")
 _UPDATE = Script("update", "clock", "log")

@@ -29,11 +29,10 @@ from tallybayes.snapshot import checkpoint
 from tallybayes.snapshot.parts import PARTS, Merge
 from tallybayes.spec import Spec
 from tallybayes.store import unknown_fields
-from tallybayes.store.database import REJECTIONS, UNKNOWN_FIELDS, Store
-from tallybayes.store.meta import new_token
+from tallybayes.store.connection import Argument, Command, Script
+from tallybayes.store.database import REJECTIONS, UNKNOWN_FIELDS, Store, new_token
 from tallybayes.store.replica import Replica
 from tallybayes.store.rows import history_limits, retention
-from tallybayes.store.script import Argument, Command, Script
 from tallybayes.wire import codec
 from tallybayes.wire.dead_letters import TRACE_RECORDS, DeadLetter, Rejection, trace_records
 from tallybayes.wire.entries import position

@@ -1,14 +1,16 @@
 """Where models live: a Redis deployment with a key prefix, and one model's keys in it."""
 
+import json
 import re
+import secrets
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from tallybayes.errors import NoSuchModel, SetupError, TallybayesError
 from tallybayes.snapshot.parts import PARTS
+from tallybayes.spec import FORMAT, Spec, check_format
 from tallybayes.store.address import Address, Node
-from tallybayes.store.connection import MIGRATION_PATIENCE_S, Link, Transport
-from tallybayes.store.script import Command
+from tallybayes.store.connection import MIGRATION_PATIENCE_S, Command, Link, Transport
 from tallybayes.values import quote
 
 PREFIX = "tallybayes"
@@ -122,3 +124,34 @@ def check_prefix(prefix: str) -> str:
     if not re.fullmatch(r"[A-Za-z0-9_.:-]{1,64}", prefix):
         raise SetupError(f"{quote(prefix)} is no key prefix: use 1 to 64 letters, digits or _.:-")
     return prefix
+
+
+# A model's `meta` hash: its spec, its format, and the head of its log.
+
+
+class Meta(NamedTuple):
+    spec: Spec
+    revision: str  # changes with the spec
+    head: str  # names the newest change
+    position: int  # of that change in the log
+    format: int
+
+
+def new_token() -> str:
+    """Random, not counted: after a failover a number could name two different changes."""
+    return secrets.token_hex(8)
+
+
+def read_meta(store: Store) -> Meta:
+    fields = ("format", "spec", "revision", "head", "offset")
+    version, spec, *tokens = store.link.call("HMGET", store.key("meta"), *fields)
+    if version is None:
+        raise store.absent()
+    check_format(int(version) if version.isdigit() else version, f"the model {store.model}")
+    current, head, offset = (token.decode() for token in tokens)
+    return Meta(Spec.from_stored(json.loads(spec)), current, head, int(offset), int(version))
+
+
+def spec_options(spec: Spec) -> dict[str, object]:
+    """What a script needs to store a spec."""
+    return {"format": FORMAT, "spec": json.dumps(spec.stored()), "token": new_token()}

@@ -16,9 +16,8 @@ from tallybayes.factory import new_classifier
 from tallybayes.snapshot import checkpoint
 from tallybayes.snapshot.old_formats import OLD_PARTS, read_cells
 from tallybayes.spec import FORMAT
-from tallybayes.store.database import Store
-from tallybayes.store.meta import Meta, read_meta, spec_options
-from tallybayes.store.script import Script
+from tallybayes.store.connection import Script
+from tallybayes.store.database import Meta, Store, read_meta, spec_options
 from tallybayes.store.streams import ALIVE_MS, read_info
 
 _MIGRATE = Script("migrate")

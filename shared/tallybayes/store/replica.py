@@ -20,10 +20,9 @@ from tallybayes.learning.classifier import Classifier
 from tallybayes.snapshot import checkpoint
 from tallybayes.snapshot.checkpoint import Damaged, Segment
 from tallybayes.spec import Spec
-from tallybayes.store.database import Store
-from tallybayes.store.meta import read_meta
+from tallybayes.store.connection import Command, Script
+from tallybayes.store.database import Store, read_meta
 from tallybayes.store.migration import migrating
-from tallybayes.store.script import Command, Script
 from tallybayes.wire.entries import Entry
 
 _FOLD = Script("fold", "clock", "log")

@@ -10,8 +10,8 @@ from tallybayes.rows.history import show_time
 from tallybayes.rows.ids import Records
 from tallybayes.rows.records import Layout
 from tallybayes.spec import Spec, seconds
+from tallybayes.store.connection import Command, Script
 from tallybayes.store.database import Store
-from tallybayes.store.script import Command, Script
 from tallybayes.wire.entries import Position, position
 
 ID_KEYS = ("meta", "id_times", "learned", "served", "deferred_ids", "stats")  # for `touch_ids`

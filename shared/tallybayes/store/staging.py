@@ -1,18 +1,131 @@
-"""Building parts of a model under other keys, and swapping them in at one stroke."""
+"""The hold: while a command has it, trainers commit nothing, and events wait in their stream.
 
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
+Answers go on. The hold is a lease, so that learning resumes by itself if the command is killed.
+"""
+
+import sqlite3
+import threading
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from itertools import chain, islice
 from typing import Any, NamedTuple, Self
 
 from tallybayes.errors import SetupError, TallybayesError
 from tallybayes.snapshot.old_formats import OLD_PARTS
-from tallybayes.snapshot.parts import PARTS
+from tallybayes.snapshot.parts import INDEXES, PARTS, IndexedRow
 from tallybayes.spec import Spec
-from tallybayes.store.database import Store
-from tallybayes.store.hold import interrupted
-from tallybayes.store.meta import new_token, spec_options
-from tallybayes.store.script import Command, Script
+from tallybayes.store.connection import Command, Script
+from tallybayes.store.database import Store, new_token, spec_options
+
+LEASE_S = 5.0
+_HOLD = Script("hold")
+
+
+@contextmanager
+def holding(store: Store, lease_s: float = LEASE_S) -> Iterator[str]:
+    """Gives the holder's token, which a write must show."""
+    holder, done = new_token(), threading.Event()
+
+    def lease(seconds: float, take: bool = False) -> bool:
+        options = {"holder": holder, "lease_ms": int(seconds * 1000), "take": take}
+        return bool(store.link.run(_HOLD(store.keys("hold"), **options)))
+
+    def renew() -> None:
+        while not done.wait(lease_s / 4):
+            with suppress(TallybayesError):
+                lease(lease_s)
+
+    deadline = time.monotonic() + 1.2 * lease_s  # enough for a dead holder's lease to end
+    while not lease(lease_s, take=True):
+        if time.monotonic() > deadline:
+            raise SetupError(f"another command is changing the model {store.model}; let it finish")
+        time.sleep(lease_s / 100)
+    renewer = threading.Thread(target=renew, daemon=True)
+    renewer.start()
+    try:
+        yield holder
+    finally:
+        done.set()
+        renewer.join()
+        with suppress(TallybayesError):
+            lease(0)
+
+
+def interrupted(store: Store) -> SetupError:
+    return SetupError(f"the model {store.model} was changed from elsewhere meanwhile; try again")
+
+
+# Reading a large part a page at a time, while it is being written.
+#
+# A write moves a field to the end of its index. So a reader that reaches the end has met the latest
+# value of each, though it may have met some of them twice.
+#
+
+
+PAGE_ROWS = 2000
+_PAGE_BYTES = 2**20
+_PAGE = Script("page", "paging")
+
+
+class IndexReader:
+    def __init__(self, store: Store, index: str, count: int = PAGE_ROWS, after_us: int = 0) -> None:
+        self._store, self._index, self._count = store, index, count
+        self.after_us = after_us
+
+    def pages(self, to_present_end: bool = False) -> Iterator[list[IndexedRow]]:
+        """Read on to the end. A reader that may be slower than the writers stops at the present."""
+        keys, more = self._store.keys(self._index, *INDEXES[self._index]), True
+        last = (
+            self._store.link.call("ZRANGE", keys[0], -1, -1, "WITHSCORES") if to_present_end else ()
+        )
+        while more and not (last and self.after_us >= float(last[1])):
+            page, more = self._store.link.run(_PAGE(keys, **self.next_page()))
+            if page:
+                yield self.take(page)
+
+    def next_page(self, parts: Sequence[str] = ()) -> dict[str, object]:
+        """What `read_page` needs, in any script."""
+        return {
+            "index": self._index,
+            "parts": [(name, PARTS[name].type) for name in parts or INDEXES[self._index]],
+            "after_us": str(self.after_us),
+            "count": self._count,
+            "bytes": _PAGE_BYTES,
+        }
+
+    def take(self, page: list[list[Any]]) -> list[IndexedRow]:
+        """Read what `read_page` gave, and move on past it."""
+        rows = [IndexedRow(row[0].decode(), int(float(row[1])), row[2:]) for row in page]
+        self.after_us = rows[-1].time_us if rows else self.after_us
+        return rows
+
+
+class DiskCopy:
+    """The latest value of each field of one part, in a temporary file that has no name."""
+
+    def __init__(self) -> None:
+        self._file = sqlite3.connect("", check_same_thread=False)  # any thread may collect it
+        self._file.execute("CREATE TABLE rows (name TEXT UNIQUE, time INTEGER, value BLOB)")
+
+    def add(self, rows: Iterable[IndexedRow]) -> None:
+        flat = ((name, time_us, *values) for name, time_us, values in rows if values[0])
+        self._file.executemany("REPLACE INTO rows VALUES (?, ?, ?)", flat)
+
+    def drop_before(self, time_us: float) -> None:
+        self._file.execute("DELETE FROM rows WHERE time < ?", [time_us])
+
+    def __iter__(self) -> Iterator[IndexedRow]:
+        """In the order of their last writes."""
+        for name, time_us, value in self._file.execute("SELECT * FROM rows ORDER BY rowid"):
+            yield IndexedRow(name, time_us, [value])
+
+    def __del__(self) -> None:
+        self._file.close()
+
+
+# Building parts of a model under other keys, and swapping them in at one stroke.
+
 
 _INSTALL = Script("install", "groups", "paging", "deferred")
 _WRITTEN_AT_ONCE = 5000

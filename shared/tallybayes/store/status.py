@@ -24,9 +24,9 @@ from tallybayes.spec import Spec, changes, check_format
 from tallybayes.spec.changes import ClassRules
 from tallybayes.store import unknown_fields
 from tallybayes.store.catalog import Found
+from tallybayes.store.connection import Command
 from tallybayes.store.database import ALL_KEYS, Database, Store
 from tallybayes.store.rows import Extent
-from tallybayes.store.script import Command
 from tallybayes.store.streams import (
     Backlog,
     Stream,

@@ -4,7 +4,7 @@ import os
 import secrets
 import socket
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any, Literal, NamedTuple
 
@@ -12,10 +12,10 @@ from tallybayes.errors import SetupError
 from tallybayes.learning.audits import expected
 from tallybayes.spec import FORMAT, Spec
 from tallybayes.store import unknown_fields
-from tallybayes.store.connection import Link
+from tallybayes.store.connection import Argument, BulkyCommand, Command, Link, Script
 from tallybayes.store.database import GROUPS, UNKNOWN_FIELDS, Store
 from tallybayes.store.rows import HISTORY_KEYS, ID_KEYS, history_limits, retention
-from tallybayes.store.script import Argument, BulkyCommand, Command, Script
+from tallybayes.wire.dead_letters import DeadLetter
 from tallybayes.wire.entries import Position, position, sent_ms
 
 Stream = Literal["events", "requests"]
@@ -310,3 +310,33 @@ def check_server(info: Mapping[str, str], address: object, allow_eviction: bool)
             "a crash loses all that was learned since its last snapshot, if it takes any"
         )
     return warnings
+
+
+# Reading dead letters, and sending them again.
+
+
+_REPLAY = Script("replay")
+_LETTERS_PER_PAGE = 200
+_MAX_FIELDS = 7000  # what Lua can pass to one command
+
+
+def letters(store: Store) -> Iterator[DeadLetter]:
+    """Those there now, oldest first. Any that arrive meanwhile are left out."""
+    key, start = store.key("dead"), b"-"
+    newest = store.link.call("XREVRANGE", key, "+", "-", "COUNT", 1)
+    while newest and (
+        page := store.link.call("XRANGE", key, start, newest[0][0], "COUNT", _LETTERS_PER_PAGE)
+    ):
+        yield from map(DeadLetter.read, page)
+        start = b"(" + page[-1][0]
+
+
+def replay(store: Store) -> tuple[int, int]:
+    """Move the letters back to `events`. Returns how many went, and how many were too cut to."""
+    moved = kept = 0
+    for letter in letters(store):
+        if 0 < len(fields := letter.as_event()) <= _MAX_FIELDS:
+            moved += store.link.run(_REPLAY(store.keys("dead", "events"), [letter.id, *fields]))
+        else:
+            kept += 1
+    return moved, kept

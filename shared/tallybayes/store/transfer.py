@@ -21,18 +21,14 @@ from tallybayes.rows.records import (
     pack_learned,
     unpack_learned,
 )
-from tallybayes.snapshot.parts import INDEXES, PARTS, REPLICATED
-from tallybayes.snapshot.plain import IndexedRow, Snapshot, columns_of
+from tallybayes.snapshot.parts import INDEXES, PARTS, REPLICATED, IndexedRow, Snapshot, columns_of
 from tallybayes.store import catalog
-from tallybayes.store.database import Store
-from tallybayes.store.hold import holding
-from tallybayes.store.meta import read_meta
+from tallybayes.store.connection import Script
+from tallybayes.store.database import Store, read_meta
 from tallybayes.store.migration import refuse_beside_old_workers
-from tallybayes.store.paging import PAGE_ROWS, DiskCopy, IndexReader
 from tallybayes.store.replica import Replica
 from tallybayes.store.rows import Extent, server_time_us
-from tallybayes.store.script import Script
-from tallybayes.store.staging import Replaced, Staging
+from tallybayes.store.staging import PAGE_ROWS, DiskCopy, IndexReader, Replaced, Staging, holding
 
 _SNAPSHOT = Script("snapshot", "paging")
 _PAGED = {*INDEXES, *chain.from_iterable(INDEXES.values())}

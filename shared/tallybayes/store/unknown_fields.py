@@ -9,8 +9,8 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from tallybayes.spec import RESERVED, Spec
+from tallybayes.store.connection import Command
 from tallybayes.store.database import UNKNOWN_FIELDS, Store
-from tallybayes.store.script import Command
 
 KEPT = 50  # names; the set grows to twice that before it is cut back
 SHOWN = 20

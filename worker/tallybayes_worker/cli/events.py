@@ -18,9 +18,8 @@ from tallybayes.errors import InputError, NoSuchModel, PublishError, TallybayesE
 from tallybayes.factory import new_classifier
 from tallybayes.features.text import without_encoders
 from tallybayes.spec import Spec
-from tallybayes.store import dead_letters
-from tallybayes.store.database import Store
-from tallybayes.store.meta import read_meta
+from tallybayes.store import streams as dead_letters
+from tallybayes.store.database import Store, read_meta
 from tallybayes_worker.cli import options as o
 from tallybayes_worker.cli.sources import check_columns
 from tallybayes_worker.cli.terminal import console, emit, note, say

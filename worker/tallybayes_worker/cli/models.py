@@ -12,11 +12,10 @@ from typer import Argument, BadParameter, Option
 
 from tallybayes.errors import NoSuchModel
 from tallybayes.snapshot import export as export_file
-from tallybayes.snapshot.plain import Snapshot
+from tallybayes.snapshot.parts import Snapshot
 from tallybayes.spec import Spec
 from tallybayes.store import catalog, transfer
-from tallybayes.store.database import Database
-from tallybayes.store.meta import read_meta
+from tallybayes.store.database import Database, read_meta
 from tallybayes.store.status import Listing, ModelStatus
 from tallybayes.store.transfer import Kept
 from tallybayes_worker.cli import options as o

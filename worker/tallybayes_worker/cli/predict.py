@@ -17,7 +17,7 @@ from tallybayes.client.several import model_names
 from tallybayes.errors import InputError
 from tallybayes.learning.prediction import Prediction
 from tallybayes.spec import Spec
-from tallybayes.store.meta import read_meta
+from tallybayes.store.database import read_meta
 from tallybayes.values import quote
 from tallybayes_worker.cli import options as o
 from tallybayes_worker.cli.sources import check_columns

@@ -20,8 +20,7 @@ from tallybayes.repair.undo import Undo, Undone
 from tallybayes.rows.history import Span, as_event, show_time
 from tallybayes.rows.records import Layout
 from tallybayes.spec import Spec, changes
-from tallybayes.store.database import Store
-from tallybayes.store.meta import read_meta
+from tallybayes.store.database import Store, read_meta
 from tallybayes.store.rows import require_coverage, server_time_us
 from tallybayes.store.status import ModelStatus
 from tallybayes.values import quote

@@ -16,8 +16,7 @@ from tallybayes.errors import PublishError, SpecError, Timeout
 from tallybayes.learning.prediction import Prediction
 from tallybayes.spec import Spec
 from tallybayes.store import catalog
-from tallybayes.store.database import PREFIX, Store
-from tallybayes.store.meta import read_meta
+from tallybayes.store.database import PREFIX, Store, read_meta
 from tallybayes.store.status import ModelStatus
 from tallybayes_worker.demo.sample import SPEC, Tickets
 from tallybayes_worker.handlers.predictor import Predictor

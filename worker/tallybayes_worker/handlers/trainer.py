@@ -42,7 +42,7 @@ from tallybayes_worker.handlers.due import Due, DueEvents, WaitingRequests
 from tallybayes_worker.runtime.handle import ModelHandle, ReadState
 from tallybayes_worker.runtime.handler import Handler, Outcome
 from tallybayes_worker.runtime.logs import log
-from tallybayes_worker.runtime.read_ahead import ReadAhead
+from tallybayes_worker.runtime.reader import ReadAhead
 
 # What a row is taken to cost before it is parsed, in cells.
 _VALUE_CELLS = 0.2

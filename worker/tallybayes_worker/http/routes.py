@@ -22,8 +22,7 @@ from tallybayes.errors import NoSuchModel, SetupError, SpecError, TallybayesErro
 from tallybayes.factory import fit_spec
 from tallybayes.spec import Spec, changes
 from tallybayes.store import catalog
-from tallybayes.store.database import Store
-from tallybayes.store.meta import read_meta
+from tallybayes.store.database import Store, read_meta
 from tallybayes.store.status import ModelStatus
 from tallybayes.values import quote, to_name, to_text
 from tallybayes.wire.codec import parse_json

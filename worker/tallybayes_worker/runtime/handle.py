@@ -8,10 +8,10 @@ from typing import Any
 
 from tallybayes.learning.classifier import Classifier
 from tallybayes.spec import FORMAT, Spec
-from tallybayes.store.meta import Meta, read_meta
+from tallybayes.store.connection import Command
+from tallybayes.store.database import Meta, read_meta
 from tallybayes.store.migration import refuse_beside_old_workers
 from tallybayes.store.replica import Freshness, Replica
-from tallybayes.store.script import Command
 from tallybayes.store.streams import GroupConsumer, MaintenanceReport, VisitOptions
 from tallybayes.wire.entries import Entry, Message
 from tallybayes.wire.uniform import UniformDecoder
