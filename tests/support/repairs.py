@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from tallybayes.repair.rebuild import Rebuild
-from tallybayes.repair.recount import HistoryRows
+from tallybayes.repair.rebuild import HistoryRows, Rebuild
 from tallybayes.repair.undo import Undo
 from tallybayes.rows.history import Span, as_event
 from tallybayes.rows.records import Layout

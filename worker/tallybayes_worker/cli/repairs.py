@@ -14,8 +14,7 @@ from tallybayes.encoders import ENCODERS
 from tallybayes.errors import InputError
 from tallybayes.inference.warnings import lookalikes
 from tallybayes.repair.classes import Allow, ClassChange, Rename, Retire
-from tallybayes.repair.rebuild import Rebuild
-from tallybayes.repair.recount import HistoryRows, plan
+from tallybayes.repair.rebuild import HistoryRows, Rebuild, plan
 from tallybayes.repair.undo import Undo, Undone
 from tallybayes.rows.history import Span, as_event, show_time
 from tallybayes.rows.records import Layout

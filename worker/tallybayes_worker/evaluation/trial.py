@@ -18,7 +18,7 @@ from tallybayes.learning.cutoff import Check, CheckWindow, Label, log_odds
 from tallybayes.learning.outcomes import Outcomes
 from tallybayes.learning.state import ClassCodes
 from tallybayes.learning.weights import WEIGHTS, read_weights
-from tallybayes.repair.recount import Converter, Recount
+from tallybayes.repair.rebuild import Converter, Recount
 from tallybayes.rows.history import Version
 from tallybayes.spec import Spec
 from tallybayes_worker.evaluation.scoreboard import Scoreboard
