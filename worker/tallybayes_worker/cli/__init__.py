@@ -2,8 +2,11 @@
 
 import os
 import sys
+from collections.abc import Callable, Iterator
+from dataclasses import is_dataclass
 from importlib import import_module
-from typing import Annotated, NoReturn
+from inspect import Parameter, Signature, signature
+from typing import Annotated, Any, NoReturn
 
 import typer
 
@@ -71,11 +74,36 @@ def _app(arguments: list[str]) -> typer.Typer:
     )
     app.callback()(_globals)
     for name, (module, summary) in COMMANDS.items():
-        run = _not_asked_for
         if name in arguments:
             run = getattr(import_module(f"{__name__}.{module}"), name.replace("import", "load"))
-        app.command(name, help=f"{summary} {run.__doc__ or ''}", short_help=summary)(run)
+            app.command(name, help=f"{summary} {run.__doc__ or ''}", short_help=summary)(_flat(run))
+        else:
+            app.command(name, short_help=summary)(lambda: None)
     return app
+
+
+def _flat(command: Callable[..., None]) -> Callable[..., None]:
+    """A parameter whose type is a dataclass is a group of options: one for each field."""
+
+    def options(target: Any) -> Iterator[Parameter]:
+        for parameter in signature(target).parameters.values():
+            if is_dataclass(parameter.annotation):
+                yield from options(parameter.annotation)
+            else:
+                yield parameter.replace(kind=Parameter.KEYWORD_ONLY)
+
+    def call(target: Any, given: dict[str, Any]) -> Any:
+        arguments = {
+            name: call(p.annotation, given) if is_dataclass(p.annotation) else given[name]
+            for name, p in signature(target).parameters.items()
+        }
+        return target(**arguments)
+
+    def flat(**given: Any) -> None:
+        call(command, given)
+
+    flat.__signature__ = Signature(list(options(command)))  # type: ignore[attr-defined]
+    return flat
 
 
 def _show_version(asked: bool) -> None:
@@ -97,10 +125,6 @@ def _globals(
     """Online naive Bayes as a service on Redis Streams."""
     if redis is not None:
         os.environ["TALLYBAYES_REDIS_URL"] = redis or " "  # an empty URL is an error, not no URL
-
-
-def _not_asked_for() -> None:
-    pass
 
 
 def _fail(message: str, code: int) -> NoReturn:

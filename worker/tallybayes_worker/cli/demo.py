@@ -48,11 +48,8 @@ def demo(
     ignore: o.Ignore = None,
     adaptive: o.Adaptive = False,
     seconds: Annotated[float, Option(min=0, metavar="N", help="For about how long.")] = 14,
-    encoding: o.Encoding = None,
-    delimiter: o.Delimiter = None,
-    columns: o.Columns = None,
-    decimal: o.Decimal = None,
-    sheet: o.Sheet = None,
+    *,
+    layout: o.Layout,
     as_json: o.Json = False,
 ) -> None:
     """With no file it streams generated support tickets to a plain and an adaptive model."""
@@ -61,11 +58,10 @@ def demo(
     tell, rejects = note if as_json else say, Rejects()
     with ExitStack() as stack:
         if file:
-            source = SpecSource.of(spec, label, ignore, adaptive)
-            layout = o.layout(encoding, delimiter, columns, decimal, sheet)
+            source = SpecSource(spec, label, ignore, adaptive)
             rows = stack.enter_context(open_table(file, layout, source.wanted, note, passes=True))
             specs, sampler = {"demo": source.spec(rows)}, partial(sample_of, rows)
-            check_columns(rows, next(chunks(rows), []), specs["demo"], labelled=True)
+            check_columns(rows, rows, specs["demo"], labelled=True)
         else:
             plain = SPEC.but(window=300, precision=_PRECISION)
             specs, sampler = {"plain": plain, "adaptive": plain.but(adaptive=True)}, None

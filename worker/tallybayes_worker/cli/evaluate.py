@@ -3,6 +3,7 @@
 import random
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any
@@ -17,96 +18,22 @@ from tallybayes.spec import Spec
 from tallybayes.store.replica import Replica
 from tallybayes.values import quote
 from tallybayes_worker.cli import options as o
+from tallybayes_worker.cli import terminal as ui
 from tallybayes_worker.cli.sources import SpecSource, check_columns, note_labels
-from tallybayes_worker.cli.terminal import (
-    chart,
-    emit,
-    grid,
-    note,
-    number,
-    percent,
-    say,
-    show,
-    table,
-    text,
-    weights_table,
-)
 from tallybayes_worker.evaluation import plot as plotting
 from tallybayes_worker.evaluation.scoreboard import Scoreboard
 from tallybayes_worker.evaluation.trial import Trial
-from tallybayes_worker.tables.reader import Rejects, TableFile, chunks, open_table
-from tallybayes_worker.tables.records import FileError, ReadOptions, Record, Wanted
+from tallybayes_worker.tables.reader import Rejects, TableFile, open_table
+from tallybayes_worker.tables.records import FileError, Record, Wanted
 
 
-def evaluate(
-    file: o.File,
-    label: o.Label = None,
-    spec: o.SpecFile = None,
-    ignore: o.Ignore = None,
-    adaptive: o.Adaptive = False,
-    embed: o.Embed = None,
-    model: Annotated[
-        str | None, Option("--model", metavar="MODEL", help="Test this live model, unchanged.")
-    ] = None,
-    positive: Annotated[
-        str | None, Option(metavar="CLASS", help="Measure how well this class is flagged.")
-    ] = None,
-    precision: Annotated[
-        float | None, Option(metavar="SHARE", help="Answer only where this share will be right.")
-    ] = None,
-    shuffle: Annotated[bool, Option("--shuffle", help="Shuffle the rows, in memory.")] = False,
-    seed: Annotated[int | None, Option(metavar="N", help="Shuffle with this seed, not 0.")] = None,
-    holdout: Annotated[
-        float | None, Option(metavar="SHARE", help="Test on this last part, and train on the rest.")
-    ] = None,
-    test: Annotated[
-        str | None, Option(metavar="FILE", help="Test on this file, after training on the other.")
-    ] = None,
-    delay: Annotated[
-        int, Option(min=0, metavar="N", help="Each label comes N rows after its prediction.")
-    ] = 0,
-    plot: Annotated[
-        Path | None, Option(metavar="FILE.png", help="Draw learning, thresholds and reliability.")
-    ] = None,
-    encoding: o.Encoding = None,
-    delimiter: o.Delimiter = None,
-    columns: o.Columns = None,
-    decimal: o.Decimal = None,
-    sheet: o.Sheet = None,
-    redis: o.Redis = None,
-    as_json: o.Json = False,
-) -> None:
-    """By default each row is scored and then learned, in file order, as the service does it."""
-    if (holdout is not None) + bool(test) + bool(delay) > 1:
-        raise BadParameter("--holdout, --test and --delay do not go together")
-    for flag, share, example in ("--holdout", holdout, 0.2), ("--precision", precision, 0.95):
-        if share is not None and not 0 < share < 1:
-            raise BadParameter(f"it must be between 0 and 1, as in {example}", param_hint=flag)
-    if plot and plot.suffix.lower() not in (".png", ".svg", ".pdf"):
-        raise BadParameter("the name must end in .png, .svg or .pdf", param_hint="--plot")
-    figure = plotting.new_figure() if plot else None
-    layout = o.layout(encoding, delimiter, columns, decimal, sheet)
-    seed = 0 if shuffle and seed is None else seed
-    plan = _Plan(layout, seed, holdout, test, delay, positive, precision)
-    if not model:
-        board, report = plan.try_spec(file, SpecSource.of(spec, label, ignore, adaptive, embed))
-    elif any(
-        [label, spec, ignore, adaptive, embed, precision, seed is not None, holdout, test, delay]
-    ):
-        raise BadParameter("--model goes with no flag that chooses a spec or the rows to learn")
-    else:
-        classifier = Replica.load(o.open_store(redis, model)).classifier
-        board, report = plan.try_model(file, model, classifier)
-    if plot:
-        plotting.draw(figure, report, board.threshold_curve(), plot)
-    if as_json:
-        emit(report)
-        return
-    if not spec and not model:
-        say(*report["spec"].splitlines(), "")
-    show(*_summary(report))
+def _share(given: str) -> float:
+    if not 0 < float(given) < 1:
+        raise BadParameter("it must be between 0 and 1, as in 0.2 or 0.95")
+    return float(given)
 
 
+_SHARE = partial(Option, metavar="SHARE", parser=_share)
 _Result = tuple[Scoreboard, dict[str, Any]]
 
 
@@ -120,15 +47,34 @@ class _Span:
         return islice(self.records, self.start, self.stop)
 
 
-@dataclass(frozen=True)
-class _Plan:
-    layout: ReadOptions
-    seed: int | None
-    holdout: float | None
-    test: str | None
-    delay: int
-    positive: str | None
-    precision: float | None
+@dataclass(kw_only=True)
+class Plan:
+    """The options that say which rows are learned and which are scored, and how."""
+
+    positive: Annotated[
+        str | None, Option(metavar="CLASS", help="Measure how well this class is flagged.")
+    ] = None
+    precision: Annotated[
+        float | None, _SHARE(help="Answer only where this share will be right.")
+    ] = None
+    shuffle: Annotated[bool, Option("--shuffle", help="Shuffle the rows, in memory.")] = False
+    seed: Annotated[int | None, Option(metavar="N", help="Shuffle with this seed, not 0.")] = None
+    holdout: Annotated[
+        float | None, _SHARE(help="Test on this last part, and train on the rest.")
+    ] = None
+    test: Annotated[
+        str | None, Option(metavar="FILE", help="Test on this file, after training on the other.")
+    ] = None
+    delay: Annotated[
+        int, Option(min=0, metavar="N", help="Each label comes N rows after its prediction.")
+    ] = 0
+    layout: o.Layout
+
+    def __post_init__(self) -> None:
+        if (self.holdout is not None) + bool(self.test) + bool(self.delay) > 1:
+            raise BadParameter("--holdout, --test and --delay do not go together")
+        if self.shuffle and self.seed is None:
+            self.seed = 0
 
     def try_model(self, file: str, name: str, classifier: Classifier) -> _Result:
         if not classifier.events:
@@ -139,9 +85,9 @@ class _Plan:
 
     def try_spec(self, file: str, source: SpecSource) -> _Result:
         rejects, extra = Rejects(), dict[str, Any]()
-        with open_table(file, self.layout, source.wanted, note, passes=True) as table:
+        with open_table(file, self.layout, source.wanted, ui.note, passes=True) as table:
             spec, training, testing = self._prepare(table, source)
-            check_columns(table, next(chunks(training), []), spec, labelled=True)
+            check_columns(table, training, spec, labelled=True)
             if self.precision:
                 positive = self.positive or spec.positive
                 spec = spec.but(precision=self.precision, positive=positive, threshold=None)
@@ -164,8 +110,8 @@ class _Plan:
 
     def _test_on(self, file: str, trial: Trial) -> tuple[Scoreboard, int]:
         spec, rejects = trial.classifier.spec, Rejects()
-        with open_table(file, self.layout, Wanted.of(spec), note, passes=True) as table:
-            check_columns(table, next(chunks(table), []), spec, labelled=True)
+        with open_table(file, self.layout, Wanted.of(spec), ui.note, passes=True) as table:
+            check_columns(table, table, spec, labelled=True)
             board = trial.test(table, rejects)
             _require_rows(board, rejects)
         return board, rejects.count
@@ -211,7 +157,41 @@ class _Plan:
 def _require_rows(board: Scoreboard, rejects: Rejects) -> None:
     if not board.rows:
         raise FileError("no row is usable; line {}: {}".format(*rejects.first[0]))
-    note(*rejects.summary())
+    ui.note(*rejects.summary())
+
+
+def evaluate(
+    file: o.File,
+    source: SpecSource,
+    plan: Plan,
+    model: Annotated[
+        str | None, Option("--model", metavar="MODEL", help="Test this live model, unchanged.")
+    ] = None,
+    plot: Annotated[
+        Path | None, Option(metavar="FILE.png", help="Draw learning, thresholds and reliability.")
+    ] = None,
+    redis: o.Redis = None,
+    as_json: o.Json = False,
+) -> None:
+    """By default each row is scored and then learned, in file order, as the service does it."""
+    if plot and plot.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise BadParameter("the name must end in .png, .svg or .pdf", param_hint="--plot")
+    figure = plotting.new_figure() if plot else None
+    if not model:
+        board, report = plan.try_spec(file, source)
+    elif source != SpecSource() or plan != Plan(positive=plan.positive, layout=plan.layout):
+        raise BadParameter("--model goes with no flag that chooses a spec or the rows to learn")
+    else:
+        classifier = Replica.load(o.open_store(redis, model)).classifier
+        board, report = plan.try_model(file, model, classifier)
+    if plot:
+        plotting.draw(figure, report, board.threshold_curve(), plot)
+    if as_json:
+        ui.emit(report)
+        return
+    if not source.path and not model:
+        ui.say(*report["spec"].splitlines(), "")
+    ui.show(*_summary(report))
 
 
 # What `evaluate` found, laid out for people.
@@ -222,12 +202,12 @@ _LISTED_CLASSES = 30
 
 
 def _summary(report: dict[str, Any]) -> Iterator[RenderableType]:
-    yield from (grid(_headlines(report)), "")
+    yield from (ui.grid(_headlines(report)), "")
     classes = sorted(report["classes"].items(), key=lambda item: -item[1]["rows"])
-    yield table(
+    yield ui.table(
         ["class", "rows", "precision", "recall"],
         [
-            (name, number(c["rows"]), percent(c["precision"]), percent(c["recall"]))
+            (name, ui.number(c["rows"]), ui.percent(c["precision"]), ui.percent(c["recall"]))
             for name, c in classes[:_LISTED_CLASSES]
         ],
     )
@@ -235,24 +215,24 @@ def _summary(report: dict[str, Any]) -> Iterator[RenderableType]:
         yield f"and {len(classes) - _LISTED_CLASSES} smaller classes, which --json lists"
     yield from ("", _confusion(report["confusion"]), "")
     if "weights" in report:
-        yield from (weights_table(report), "")
+        yield from (ui.weights_table(report), "")
     yield from (*_thresholds(report), "")
     yield f"accuracy over time, from row 1 to row {report['rows']:,}"
-    yield chart([point["accuracy"] for point in report["curve"]])
+    yield ui.chart([point["accuracy"] for point in report["curve"]])
 
 
 def _headlines(report: dict[str, Any]) -> Iterator[tuple[object, ...]]:
     tested = "train_accuracy" in report or "model" in report
-    yield "rows", number(report["rows"]), "tested" if tested else "each scored, then learned"
-    yield "accuracy", text(f"{report['accuracy']:.2%}", "bold"), f"{report['correct']:,} right"
+    yield "rows", ui.number(report["rows"]), "tested" if tested else "each scored, then learned"
+    yield "accuracy", ui.text(f"{report['accuracy']:.2%}", "bold"), f"{report['correct']:,} right"
     yield "  majority", f"{report['baseline_accuracy']:.2%}", "always the commonest label"
     yield "  repeat", f"{report['repeat_accuracy']:.2%}", "always the label before"
     if len(report["classes"]) > 3:
         yield "  top 3", f"{report['top3_accuracy']:.2%}", "the label is among the three likeliest"
     if "precision" in report:
         target = f"of what is acted on is right; the target is {report['target_precision']:.1%}"
-        yield "precision", text(percent(report["precision"]), "bold"), target
-        yield "coverage", percent(report["coverage"]), "of the answers are ok"
+        yield "precision", ui.text(ui.percent(report["precision"]), "bold"), target
+        yield "coverage", ui.percent(report["coverage"]), "of the answers are ok"
     if report.get("roc_auc") is not None:
         chance = report["classes"][report["positive"]]["rows"] / report["rows"]
         about = f"for {report['positive']}; guessing gets {chance:.4f}"
@@ -269,17 +249,19 @@ def _thresholds(report: dict[str, Any]) -> Iterator[RenderableType]:
     points = report["thresholds"]
     threshold, *shares = points[0]
     if "recall" in shares:
-        yield text(f"flagging {report['positive']} when its probability reaches a threshold")
+        yield ui.text(f"flagging {report['positive']} when its probability reaches a threshold")
     else:
         yield "acting on an answer only when its probability reaches a threshold"
-    rows = [[f"{point[threshold]:g}", *(percent(point[s]) for s in shares)] for point in points]
-    yield table([threshold, *shares], rows)
+    rows = [[f"{point[threshold]:g}", *(ui.percent(point[s]) for s in shares)] for point in points]
+    yield ui.table([threshold, *shares], rows)
 
 
 def _confusion(confusion: dict[str, dict[str, int]]) -> RenderableType:
     if len(confusion) <= _MATRIX_CLASSES:
-        rows = [[t, *(number(said.get(a, 0)) for a in confusion)] for t, said in confusion.items()]
-        return table(["confusion: label ↓ answer →", *confusion], rows)
+        rows = [
+            [t, *(ui.number(said.get(a, 0)) for a in confusion)] for t, said in confusion.items()
+        ]
+        return ui.table(["confusion: label ↓ answer →", *confusion], rows)
     errors = [(t, a, n) for t, said in confusion.items() for a, n in said.items() if a != t]
     errors.sort(key=lambda error: -error[2])
-    return table(["commonest confusions: label", "answer", "rows"], errors[:_MATRIX_CLASSES], 2)
+    return ui.table(["commonest confusions: label", "answer", "rows"], errors[:_MATRIX_CLASSES], 2)

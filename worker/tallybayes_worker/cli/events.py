@@ -65,17 +65,13 @@ def publish(
     skip: Annotated[
         str | None, Option(metavar="N", help="Go on after the N rows that an earlier run sent.")
     ] = None,
-    encoding: o.Encoding = None,
-    delimiter: o.Delimiter = None,
-    columns: o.Columns = None,
-    decimal: o.Decimal = None,
-    sheet: o.Sheet = None,
+    *,
+    layout: o.Layout,
     redis: o.Redis = None,
     as_json: o.Json = False,
 ) -> None:
     """Rows with a bad value are listed here, and kept as dead letters."""
     uploads = _uploads(model_names(model), skip, redis)
-    layout = o.layout(encoding, delimiter, columns, decimal, sheet)
     with _interrupted_by_signals(), _saying_how_far(uploads):
         _send_file(file, layout, uploads)
     with _saying_all_was_sent(_sent(uploads)), _interrupted_by_signals():

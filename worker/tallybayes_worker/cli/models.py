@@ -33,7 +33,7 @@ from tallybayes_worker.cli.terminal import (
 )
 from tallybayes_worker.evaluation.trial import sample_of
 from tallybayes_worker.runtime.settings import Settings
-from tallybayes_worker.tables.reader import chunks, open_table
+from tallybayes_worker.tables.reader import open_table
 from tallybayes_worker.tables.records import ReadOptions
 
 From = Annotated[
@@ -46,28 +46,17 @@ _HEADER = ["model", "events", "accuracy", "backlog", "size", "trainers", "predic
 
 def create(
     model: o.ModelName,
-    spec: o.SpecFile = None,
+    spec_source: SpecSource,
     source: From = None,
-    label: o.Label = None,
-    ignore: o.Ignore = None,
-    adaptive: o.Adaptive = False,
-    embed: o.Embed = None,
-    encoding: o.Encoding = None,
-    delimiter: o.Delimiter = None,
-    columns: o.Columns = None,
-    decimal: o.Decimal = None,
-    sheet: o.Sheet = None,
+    *,
+    layout: o.Layout,
     redis: o.Redis = None,
     as_json: o.Json = False,
 ) -> None:
     """It prints the stored spec, as TOML to keep or edit. It learns nothing: `publish` does."""
-    if not spec and not source:
+    if not spec_source.path and not source:
         raise BadParameter("pass --spec FILE, or --from FILE with --label COLUMN")
-    spec_source, store = (
-        SpecSource.of(spec, label, ignore, adaptive, embed),
-        o.open_store(redis, model),
-    )
-    layout, existing = o.layout(encoding, delimiter, columns, decimal, sheet), None
+    store, existing = o.open_store(redis, model), None
     with suppress(NoSuchModel):
         existing = read_meta(store).spec
     with _sampled(spec_source, source, layout, existing) as wanted:
@@ -82,19 +71,14 @@ def update(
     spec: o.NewSpec,
     source: From = None,
     yes: o.Yes = False,
-    encoding: o.Encoding = None,
-    delimiter: o.Delimiter = None,
-    columns: o.Columns = None,
-    decimal: o.Decimal = None,
-    sheet: o.Sheet = None,
+    *,
+    layout: o.Layout,
     redis: o.Redis = None,
     as_json: o.Json = False,
 ) -> None:
     """Running workers take it up between two batches. It asks before it deletes anything."""
-    spec_source, store = SpecSource.of(spec, None, None, False), o.open_store(redis, model)
-    with _sampled(
-        spec_source, source, o.layout(encoding, delimiter, columns, decimal, sheet)
-    ) as wanted:
+    spec_source, store = SpecSource(spec), o.open_store(redis, model)
+    with _sampled(spec_source, source, layout) as wanted:
         try:
             changes = catalog.update(store, *wanted, yes=yes)
         except catalog.WouldDelete as refusal:
@@ -126,7 +110,7 @@ def _sampled(
         return
     with open_table(file, layout, spec_source.wanted, note, passes=True) as rows:
         spec = spec_source.spec(rows, stored=stored)
-        check_columns(rows, next(chunks(rows), []), spec, labelled=False)
+        check_columns(rows, rows, spec, labelled=False)
         yield spec, partial(sample_of, rows)
 
 

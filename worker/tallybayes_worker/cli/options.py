@@ -1,7 +1,8 @@
 """The arguments that commands share, and what they lead to."""
 
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from typer import Argument, BadParameter, Option
 
@@ -39,42 +40,36 @@ Ignore = Annotated[
     Option("--ignore", metavar="COLUMNS", help="Leave these out of an inferred spec: a,b,c."),
 ]
 Adaptive = Annotated[bool, Option("--adaptive", help="Follow drift, and use pairs of features.")]
-Embed = Annotated[
-    str | None,
-    Option("--embed", metavar="ENCODER", help="Add a vector to each text: a model id or a folder."),
-]
-
-Encoding = Annotated[str | None, Option(metavar="NAME", help="If the file is not UTF-8.")]
-Delimiter = Annotated[
-    str | None, Option(metavar="CHAR", help="What separates the values: one character, or tab.")
-]
-Columns = Annotated[
-    str | None,
-    Option(metavar="NAMES", help="Names for the columns, as in a,b,c."),
-]
-Decimal = Annotated[
-    Literal[".", ","] | None,
-    Option(metavar="MARK", help="The decimal mark: . or ,"),
-]
-Sheet = Annotated[str | None, Option(metavar="NAME", help="Which sheet of a workbook.")]
 
 
-def layout(
-    encoding: str | None,
-    delimiter: str | None,
-    columns: str | None,
-    decimal: str | None,
-    sheet: str | None = None,
-) -> ReadOptions:
-    delimiter = "\t" if delimiter in ("tab", "\\t") else delimiter
-    if delimiter is not None and (len(delimiter) != 1 or delimiter in '"\r\n'):
+def names(listed: str) -> list[str]:
+    return [name.strip() for name in listed.split(",")] if listed else []
+
+
+def _delimiter(given: str) -> str:
+    if given in ("tab", "\\t"):
+        return "\t"
+    if len(given) != 1 or given in '"\r\n':
         raise BadParameter("it must be one character, or tab", param_hint="--delimiter")
-    given = tuple(names([columns])) if columns else None
-    return ReadOptions(encoding, delimiter, given, decimal, sheet)
+    return given
 
 
-def names(given: list[str] | None) -> list[str]:
-    return [name.strip() for listed in given or () for name in listed.split(",")]
+@dataclass(frozen=True)
+class Layout(ReadOptions):
+    """The options of every command that reads a table."""
+
+    encoding: Annotated[str | None, Option(metavar="NAME", help="If the file is not UTF-8.")] = None
+    delimiter: Annotated[
+        str | None,
+        Option(metavar="CHAR", parser=_delimiter, help="Between values: one character, or tab."),
+    ] = None
+    columns: Annotated[
+        Any, Option(metavar="NAMES", parser=names, help="Names for the columns, as in a,b,c.")
+    ] = None
+    decimal: Annotated[
+        Literal[".", ","] | None, Option(metavar="MARK", help="The decimal mark: . or ,")
+    ] = None
+    sheet: Annotated[str | None, Option(metavar="NAME", help="Which sheet of a workbook.")] = None
 
 
 def server_url(settings: Settings) -> str:

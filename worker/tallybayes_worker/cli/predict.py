@@ -60,11 +60,8 @@ def predict(
         bool, Option("--dry-run", help="With ids: do not record the rows as served.")
     ] = False,
     timeout: Annotated[float, Option(min=0, metavar="SECONDS", help="For each reply.")] = 5.0,
-    encoding: o.Encoding = None,
-    delimiter: o.Delimiter = None,
-    columns: o.Columns = None,
-    decimal: o.Decimal = None,
-    sheet: o.Sheet = None,
+    *,
+    layout: o.Layout,
     redis: o.Redis = None,
     as_json: o.Json = False,
 ) -> None:
@@ -78,7 +75,6 @@ def predict(
     with o.open_client(redis, names[0], timeout) as client:
         if file:
             as_json |= bool(output and output.suffix in (".jsonl", ".ndjson"))
-            layout = o.layout(encoding, delimiter, columns, decimal, sheet)
             audit = any(spec.audit for spec in specs.values())
             has_vector = any(f.has_vector for s in specs.values() for f in s.enabled.values())
             form = OutputForm(as_json, explain, bool(top), audit, has_vector)

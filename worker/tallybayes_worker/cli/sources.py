@@ -1,10 +1,10 @@
 """Where a command's spec comes from: a TOML file, or inference from a table."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
+from typing import Annotated
 
-from typer import BadParameter
+from typer import BadParameter, Option
 
 from tallybayes.encoders import ENCODERS
 from tallybayes.errors import InputError
@@ -14,43 +14,40 @@ from tallybayes.inference.sample import NoSuchColumn, Sample, SampleSize, flatte
 from tallybayes.inference.warnings import misspelt, rare, review
 from tallybayes.spec import LABEL_ALIAS, Spec, changes
 from tallybayes.values import fold, quote
-from tallybayes_worker.cli.options import names
+from tallybayes_worker.cli import options as o
 from tallybayes_worker.tables.delimited import NO_HEADER, is_copy
-from tallybayes_worker.tables.reader import TableFile
+from tallybayes_worker.tables.reader import TableFile, chunks
 from tallybayes_worker.tables.records import FileError, Record, Wanted, peek
 
 
-@dataclass(frozen=True)
+@dataclass
 class SpecSource:
-    given: Spec | None
-    label: str
-    ignore: list[str]
-    adaptive: bool
-    embed: str | None
+    """The options that give a spec, or say how to infer one."""
 
-    @classmethod
-    def of(
-        cls,
-        path: Path | None,
-        label: str | None,
-        ignore: list[str] | None,
-        adaptive: bool,
-        embed: str | None = None,
-    ) -> "SpecSource":
-        if not path and not label:
-            raise BadParameter("pass --label COLUMN to infer a spec, or --spec FILE")
-        spec = Spec.load(path) if path else None
-        if spec and (ignore or spec.fold(label or spec.label) != spec.fold(spec.label)):
-            raise BadParameter("--label and --ignore are for inferring a spec, not for --spec")
-        if spec and adaptive:
-            spec = spec.but(adaptive=True)
-        if spec:
-            spec = ENCODERS.trust(_embedded(spec, embed))
-        return cls(spec, spec.label if spec else label or "", names(ignore), adaptive, embed)
+    path: o.SpecFile = None
+    label: o.Label = None
+    ignore: o.Ignore = None
+    adaptive: o.Adaptive = False
+    embed: Annotated[
+        str | None,
+        Option(metavar="ENCODER", help="Add a vector to each text: a model id or a folder."),
+    ] = None
+
+    def __post_init__(self) -> None:
+        self.given: Spec | None = None
+        if self.path:
+            spec = Spec.load(self.path)
+            if self.ignore or spec.fold(self.label or spec.label) != spec.fold(spec.label):
+                raise BadParameter("--label and --ignore are for inferring a spec, not for --spec")
+            self.given = self._embedded(spec.but(adaptive=True) if self.adaptive else spec)
 
     @property
     def wanted(self) -> Wanted:
-        return Wanted.of(self.given) if self.given else Wanted([self.label])
+        if self.given:
+            return Wanted.of(self.given)
+        if not self.label:
+            raise BadParameter("pass --label COLUMN to infer a spec, or --spec FILE")
+        return Wanted([self.label])
 
     def spec(
         self,
@@ -64,9 +61,9 @@ class SpecSource:
         Where inference could have gone either way, it follows the `stored` spec.
         """
         head, records = peek((r for r in training or table if not r.error), lambda r: r.size)
-        _refuse_wrapped(head, self.label)
-        size = SampleSize(growth=1) if self.given else SampleSize()
-        sample = Sample((record.row for record in records), self.label, size)
+        label, size = self.wanted.label, SampleSize(growth=1) if self.given else SampleSize()
+        _refuse_wrapped(head, label)
+        sample = Sample((record.row for record in records), label, size)
         spec = self.given or self._infer(table, sample, stored, _rewritten(head))
         table.wanted = Wanted.of(spec)
         if warn_of_labels:
@@ -78,18 +75,17 @@ class SpecSource:
     def _infer(
         self, table: TableFile, sample: Sample, stored: Spec | None, rewritten: set[str]
     ) -> Spec:
-        unwanted = [self.label, *self.ignore]
+        ignored = [name for listed in self.ignore or () for name in o.names(listed)]
+        unwanted = [label := self.wanted.label, *ignored]
         copies = [c for c in sample.columns if any(is_copy(c, name) for name in unwanted)]
         try:
-            found = infer(sample, self.label, [*self.ignore, *copies], self.adaptive)
+            found = infer(sample, label, [*ignored, *copies], self.adaptive)
         except NoSuchColumn as error:
             raise _with_advice(error) from None
         except InputError as error:
             raise FileError(str(error)) from None
-        today = ENCODERS.trust(_embedded(found.spec, self.embed))
-        embedded = {
-            name for name, feature in today.features.items() if feature != found.spec.features[name]
-        }
+        today = self._embedded(found.spec)
+        embedded = {name for name, f in today.features.items() if f != found.spec.features[name]}
         found = replace(found, spec=today, debatable=(found.debatable | rewritten) - embedded)
         spec = found.agreeing_with(stored) if stored else today
         if stored and changes.differences(spec, changes.inherit(today, spec)):
@@ -97,14 +93,27 @@ class SpecSource:
         else:
             for note in found.notes:
                 table.note(note)
-        if converted := [
-            quote(n) for n, f in spec.features.items() if f.numeric and n in rewritten
-        ]:
+        converted = [quote(n) for n, f in spec.features.items() if f.numeric and n in rewritten]
+        if converted:
             table.note(
                 f"the numbers in {', '.join(converted[:5])} are put in plain form, as `publish` "
                 "and `predict --file` will do; any other producer must send them plain, as -1200.5"
             )
         return spec
+
+    def _embedded(self, spec: Spec) -> Spec:
+        if self.embed:
+            texts = {
+                name: {k: v for k, v in feature.given().items() if not k.startswith("embed")}
+                | {"kind": "text", "model": "weighted", "embed": self.embed}
+                for name, feature in spec.features.items()
+                if isinstance(feature, TextSpec) and feature.model == "weighted"
+            }
+            if not texts:
+                message = 'no feature is text with model = "weighted"'
+                raise BadParameter(message, param_hint="--embed")
+            spec = spec.but(features=spec.features | texts)
+        return ENCODERS.trust(spec)
 
 
 def note_labels(table: TableFile, counts: Mapping[str, int], positive: str | None) -> None:
@@ -112,9 +121,9 @@ def note_labels(table: TableFile, counts: Mapping[str, int], positive: str | Non
         table.note(warning)
 
 
-def check_columns(table: TableFile, head: list[Record], spec: Spec, labelled: bool) -> None:
+def check_columns(table: TableFile, records: Iterable[Record], spec: Spec, labelled: bool) -> None:
     """Refuse a file that has nothing for this spec, and mention the features that it lacks."""
-    if not head:
+    if not (head := next(chunks(records), [])):
         raise FileError("it has no rows")
     found = dict.fromkeys(name for record in head for name, _ in flatten(record.row))
     if not found:
@@ -122,12 +131,12 @@ def check_columns(table: TableFile, head: list[Record], spec: Spec, labelled: bo
     folded = {*map(spec.fold, found)}
     lacking = [name for name in spec.enabled if spec.fold(name) not in folded]
     if labelled and not folded & {spec.fold(spec.label), "_label"}:
-        raise _no_column(spec.label, found)
+        raise _with_advice(NoSuchColumn(spec.label, found))
     if len(lacking) < len(spec.enabled):
         if lacking:
             table.note(f"no column for {', '.join(map(quote, lacking))}: counted as missing")
     elif not (labelled and spec.fold(spec.id_field or "") in folded):
-        raise _no_column(lacking[0], found)
+        raise _with_advice(NoSuchColumn(lacking[0], found))
 
 
 def _refuse_wrapped(head: list[Record], label: str) -> None:
@@ -142,28 +151,10 @@ def _refuse_wrapped(head: list[Record], label: str) -> None:
         )
 
 
-def _embedded(spec: Spec, encoder: str | None) -> Spec:
-    if not encoder:
-        return spec
-    texts = {
-        name: {k: v for k, v in feature.given().items() if not k.startswith("embed")}
-        | {"kind": "text", "model": "weighted", "embed": encoder}
-        for name, feature in spec.features.items()
-        if isinstance(feature, TextSpec) and feature.model == "weighted"
-    }
-    if not texts:
-        raise BadParameter('no feature is text with model = "weighted"', param_hint="--embed")
-    return spec.but(features=spec.features | texts)
-
-
 def _rewritten(head: list[Record]) -> set[str]:
     """The columns whose numbers the reader had to put in plain form."""
     pairs = [(record.row, record.original) for record in head if record.original]
     return {name for row, was in pairs for name in row if row[name].strip() != was[name].strip()}
-
-
-def _no_column(name: str, columns: Collection[str]) -> FileError:
-    return _with_advice(NoSuchColumn(name, columns))
 
 
 def _with_advice(error: NoSuchColumn) -> FileError:

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -24,62 +25,52 @@ from tallybayes_worker.runtime.settings import Settings
 if TYPE_CHECKING:
     from tallybayes_worker.http.app import HttpServer
 
-Models = Annotated[
-    list[str] | None, Argument(metavar="MODEL...", help="Names, or patterns such as 'tenant-*'.")
-]
-All = Annotated[bool, Option("--all", help="Every model, including those created later.")]
-MetricsPort = Annotated[
-    int | None,
-    Option(min=0, max=65535, metavar="N", help="0 for none. By default the first free from 9464."),
-]
-AllowEviction = Annotated[
-    bool, Option("--allow-eviction", help="Run even where Redis may evict the model's keys.")
-]
+
+@dataclass
+class Work:
+    """The options of every command that runs workers."""
+
+    models: Annotated[
+        list[str] | None,
+        Argument(metavar="MODEL...", help="Names, or patterns such as 'tenant-*'."),
+    ] = None
+    every: Annotated[bool, Option("--all", help="Every model, including those created later.")] = (
+        False
+    )
+    spec: o.SpecFile = None
+    metrics_port: Annotated[
+        int | None,
+        Option(
+            min=0, max=65535, metavar="N", help="0 for none. By default the first free from 9464."
+        ),
+    ] = None
+    allow_eviction: Annotated[
+        bool, Option("--allow-eviction", help="Run even where Redis may evict the model's keys.")
+    ] = False
+    redis: o.Redis = None
 
 
 def trainer(
-    models: Models = None,
-    every: All = False,
+    work: Work,
     drain: Annotated[bool, Option("--drain", help="Exit once all events are learned.")] = False,
-    spec: o.SpecFile = None,
-    metrics_port: MetricsPort = None,
-    allow_eviction: AllowEviction = False,
-    redis: o.Redis = None,
 ) -> None:
     """Any number may run at once. With --spec, it first creates the named models."""
-    settings = _settings(redis, metrics_port, allow_eviction)
-    _work([Trainer], _selection(models, every, spec), spec, settings, drain)
+    _run([Trainer], work, drain)
 
 
-def predictor(
-    models: Models = None,
-    every: All = False,
-    spec: o.SpecFile = None,
-    metrics_port: MetricsPort = None,
-    allow_eviction: AllowEviction = False,
-    redis: o.Redis = None,
-) -> None:
+def predictor(work: Work) -> None:
     """Any number may run at once. With --spec, it first creates the named models."""
-    settings = _settings(redis, metrics_port, allow_eviction)
-    _work([Predictor], _selection(models, every, spec), spec, settings)
+    _run([Predictor], work)
 
 
 def serve(
-    models: Models = None,
-    every: All = False,
-    spec: o.SpecFile = None,
+    work: Work,
     http_port: Annotated[
         int | None, Option("--http", min=1, max=65535, metavar="N", help="Serve HTTP on this port.")
     ] = None,
-    metrics_port: MetricsPort = None,
-    allow_eviction: AllowEviction = False,
-    redis: o.Redis = None,
 ) -> None:
     """--spec first creates the named models. The local Redis keeps its data between runs."""
-    settings = _settings(redis, metrics_port, allow_eviction)
-    _work(
-        [Trainer, Predictor], _selection(models, every, spec), spec, settings, http_port=http_port
-    )
+    _run([Trainer, Predictor], work, http_port=http_port)
 
 
 def http(
@@ -97,30 +88,23 @@ def http(
     log.info("stopped")
 
 
-def _selection(models: list[str] | None, every: bool, spec: Path | None) -> Selection:
-    if bool(models) == every:
-        raise BadParameter("pass either the models' names, or --all")
-    selection = Selection(models or ["*"])
-    if spec and not selection.names:
-        raise BadParameter("it creates the models that are named, and none is", param_hint="--spec")
-    return selection
-
-
-def _settings(redis: str | None, metrics_port: int | None, allow_eviction: bool) -> Settings:
-    return Settings.load(
-        redis_url=redis, metrics_port=metrics_port, allow_eviction=allow_eviction or None
-    )
-
-
-def _work(
+def _run(
     roles: Sequence[type[Trainer | Predictor]],
-    selection: Selection,
-    spec_file: Path | None,
-    settings: Settings,
+    work: Work,
     drain: bool = False,
     http_port: int | None = None,
 ) -> None:
-    spec = ENCODERS.trust(Spec.load(spec_file)) if spec_file else None
+    settings = Settings.load(
+        redis_url=work.redis,
+        metrics_port=work.metrics_port,
+        allow_eviction=work.allow_eviction or None,
+    )
+    if bool(work.models) == work.every:
+        raise BadParameter("pass either the models' names, or --all")
+    selection = Selection(work.models or ["*"])
+    if work.spec and not selection.names:
+        raise BadParameter("it creates the models that are named, and none is", param_hint="--spec")
+    spec = ENCODERS.trust(Spec.load(work.spec)) if work.spec else None
     logs.configure(settings.log_format)
     stop = process.stop_on_signals()
     with ExitStack() as stack:

@@ -49,6 +49,10 @@ class Wanted:
     numeric: Collection[str] | None = None  # None: any other column that looks it
     moments: Collection[str] = ()  # the datetime features
 
+    @property
+    def label(self) -> str:
+        return next(iter(self.names), "")
+
     @classmethod
     def of(cls, spec: Spec) -> "Wanted":
         numeric = [name for name, f in spec.features.items() if f.numeric]
