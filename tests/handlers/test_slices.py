@@ -8,7 +8,7 @@ import pytest
 from support.data import COLOR, MULTINOMIAL
 from support.mishaps import before_finishing
 from support.rig import until
-from tallybayes.store import streams as dead_letters
+from tallybayes.store import streams
 from tallybayes_worker.handlers.trainer import Trainer
 
 NOTES = {"features": {"note": MULTINOMIAL}}
@@ -92,7 +92,7 @@ def test_labels_that_come_from_no_entry_of_their_sender(real_rig, sizes, how):
         rig.learn(only(rows, "id", "y"))
         assert rig.status["deferred"] == 200
     rig.drain(rig.predictor)
-    assert dead_letters.replay(rig.store) == (200 if how == "replayed" else 0, 0)
+    assert streams.replay(rig.store) == (200 if how == "replayed" else 0, 0)
     until(lambda: rig.drain() or rig.status["events"] == 200)
     rig.assert_holds(rows)
     assert max(sizes) <= 1.5 * rig.tuning.commit_cells
@@ -151,7 +151,7 @@ def test_a_slice_that_fails_is_replayed_without_the_others(real_rig, monkeypatch
     monkeypatch.undo()
     rig.drain()
     assert rig.letters[0].row == learned
-    dead_letters.replay(rig.store)
+    streams.replay(rig.store)
     rig.drain()
     rig.assert_holds(rows)
 
@@ -168,6 +168,6 @@ def test_a_slice_that_kills_workers_is_set_aside_without_the_earlier_ones(real_r
     rig.call("XCLAIM", "events", "trainers", "dead", 0, entry, "RETRYCOUNT", 9)
     rig.drain(rig.worker(Trainer, reclaim_after=0))
     assert (rig.letters[0].row, rig.letters[0].kind) == (learned, "internal")
-    dead_letters.replay(rig.store)
+    streams.replay(rig.store)
     rig.drain(rig.worker(Trainer))
     rig.assert_holds(rows)

@@ -4,8 +4,7 @@ from support.data import COLOR, T, overlapping
 from support.rig import as_spec
 from tallybayes import InputError, Model, SpecError
 from tallybayes.repair.classes import Allow, Rename, Retire
-from tallybayes.store import catalog
-from tallybayes.store import streams as dead_letters
+from tallybayes.store import catalog, streams
 from tallybayes.store.database import read_meta
 
 WITH_IDS = COLOR | {"id_field": "id"}
@@ -82,7 +81,7 @@ def test_a_retired_class_is_gone_until_it_is_allowed(rig):
     rig.assert_holds([*T, C | {"y": "B"}])
 
     Allow(rig.store, "C").run()
-    dead_letters.replay(rig.store)
+    streams.replay(rig.store)
     rig.add("events", id=3, _op="forget")
     rig.learn({"id": 2, "y": "B"})
     rig.assert_holds([*T, C, *as_class("B", [C, C])])

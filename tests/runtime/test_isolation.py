@@ -7,7 +7,7 @@ import pytest
 from support.data import COLOR, T
 from support.rig import until
 from tallybayes import SetupError, Timeout
-from tallybayes.store import streams as dead_letters
+from tallybayes.store import streams
 from tallybayes_worker.handlers.predictor import Predictor
 from tallybayes_worker.handlers.trainer import Trainer
 
@@ -53,7 +53,7 @@ def test_a_large_poisonous_entry_can_be_replayed(real_rig, rows):
     rig.send(rows)
     rig.drain(rig.worker(failing(Trainer, KeyError, poisoned)))
     assert [letter.cut for letter in rig.letters] == [True]
-    assert dead_letters.replay(rig.store) == (1, 0)
+    assert streams.replay(rig.store) == (1, 0)
     rig.drain()
     rig.assert_holds(rows)
 

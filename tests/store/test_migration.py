@@ -15,8 +15,7 @@ from support.simulation import Crash, Simulation
 from support.topologies import admin, start_cluster
 from tallybayes import Model, TallybayesError
 from tallybayes.snapshot import export
-from tallybayes.store import catalog, transfer
-from tallybayes.store import streams as dead_letters
+from tallybayes.store import catalog, streams, transfer
 from tallybayes.store.database import Database, Store
 from tallybayes.store.migration import migrate, migrating
 
@@ -77,7 +76,7 @@ def test_an_old_export_opens(real_rig, folder):
 def test_an_old_store_opens_and_goes_on(real_rig, folder):
     rig = real_rig(reclaim_after=0.001)
     check_answers(rig, expected := restore(rig, folder))
-    assert dead_letters.replay(rig.store) == (1, 0)
+    assert streams.replay(rig.store) == (1, 0)
     learn_queue(rig)
     check_queue_was_learned(rig, expected)
     assert (rig.status["dead"], rig.status["served_scored"]) == (1, 2)

@@ -14,7 +14,8 @@ from support.topologies import admin
 from tallybayes import Model, SetupError
 from tallybayes.repair.classes import Rename
 from tallybayes.snapshot import export
-from tallybayes.store import staging, transfer
+from tallybayes.store import transfer
+from tallybayes.store.connection import Script
 from tallybayes.store.database import Database, Store
 
 WITH_IDS = COLOR | {"id_field": "id"}
@@ -154,7 +155,7 @@ def test_a_staged_key_that_was_evicted_is_noticed(real_rig):
 
 def test_whichever_command_is_refused_the_live_model_stays(start_redis):
     server = start_redis()
-    rig, commands = Rig(server.url, "m", WITH_IDS), staging._INSTALL.commands
+    rig, commands = Rig(server.url, "m", WITH_IDS), Script("install").commands
     backup = transfer.copy_out(rig.store)
     rig.learn(T)
     assert "RENAME" in commands

@@ -13,8 +13,7 @@ from tallybayes import Client, NoSuchModel, Spec, Unavailable
 from tallybayes.data.schema import Schema
 from tallybayes.encoders import ENCODERS
 from tallybayes.factory import new_classifier
-from tallybayes.store import catalog
-from tallybayes.store import streams as dead_letters
+from tallybayes.store import catalog, streams
 from tallybayes.store.connection import Transport
 from tallybayes.store.database import Database, Store
 from tallybayes.store.replica import Replica
@@ -114,7 +113,7 @@ class Rig:
         self.settings = Settings.load(**settings)
         self.store = Store.open(url, model)
         self.client = Client(url, model)
-        self._links = [self.store.link]
+        self._links = [self.store.database]
         self._tokens = 0
         if spec:
             self.create(spec)
@@ -182,7 +181,7 @@ class Rig:
 
     @property
     def letters(self):
-        return list(dead_letters.letters(self.store))
+        return list(streams.dead_letters(self.store))
 
     @property
     def stored(self):

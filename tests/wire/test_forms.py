@@ -13,8 +13,7 @@ from support.data import COLOR, MIXED, PLAY, QUESTION, WEATHER, T, mixed_rows
 from support.rig import as_spec, spelt
 from tallybayes.data.schema import Schema
 from tallybayes.factory import new_classifier
-from tallybayes.store import catalog
-from tallybayes.store import streams as dead_letters
+from tallybayes.store import catalog, streams
 
 NAMES = [*MIXED.features, "y"]
 GOOD = dict(zip([*PLAY.features, "play"], WEATHER[0], strict=True))
@@ -145,8 +144,8 @@ def test_replay_sends_letters_again_once(rig):
     rig.learn(T, {"color": "x" * 100_000, "y": "A"})
     assert [letter.kind for letter in rig.letters] == ["label", "label", "limit"]
     catalog.update(rig.store, as_spec(COLOR))
-    assert dead_letters.replay(rig.store) == (2, 1)
-    assert dead_letters.replay(rig.store) == (0, 1)
+    assert streams.replay(rig.store) == (2, 1)
+    assert streams.replay(rig.store) == (0, 1)
     rig.drain()
     rig.assert_holds([*T, T[3]])
 

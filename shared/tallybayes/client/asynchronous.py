@@ -58,7 +58,7 @@ class AsyncClient(BaseClient):
     async def close(self) -> None:
         if self._owns_connections:
             await self._transport.close()
-            self._store.link.close()
+            self._store.database.close()
 
     async def create(self, spec: Spec | Mapping[str, Any]) -> bool:
         self._publisher.spec = None

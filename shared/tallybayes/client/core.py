@@ -38,7 +38,7 @@ from tallybayes.errors import (
 )
 from tallybayes.learning.prediction import Answers, Prediction, Predictions, check_top
 from tallybayes.spec import LABEL_ALIAS, Spec
-from tallybayes.store.connection import LONGEST_BLOCK_S, Command, Script
+from tallybayes.store.connection import LONGEST_BLOCK_S, Command
 from tallybayes.store.database import PREFIX, REJECTIONS, Store
 from tallybayes.store.rows import any_deferred, deferred_span
 from tallybayes.store.streams import (
@@ -74,7 +74,6 @@ _REMEMBERED_ENTRIES = 100_000  # by a client that has not waited for them
 _ROWS_FOR_ANY_SPEC = 500  # so many fit an entry and a reply, at the most features and classes
 _REQUEST_TEXT_BYTES = 2**15  # so little that each reply comes well within the timeout
 _IN_FLIGHT = 4  # requests of one table
-_WITHDRAW = Script("withdraw", "groups")
 
 
 class Channel(ABC):
@@ -560,7 +559,7 @@ class Caller:
 
     async def _withdraw(self, entry: bytes) -> bool:
         """False if the request stays because this user may not delete entries."""
-        return bool(await self._channel.run(_WITHDRAW([self._requests], [entry])))
+        return bool(await self._channel.run(self._channel.store.script("withdraw", [entry])))
 
 
 def _may_have_ids(message: Message, spec: Spec) -> bool:

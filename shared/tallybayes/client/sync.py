@@ -33,7 +33,7 @@ class Client(BaseClient):
 
     def close(self) -> None:
         if self._owns_connections:
-            self._store.link.close()
+            self._store.database.close()
 
     def create(self, spec: Spec | Mapping[str, Any]) -> bool:
         """Create the model. Returns False if it exists with this spec; another spec is an error."""

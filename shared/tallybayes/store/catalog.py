@@ -16,7 +16,6 @@ from tallybayes.factory import fit_spec, new_classifier
 from tallybayes.snapshot.old_formats import OLD_PARTS
 from tallybayes.snapshot.parts import PARTS
 from tallybayes.spec import Spec, changes
-from tallybayes.store.connection import Script
 from tallybayes.store.database import (
     ALL_KEYS,
     Database,
@@ -27,10 +26,7 @@ from tallybayes.store.database import (
     spec_options,
 )
 from tallybayes.store.migration import migrate
-from tallybayes.store.rows import HISTORY_KEYS
 
-_CREATE = Script("create", "groups")
-_UPDATE = Script("update", "clock", "log")
 _SCAN_PAGE = 1000
 
 Sampler = Callable[[Schema], Batch]
@@ -42,8 +38,7 @@ def create(store: Store, spec: Spec, sample: Sampler | None = None) -> tuple[Spe
         stored = read_meta(store).spec
     except NoSuchModel:
         fitted = _fit(spec, sample)
-        keys = store.keys("meta", "events", "requests", "changes", *PARTS)
-        if store.link.run(_CREATE(keys, **spec_options(fitted))):
+        if store.run_script("create", keys=PARTS, **spec_options(fitted)):
             register(store)
             return fitted, True
         stored = read_meta(store).spec
@@ -83,14 +78,14 @@ def update(
 
 def store_spec(store: Store, live: Meta, spec: Spec) -> bool:
     """False if the spec has changed since `live` was read."""
-    command = _UPDATE(
-        store.keys("meta", "changes", "classes", *HISTORY_KEYS),
+    stored = store.run_script(
+        "update",
         revision=live.revision,
         had_history=bool(live.spec.history),
         has_history=bool(spec.history),
         **spec_options(spec),
     )
-    return bool(store.link.run(command))
+    return bool(stored)
 
 
 def delete(store: Store) -> None:

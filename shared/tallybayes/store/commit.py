@@ -29,8 +29,8 @@ from tallybayes.snapshot import checkpoint
 from tallybayes.snapshot.parts import PARTS, Merge
 from tallybayes.spec import Spec
 from tallybayes.store import unknown_fields
-from tallybayes.store.connection import Argument, Command, Script
-from tallybayes.store.database import REJECTIONS, UNKNOWN_FIELDS, Store, new_token
+from tallybayes.store.connection import Argument, Command
+from tallybayes.store.database import Store, new_token
 from tallybayes.store.replica import Replica
 from tallybayes.store.rows import history_limits, retention
 from tallybayes.wire import codec
@@ -43,20 +43,6 @@ RECORD_CELLS = 50  # an id's record, a dead letter or a deferred event
 CELL_BYTES = 14
 REFUSALS = ("spec", "pending", "order", "classes", "held", "slice")  # the verdicts other than "ok"
 
-_COMMIT = Script(
-    "commit",
-    "clock",
-    "groups",
-    "progress",
-    "merge",
-    "log",
-    "defaults",
-    "ids",
-    "deferred",
-    "history",
-    "rejections",
-    "unknown_fields",
-)
 _TYPES = {"changes": "stream", "dead": "stream", "hold": "hash"} | {
     name: part.type for name, part in PARTS.items() if name not in ("checkpoint", "segments")
 }
@@ -129,14 +115,15 @@ class Commit:
         ordered = bool(in_stream_order(spec) or self.holder or self.prunes)
         changes = [change for change in self._changes(spec) if change.fields]
         classes = next((change.fields for change in changes if change.part == "classes"), [])
-        return _COMMIT(
-            store.keys("events", "meta", REJECTIONS, UNKNOWN_FIELDS, *_TYPES),
+        return store.script(
+            "commit",
             self.entries,
             [checkpoint.pack_delta(added, removed)] if added or removed or ordered else [],
             [added.names.get(str(label), label) for label in classes],
             *(items for change in changes for items in (change.fields, change.values)),
             trace_records(self.rejections),
             *(letter.fields() for letter in self.letters),
+            keys=_TYPES,
             revision=replica.revision,
             head=ordered and replica.head,
             erases=bool(self.stats["forgotten"]),

@@ -1,4 +1,8 @@
-"""The Lua scripts in `lua/`. Each is sent with `prelude.lua`, and the libraries that it names."""
+"""Sending commands and Lua scripts to whichever server holds a key, and reading the raw replies.
+
+A command is sent again only when Redis has said that it did not run it. Every other failure
+reaches the caller as `Unavailable`, which tells whether it may have.
+"""
 
 import hashlib
 import json
@@ -22,6 +26,9 @@ from tallybayes.store.address import MOVING, Address, Node, code_of, moved_to, t
 
 Command = tuple[str | bytes | int | float, ...]
 Argument = str | bytes | int
+
+LONGEST_BLOCK_S = 1.0  # that any blocking command asks for
+_BLOCKING = ("BLPOP", "XREADGROUP")
 
 _CALL = re.compile(r"\bcall(?:_with)?\('([A-Z]+)'(?:, '([A-Z]+)')?")
 # Redis checks a permission only for a call of the right length. Other commands can take 7 words.
@@ -48,13 +55,11 @@ class BulkyCommand(tuple[Any, ...]):
 
 
 class Script:
+    """A file in `lua/`, after the libraries that it uses. `prelude.lua` says how they are named."""
+
     def __init__(self, name: str, *libraries: str) -> None:
-        folder = files(__package__) / "lua"
-        paths = [
-            *(folder / "lib" / f"{n}.lua" for n in ("prelude", *libraries)),
-            folder / f"{name}.lua",
-        ]
-        code = "".join(path.read_text("utf-8") for path in paths)
+        code = "".join(dict.fromkeys(_sources(name, "prelude", *libraries)))
+        self.keys = list(dict.fromkeys(_declared("KEYS", code)))
         # Taken from the source, so that the check before the first write cannot miss one.
         self.commands = sorted({" ".join(call).strip() for call in _CALL.findall(code)})
         samples = ", ".join(map(_sample_call, self.commands))
@@ -74,6 +79,18 @@ class Script:
         return ("EVALSHA", self.sha, len(keys), *keys, *arguments)
 
 
+def _sources(path: str, *libraries: str) -> Iterator[str]:
+    code = (files(__package__) / "lua" / f"{path}.lua").read_text("utf-8")
+    for library in [*libraries, *_declared("uses", code)]:
+        yield from _sources(f"lib/{library}")
+    yield code
+
+
+def _declared(field: str, code: str) -> list[str]:
+    lines = re.findall(rf"(?m)^-- {field}  +(?:<.*>)?(.*)", code)
+    return " ".join(lines).replace(",", " ").split()
+
+
 def with_source(command: Command) -> Command:
     """The same call, for a server that does not have the script yet."""
     return type(command)(("EVAL", _SCRIPTS[command[1]].source, *command[2:]))
@@ -91,21 +108,8 @@ def _sample_call(command: str) -> str:
     return "{" + ", ".join([repr(command), *words, *"k" * (length - len(words))]) + "}"
 
 
-# Sending commands to whichever server holds a key, and reading the replies, unparsed.
-#
-# A command is sent again only when Redis has said that it did not run it. Every other failure
-# reaches the caller as `Unavailable`, which tells whether it may have.
-#
-
-
-LONGEST_BLOCK_S = 1.0  # that any blocking command asks for
-MIGRATION_PATIENCE_S = 5.0
-_BLOCKING = ("BLPOP", "XREADGROUP")
-
-
 @dataclass
 class _Connection:
-    node: Node
     socket: AbstractConnection
     scripts: set[object] = field(default_factory=set)  # whose source it has sent
 
@@ -180,7 +184,7 @@ class Transport:
             except (redis.RedisError, OSError) as error:
                 refused = isinstance(error, redis.BusyLoadingError) and not replies
                 raise self._address.outage(error, in_doubt=not refused) from None
-            self._give_back(connection)
+            self._idle.setdefault(node, []).append(connection)
         return replies
 
     def start(self, node: Node, command: Command) -> Callable[[float], list[Any]]:
@@ -197,7 +201,7 @@ class Transport:
                 if not connection.socket.can_read(timeout=seconds):
                     return []
                 reply = connection.read()
-            self._give_back(connection)
+            self._idle.setdefault(node, []).append(connection)
             return [reply]
 
         return wait
@@ -220,10 +224,7 @@ class Transport:
         socket = self._address.connection(node)
         with self._failing(in_doubt=False):
             socket.connect()
-        return _Connection(node, socket)
-
-    def _give_back(self, connection: _Connection) -> None:
-        self._idle.setdefault(connection.node, []).append(connection)
+        return _Connection(socket)
 
     def _new_limit(self) -> threading.Semaphore | nullcontext[None]:
         most = self._address.max_connections
@@ -256,7 +257,7 @@ class Link:
     address: Address
     transport: Transport
     key: str | Node  # any key of the slot; or a server, for commands that have no key
-    patience_s: float = MIGRATION_PATIENCE_S  # with a slot that is being moved
+    patience_s: float  # with a slot that is being moved
 
     @property
     def node(self) -> Node:
@@ -276,7 +277,7 @@ class Link:
         """Deal with the error replies, or raise."""
         if not any(map(isinstance, replies, repeat(Exception))):
             return replies
-        for resend in self.resends(commands, replies, self.close):
+        for resend in self.resends(commands, replies, self.transport.close):
             time.sleep(resend.after_s)
             with resend.noting_doubt():
                 replies[resend.places] = self.transport.exchange(self.node, resend.commands)
@@ -313,6 +314,3 @@ class Link:
             else:
                 name, in_doubt = name_of(commands[first]), len(failed) < len(commands)
                 raise translate(error, name, self.address, in_doubt)
-
-    def close(self) -> None:
-        self.transport.close()

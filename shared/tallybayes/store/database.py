@@ -3,14 +3,15 @@
 import json
 import re
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache, lru_cache
 from typing import Any, NamedTuple, Self
 
-from tallybayes.errors import NoSuchModel, SetupError, TallybayesError
+from tallybayes.errors import NoSuchModel, SetupError, SpecError, TallybayesError
 from tallybayes.snapshot.parts import PARTS
 from tallybayes.spec import FORMAT, Spec, check_format
 from tallybayes.store.address import Address, Node
-from tallybayes.store.connection import MIGRATION_PATIENCE_S, Command, Link, Transport
+from tallybayes.store.connection import Argument, Command, Link, Script, Transport
 from tallybayes.values import quote
 
 PREFIX = "tallybayes"
@@ -25,6 +26,8 @@ UNKNOWN_FIELDS = "unknown_fields"
 _CONTROL = ("meta", "changes", "workers", "tries", "paused", "hold")
 ALL_KEYS = (*STREAMS, REJECTIONS, UNKNOWN_FIELDS, *PARTS, *_CONTROL)
 
+_load_script = cache(Script)
+
 
 class Database:
     """One server, a Sentinel's primary or a cluster. Its models share its connections."""
@@ -35,7 +38,7 @@ class Database:
         prefix: str = PREFIX,
         *,
         transport: Callable[[Address], Transport] = Transport,
-        patience_s: float = MIGRATION_PATIENCE_S,
+        patience_s: float = 5.0,
     ) -> None:
         self.prefix = check_prefix(prefix)
         self.address = Address(url)
@@ -88,7 +91,7 @@ class Store:
 
     @classmethod
     def open(cls, url: str, model: str, prefix: str = PREFIX) -> Self:
-        """A store with connections of its own."""
+        """A store that shares its connections with no other."""
         return cls(Database(url, prefix), model)
 
     def key(self, name: str) -> str:
@@ -96,6 +99,16 @@ class Store:
 
     def keys(self, *names: str) -> list[str]:
         return [self._stem + name for name in names]
+
+    def script(
+        self, name: str, /, *lists: Sequence[Argument], keys: Iterable[str] = (), **options: object
+    ) -> Command:
+        """A call of that script, with those keys and then the ones that its header names."""
+        script = _load_script(name)
+        return script(self.keys(*dict.fromkeys([*keys, *script.keys])), *lists, **options)
+
+    def run_script(self, name: str, /, *lists: Sequence[Argument], **options: Any) -> Any:
+        return self.link.run(self.script(name, *lists, **options))
 
     def reply_key(self, token: bytes) -> str:
         return f"{self._stem}reply:{token.decode()}"
@@ -136,20 +149,35 @@ class Meta(NamedTuple):
     position: int  # of that change in the log
     format: int
 
+    @staticmethod
+    def command(store: Store) -> Command:
+        return "HMGET", store.key("meta"), "format", "spec", "revision", "head", "offset"
+
+    @classmethod
+    def of(cls, store: Store, reply: list[Any]) -> "Meta":
+        (version, spec, revision, head, offset), model = reply, f"the model {store.model}"
+        if version is None:
+            raise store.absent()
+        check_format(int(version) if version.isdigit() else version, model)
+        try:
+            spec = _parse_spec(spec)
+            return cls(spec, revision.decode(), head.decode(), int(offset), int(version))
+        except (ValueError, TypeError, LookupError, AttributeError) as error:
+            raise SpecError(f"the spec of {model} cannot be read: {error}") from None
+
+
+def read_meta(store: Store) -> Meta:
+    return Meta.of(store, store.link.run(Meta.command(store)))
+
+
+@lru_cache(2048)  # every scrape reads every model's
+def _parse_spec(stored: bytes) -> Spec:
+    return Spec.from_stored(json.loads(stored))
+
 
 def new_token() -> str:
     """Random, not counted: after a failover a number could name two different changes."""
     return secrets.token_hex(8)
-
-
-def read_meta(store: Store) -> Meta:
-    fields = ("format", "spec", "revision", "head", "offset")
-    version, spec, *tokens = store.link.call("HMGET", store.key("meta"), *fields)
-    if version is None:
-        raise store.absent()
-    check_format(int(version) if version.isdigit() else version, f"the model {store.model}")
-    current, head, offset = (token.decode() for token in tokens)
-    return Meta(Spec.from_stored(json.loads(spec)), current, head, int(offset), int(version))
 
 
 def spec_options(spec: Spec) -> dict[str, object]:

@@ -16,11 +16,9 @@ from tallybayes.factory import new_classifier
 from tallybayes.snapshot import checkpoint
 from tallybayes.snapshot.old_formats import OLD_PARTS, read_cells
 from tallybayes.spec import FORMAT
-from tallybayes.store.connection import Script
 from tallybayes.store.database import Meta, Store, read_meta, spec_options
 from tallybayes.store.streams import ALIVE_MS, read_info
 
-_MIGRATE = Script("migrate")
 _PAGE = 5000
 _OVERHEAD = 1.3  # Redis rounds each allocation up
 
@@ -81,12 +79,11 @@ def _read_counters(store: Store, meta: Meta) -> Iterator[Tally]:
 
 
 def _write(store: Store, meta: Meta, fields: dict[str, bytes]) -> Iterator[None]:
-    keys = store.keys("meta", "changes", "checkpoint", "segments", *OLD_PARTS)
     counters = fields.pop(checkpoint.COUNTERS)
 
     def step(name: str, *items: str | bytes, **options: object) -> bool:
         options |= {"head": meta.head, "position": checkpoint.FIRST_POSITION}
-        return bool(store.link.run(_MIGRATE(keys, items, step=name, **options)))
+        return bool(store.run_script("migrate", items, step=name, **options))
 
     needed = int(_OVERHEAD * sum(map(len, fields.values())))
     info = read_info(store.link, "memory")

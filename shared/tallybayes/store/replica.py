@@ -20,12 +20,11 @@ from tallybayes.learning.classifier import Classifier
 from tallybayes.snapshot import checkpoint
 from tallybayes.snapshot.checkpoint import Damaged, Segment
 from tallybayes.spec import Spec
-from tallybayes.store.connection import Command, Script
+from tallybayes.store.connection import Command
 from tallybayes.store.database import Store, read_meta
 from tallybayes.store.migration import migrating
 from tallybayes.wire.entries import Entry
 
-_FOLD = Script("fold", "clock", "log")
 _LOG_PAGE = 8  # entries in one read, so that catching up never holds a worker or Redis for long
 _ENTRY_BYTES = 4096  # what an entry adds to the log's position beside its body; log.lua agrees
 _APPLIED_AT_ONCE = 2**16  # bytes of the log, in one step of loading
@@ -213,8 +212,8 @@ class Replica:
         segment = Segment(span, self.position, self.classifier.state.dump(span))
         segment.tally.parameters = {}
         packed = checkpoint.pack_segments(segment, segment_bytes)
-        command = _FOLD(
-            store.keys("meta", "changes", "checkpoint", "segments"),
+        replaced = store.run_script(
+            "fold",
             list(packed),
             list(packed.values()),
             revision=self.revision,
@@ -222,7 +221,7 @@ class Replica:
             position=self.position,
             was=was,
         )
-        return bool(store.link.run(command))
+        return bool(replaced)
 
 
 def _lacking(positions: list[tuple[KeyRange, int]], entry: int) -> tuple[KeyRange, ...]:

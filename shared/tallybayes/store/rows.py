@@ -10,15 +10,12 @@ from tallybayes.rows.history import show_time
 from tallybayes.rows.ids import Records
 from tallybayes.rows.records import Layout
 from tallybayes.spec import Spec, seconds
-from tallybayes.store.connection import Command, Script
+from tallybayes.store.connection import Command
 from tallybayes.store.database import Store
 from tallybayes.wire.entries import Position, position
 
 ID_KEYS = ("meta", "id_times", "learned", "served", "deferred_ids", "stats")  # for `touch_ids`
 HISTORY_KEYS = ("history", "history_times", "history_stats")
-
-_DUE = Script("due", "defaults")
-_FIELDS = Script("fields")
 
 
 def read_records(
@@ -54,8 +51,7 @@ def any_deferred(reply: list[bytes | None], first: Position, last: Position) -> 
 
 def ids_due(store: Store, until_ms: float, most: int) -> tuple[list[str], bool]:
     """Ids that were served by that time and have no label, and whether there may be more."""
-    due = _DUE(store.keys(*ID_KEYS), until_us=str(int(until_ms * 1000)), most=most)
-    ids, more = store.link.run(due)
+    ids, more = store.run_script("due", until_us=str(int(until_ms * 1000)), most=most)
     return [id.decode() for id in ids], bool(more)
 
 
@@ -121,6 +117,7 @@ def _read(
 ) -> tuple[int, list[dict[str, bytes]]]:
     if not names:
         return 0, [{} for _ in prefixes]
-    command = _FIELDS(store.keys(*prefixes), names, prefixes=[*prefixes.values()], bytes=most_bytes)
-    count, found = store.link.run(command)
+    count, found = store.run_script(
+        "fields", names, keys=prefixes, prefixes=[*prefixes.values()], bytes=most_bytes
+    )
     return count, [dict(zip(map(names.__getitem__, f[::2]), f[1::2], strict=True)) for f in found]

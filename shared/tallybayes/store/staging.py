@@ -1,6 +1,7 @@
-"""The hold: while a command has it, trainers commit nothing, and events wait in their stream.
+"""Changing a live model as a whole: holding its trainers, paging through it, and swapping parts.
 
-Answers go on. The hold is a lease, so that learning resumes by itself if the command is killed.
+While a command has the hold, trainers commit nothing, and events wait in their stream. Answers go
+on. The hold is a lease, so that learning resumes by itself if the command is killed.
 """
 
 import sqlite3
@@ -15,11 +16,14 @@ from tallybayes.errors import SetupError, TallybayesError
 from tallybayes.snapshot.old_formats import OLD_PARTS
 from tallybayes.snapshot.parts import INDEXES, PARTS, IndexedRow
 from tallybayes.spec import Spec
-from tallybayes.store.connection import Command, Script
+from tallybayes.store.connection import Command
 from tallybayes.store.database import Store, new_token, spec_options
 
 LEASE_S = 5.0
-_HOLD = Script("hold")
+PAGE_ROWS = 2000
+_PAGE_BYTES = 2**20
+_WRITTEN_AT_ONCE = 5000
+_EXPIRY_S = 600  # since the last write, so that the staged keys of a command that died do not stay
 
 
 @contextmanager
@@ -28,8 +32,8 @@ def holding(store: Store, lease_s: float = LEASE_S) -> Iterator[str]:
     holder, done = new_token(), threading.Event()
 
     def lease(seconds: float, take: bool = False) -> bool:
-        options = {"holder": holder, "lease_ms": int(seconds * 1000), "take": take}
-        return bool(store.link.run(_HOLD(store.keys("hold"), **options)))
+        lease_ms = int(seconds * 1000)
+        return bool(store.run_script("hold", holder=holder, lease_ms=lease_ms, take=take))
 
     def renew() -> None:
         while not done.wait(lease_s / 4):
@@ -56,31 +60,24 @@ def interrupted(store: Store) -> SetupError:
     return SetupError(f"the model {store.model} was changed from elsewhere meanwhile; try again")
 
 
-# Reading a large part a page at a time, while it is being written.
-#
-# A write moves a field to the end of its index. So a reader that reaches the end has met the latest
-# value of each, though it may have met some of them twice.
-#
-
-
-PAGE_ROWS = 2000
-_PAGE_BYTES = 2**20
-_PAGE = Script("page", "paging")
-
-
 class IndexReader:
+    """Reads a large part a page at a time, while it is being written.
+
+    A write moves a field to the end of its index. So a reader that reaches the end has met the
+    latest value of each, though it may have met some of them twice.
+    """
+
     def __init__(self, store: Store, index: str, count: int = PAGE_ROWS, after_us: int = 0) -> None:
         self._store, self._index, self._count = store, index, count
         self.after_us = after_us
 
     def pages(self, to_present_end: bool = False) -> Iterator[list[IndexedRow]]:
         """Read on to the end. A reader that may be slower than the writers stops at the present."""
-        keys, more = self._store.keys(self._index, *INDEXES[self._index]), True
-        last = (
-            self._store.link.call("ZRANGE", keys[0], -1, -1, "WITHSCORES") if to_present_end else ()
-        )
+        store, keys, more = self._store, [self._index, *INDEXES[self._index]], True
+        newest = ("ZRANGE", store.key(self._index), -1, -1, "WITHSCORES")
+        last = to_present_end and store.link.run(newest)
         while more and not (last and self.after_us >= float(last[1])):
-            page, more = self._store.link.run(_PAGE(keys, **self.next_page()))
+            page, more = store.run_script("page", keys=keys, **self.next_page())
             if page:
                 yield self.take(page)
 
@@ -124,14 +121,6 @@ class DiskCopy:
         self._file.close()
 
 
-# Building parts of a model under other keys, and swapping them in at one stroke.
-
-
-_INSTALL = Script("install", "groups", "paging", "deferred")
-_WRITTEN_AT_ONCE = 5000
-_EXPIRY_S = 600  # since the last write, so that the keys of a command that died do not stay
-
-
 class Replaced(NamedTuple):
     """The live model that an install expects to find."""
 
@@ -141,7 +130,7 @@ class Replaced(NamedTuple):
 
 
 class Staging:
-    """The parts named replace the live ones, even where nothing is written to them."""
+    """Parts built under other keys. All those named replace the live ones, even if left empty."""
 
     def __init__(self, store: Store, parts: Iterable[str]) -> None:
         self.store = store
@@ -189,9 +178,9 @@ class Staging:
         """False, with nothing changed, if more of `open_ids` must be staged first."""
         store, sources = self.store, {name: self._stem + name for name in self._sizes}
         expected = replaced._asdict() if replaced else dict.fromkeys(Replaced._fields)
-        command = _INSTALL(
-            store.keys("meta", "changes", "events", "requests", "hold", *PARTS, *OLD_PARTS)
-            + store.keys(*sources.values()),
+        verdict: bytes = store.run_script(
+            "install",
+            keys=[*PARTS, *OLD_PARTS, *sources.values()],
             staged=[
                 {"part": name, "source": sources[name], "type": PARTS[name].type, "size": size}
                 for name, size in self._sizes.items()
@@ -200,7 +189,6 @@ class Staging:
             **{name: value or False for name, value in expected.items()},
             **spec_options(spec),
         )
-        verdict: bytes = store.link.run(command)
         if verdict == b"evicted":
             raise SetupError(
                 f"Redis at {store.link.address} dropped part of the new copy before it was whole, "

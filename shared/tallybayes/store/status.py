@@ -35,7 +35,6 @@ from tallybayes.store.streams import (
     live_workers,
     pause_commands,
     pause_reasons,
-    slow_reader,
 )
 from tallybayes.store.unknown_fields import UnknownField
 
@@ -265,7 +264,7 @@ def _commands(store: Store, spec: Spec, exact: bool) -> list[Command]:
         *(("HGETALL", key) for key in store.keys("classes", "names", "stats", "paused")),
         *(Backlog.command(store, stream, exact) for stream in _STREAMS),
         heartbeats(store),
-        slow_reader(store),
+        store.script("slow_reader"),
         ("HMGET", store.key("memory"), BLEND, CODES, WEIGHTS),
         *(("GETRANGE", key, tail, -1) for key in store.keys("window", "served_window")),
         ("XLEN", store.key("dead")),

@@ -14,9 +14,9 @@ from tallybayes.spec import FORMAT, Spec
 from tallybayes.store import unknown_fields
 from tallybayes.store.connection import Argument, BulkyCommand, Command, Link, Script
 from tallybayes.store.database import GROUPS, UNKNOWN_FIELDS, Store
-from tallybayes.store.rows import HISTORY_KEYS, ID_KEYS, history_limits, retention
+from tallybayes.store.rows import ID_KEYS, history_limits, retention
 from tallybayes.wire.dead_letters import DeadLetter
-from tallybayes.wire.entries import Position, position, sent_ms
+from tallybayes.wire.entries import Position, pairs, position, sent_ms
 
 Stream = Literal["events", "requests"]
 
@@ -25,27 +25,8 @@ READ_BYTES = 4 * 2**20
 BLOCKING_COUNT = 4  # such a read is not bounded by size, so it takes few entries
 
 _NEARLY_FULL = 0.9  # of maxmemory
-
-_BACKLOG = Script("backlog", "clock", "groups")
-_READ = Script("read", "sizes")
-_MAINTENANCE = Script(
-    "maintenance",
-    "clock",
-    "groups",
-    "progress",
-    "predictions",
-    "defaults",
-    "ids",
-    "deferred",
-    "history",
-    "log",
-)
-_MAINTAINED: tuple[str, ...] = (*ID_KEYS, *HISTORY_KEYS, "workers", "predictions", "deferred_order")
-_MAINTAINED += ("changes", "checkpoint", "segments")
-_LEAVE = Script("leave", "groups")
-_PAUSE = Script("pause", "clock")
-_TRY = Script("try")
-_SLOW_READER = Script("slow_reader", "groups", "predictions")
+_LETTER_PAGE = 200
+_MAX_FIELDS = 7000  # what Lua can pass to one command
 
 
 # How far a group has come, and who works in it.
@@ -61,7 +42,7 @@ class Backlog(NamedTuple):
 
     @staticmethod
     def command(store: Store, stream: Stream, exact: bool = False) -> Command:
-        return _BACKLOG(store.keys(stream), group=GROUPS[stream], count=exact)
+        return store.script("backlog", keys=[stream], group=GROUPS[stream], count=exact)
 
     @classmethod
     def read(cls, store: Store, stream: Stream, exact: bool = False) -> "Backlog":
@@ -80,12 +61,7 @@ class Backlog(NamedTuple):
 
 def bounded_read(store: Store, stream: Stream, count: int, after: str, **group: str) -> Command:
     """Read a few megabytes at most. The reply is the entries, and whether more may be waiting."""
-    return _READ(store.keys(stream), count=count, bytes=READ_BYTES, after=after, **group)
-
-
-def slow_reader(store: Store) -> Command:
-    """The reply names the group that keeps `predictions` from being trimmed, or is empty."""
-    return _SLOW_READER(store.keys("predictions"))
+    return store.script("read", keys=[stream], count=count, bytes=READ_BYTES, after=after, **group)
 
 
 def heartbeats(store: Store) -> Command:
@@ -94,12 +70,8 @@ def heartbeats(store: Store) -> Command:
 
 
 def live_workers(beats: list[bytes], stream: Stream, now_ms: int) -> int:
-    return sum(name.startswith(GROUPS[stream]) for name in _alive(beats, now_ms))
-
-
-def _alive(beats: list[bytes], now_ms: int) -> list[str]:
-    times = zip(beats[::2], map(float, beats[1::2]), strict=True)
-    return [name.decode() for name, ms in times if ms >= now_ms - ALIVE_MS]
+    alive = (n for n, ms in pairs(beats) if float(ms) >= now_ms - ALIVE_MS)
+    return sum(name.decode().startswith(GROUPS[stream]) for name in alive)
 
 
 # A worker's commands.
@@ -141,6 +113,7 @@ class GroupConsumer:
     def __init__(self, store: Store, stream: Stream, name: str) -> None:
         self.store, self.stream, self.name = store, stream, name
         self.key, self.group = store.key(stream), GROUPS[stream]
+        self._worker = f"{self.group} {name}"
 
     def read_new(self, count: int) -> Command:
         return self._read(count, ">")
@@ -158,8 +131,9 @@ class GroupConsumer:
 
     def maintenance(self, spec: Spec, revision: str, options: VisitOptions) -> Command:
         """It replies with a `MaintenanceReport`, or with nothing if the model is gone."""
-        return _MAINTENANCE(
-            self.store.keys(self.stream, *_MAINTAINED),
+        return self.store.script(
+            "maintenance",
+            keys=[self.stream],
             group=self.group,
             consumer=self.name,
             revision=revision,
@@ -170,22 +144,20 @@ class GroupConsumer:
 
     def note_try(self, entry: bytes) -> int:
         """Count an attempt at one entry, in a place that outlives this process."""
-        tries: int = self.store.link.run(_TRY(self.store.keys("tries"), tag=self._tag(entry)))
+        tries: int = self.store.run_script("try", tag=self._tag(entry))
         return tries
 
     def clear_tries(self, entry: bytes) -> Command:
         return ("HDEL", self.store.key("tries"), self._tag(entry))
 
     def pause(self, reason: str, seconds: int) -> Command:
-        keys = self.store.keys("paused", "meta")
-        return _PAUSE(keys, worker=f"{self.group} {self.name}", reason=reason, seconds=seconds)
+        return self.store.script("pause", worker=self._worker, reason=reason, seconds=seconds)
 
     def resume(self) -> Command:
-        return ("HDEL", self.store.key("paused"), f"{self.group} {self.name}")
+        return ("HDEL", self.store.key("paused"), self._worker)
 
     def leave(self) -> Command:
-        keys = self.store.keys(self.stream, "workers", "paused")
-        return _LEAVE(keys, group=self.group, consumer=self.name)
+        return self.store.script("leave", keys=[self.stream], group=self.group, consumer=self.name)
 
     def _tag(self, entry: bytes) -> str:
         return f"{self.stream} {entry.decode()}"
@@ -219,7 +191,7 @@ def describe_pauses(replies: list[Any]) -> dict[str, str]:
 def pause_reasons(flat: list[bytes], now_ms: int) -> dict[str, str]:
     """Why each role has paused the model, from the fields and values of its `paused` hash."""
     reasons = {}
-    for worker, record in zip(flat[::2], flat[1::2], strict=True):
+    for worker, record in pairs(flat):
         until_s, _, reason = record.decode().partition(" ")
         if int(until_s) * 1000 > now_ms:
             reasons[worker.decode().partition("s ")[0]] = reason
@@ -262,9 +234,8 @@ def delivery(store: Store, spec: Spec, replies: Sequence[Reply], unknown: Counte
 @cache
 def _answer_script(records: bool, streams: bool, unknown: bool) -> Script:
     """Each library adds to the time of every call, so it has only those that it needs."""
-    for_records = ("clock", "defaults", "ids", "served") if records else ()
-    for_streams = ("groups", "predictions") if streams else ()
-    return Script("answer", *for_records, *for_streams, *(["unknown_fields"] if unknown else []))
+    wanted = {"served": records, "predictions": streams, "unknown_fields": unknown}
+    return Script("answer", *filter(wanted.get, wanted))
 
 
 # Whether a server is fit to hold a model. Uses INFO alone, as managed services forbid CONFIG.
@@ -315,17 +286,12 @@ def check_server(info: Mapping[str, str], address: object, allow_eviction: bool)
 # Reading dead letters, and sending them again.
 
 
-_REPLAY = Script("replay")
-_LETTERS_PER_PAGE = 200
-_MAX_FIELDS = 7000  # what Lua can pass to one command
-
-
-def letters(store: Store) -> Iterator[DeadLetter]:
+def dead_letters(store: Store) -> Iterator[DeadLetter]:
     """Those there now, oldest first. Any that arrive meanwhile are left out."""
     key, start = store.key("dead"), b"-"
     newest = store.link.call("XREVRANGE", key, "+", "-", "COUNT", 1)
     while newest and (
-        page := store.link.call("XRANGE", key, start, newest[0][0], "COUNT", _LETTERS_PER_PAGE)
+        page := store.link.call("XRANGE", key, start, newest[0][0], "COUNT", _LETTER_PAGE)
     ):
         yield from map(DeadLetter.read, page)
         start = b"(" + page[-1][0]
@@ -334,9 +300,9 @@ def letters(store: Store) -> Iterator[DeadLetter]:
 def replay(store: Store) -> tuple[int, int]:
     """Move the letters back to `events`. Returns how many went, and how many were too cut to."""
     moved = kept = 0
-    for letter in letters(store):
+    for letter in dead_letters(store):
         if 0 < len(fields := letter.as_event()) <= _MAX_FIELDS:
-            moved += store.link.run(_REPLAY(store.keys("dead", "events"), [letter.id, *fields]))
+            moved += store.run_script("replay", [letter.id, *fields])
         else:
             kept += 1
     return moved, kept

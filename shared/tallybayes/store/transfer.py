@@ -23,14 +23,12 @@ from tallybayes.rows.records import (
 )
 from tallybayes.snapshot.parts import INDEXES, PARTS, REPLICATED, IndexedRow, Snapshot, columns_of
 from tallybayes.store import catalog
-from tallybayes.store.connection import Script
 from tallybayes.store.database import Store, read_meta
 from tallybayes.store.migration import refuse_beside_old_workers
 from tallybayes.store.replica import Replica
 from tallybayes.store.rows import Extent, server_time_us
 from tallybayes.store.staging import PAGE_ROWS, DiskCopy, IndexReader, Replaced, Staging, holding
 
-_SNAPSHOT = Script("snapshot", "paging")
 _PAGED = {*INDEXES, *chain.from_iterable(INDEXES.values())}
 _WHOLE = [name for name in PARTS if name not in _PAGED and name not in REPLICATED]
 _STAGED_BYTES = 2**21
@@ -246,13 +244,13 @@ class _Copy:
         return Snapshot(counters.spec, counters.parts | parts, history=self._history)
 
     def _read_the_rest(self) -> Any:
-        command = _SNAPSHOT(
-            self._store.keys("meta", "changes", *PARTS),
+        return self._store.run_script(
+            "snapshot",
+            keys=PARTS,
             position=f"{self._replica.position}-0",
             pages=[reader.next_page() for reader in self._readers.values()],
             whole=[(name, PARTS[name].type) for name in _WHOLE],
         )
-        return self._store.link.run(command)
 
     def _note(self, index: str, rows: list[IndexedRow]) -> None:
         if index == "history_times":

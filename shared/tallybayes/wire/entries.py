@@ -5,7 +5,7 @@ docs/wire.md is the contract. It only grows, since producers are written in any 
 
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import groupby, islice
@@ -47,6 +47,12 @@ def sent_ms(entry_id: bytes, now_ms: float) -> int | None:
     """When the entry was added, or None if its producer chose an id that is no time."""
     ms = int(entry_id.partition(b"-")[0])
     return ms if _EARLIEST_MS <= ms <= now_ms + _CLOCK_SLACK_MS else None
+
+
+def pairs(flat: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
+    """Redis sends names and their values in one flat list."""
+    items = iter(flat)
+    return zip(items, items, strict=True)
 
 
 # Packed columns: a dictionary with codes, or raw floats.

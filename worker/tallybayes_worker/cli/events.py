@@ -18,7 +18,7 @@ from tallybayes.errors import InputError, NoSuchModel, PublishError, TallybayesE
 from tallybayes.factory import new_classifier
 from tallybayes.features.text import without_encoders
 from tallybayes.spec import Spec
-from tallybayes.store import streams as dead_letters
+from tallybayes.store import streams
 from tallybayes.store.database import Store, read_meta
 from tallybayes_worker.cli import options as o
 from tallybayes_worker.cli.sources import check_columns
@@ -116,13 +116,13 @@ def dead(
     store = o.open_store(redis, model)
     read_meta(store)
     if replay:
-        moved, kept = dead_letters.replay(store)
+        moved, kept = streams.replay(store)
         if as_json:
             emit({"model": model, "replayed": moved, "kept": kept})
         else:
             say(f"sent {moved:,} again" + (f"; {kept:,} stay, as they were cut" if kept else ""))
         return
-    letters = list(dead_letters.letters(store))
+    letters = list(streams.dead_letters(store))
     if as_json:
         emit([letter.to_dict() for letter in letters])
         return

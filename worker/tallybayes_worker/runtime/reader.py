@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from tallybayes.errors import TallybayesError
 from tallybayes.store.address import code_of
-from tallybayes.store.connection import LONGEST_BLOCK_S, Command, Script
+from tallybayes.store.connection import LONGEST_BLOCK_S, Command
 from tallybayes.store.database import Database
 from tallybayes.store.streams import (
     ALIVE_MS,
@@ -193,15 +193,15 @@ def _recover(models: Models) -> Models:
 #
 
 
-_SAFE_COUNT = Script("safe_count", "clock", "groups", "sizes")
 _SHORT_STREAM_BYTES = 32 * 2**20  # four entries of the largest size, which any read may meet
 _COUNT_LASTS_S = 0.5
 
 
 def safe_count(consumer: GroupConsumer, most: int) -> Command:
     """The reply is how many of the next entries are safe to read with no bound on their size."""
-    return _SAFE_COUNT(
-        consumer.store.keys(consumer.stream, "workers"),
+    return consumer.store.script(
+        "safe_count",
+        keys=[consumer.stream],
         group=consumer.group,
         consumer=consumer.name,
         count=most,

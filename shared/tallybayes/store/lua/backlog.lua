@@ -1,6 +1,7 @@
 -- How far a group has come in a stream. Only reads.
 --
--- KEYS     stream
+-- uses     clock, groups
+-- KEYS     <the stream>
 -- options  group, count (whether to count unread entries when Redis has lost track of them)
 -- returns  time in ms, entries unread, entries pending, the oldest id of either ('' if none),
 --          the name of another group that is further behind ('' if none), and the last id read

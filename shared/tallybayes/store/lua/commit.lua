@@ -1,6 +1,7 @@
 -- Acknowledges a batch of events and stores all that it changes, or does nothing.
 --
--- KEYS     events, meta, changes, dead, hold, unknown_fields, the trace of rejections, and every stored part
+-- uses     progress, merge, log, ids, deferred, history, rejections, unknown_fields
+-- KEYS     <the stored parts that it may change>, events, dead, hold
 -- options  revision, head (false unless commits go in stream order), max_classes, dead_letters,
 --          types (of the keys, by name), changes (each with part and merge), erases (a row is
 --          forgotten, so a checkpoint must follow),

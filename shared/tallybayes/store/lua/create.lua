@@ -1,6 +1,7 @@
 -- Creates a model, with its streams and their groups.
 --
--- KEYS     meta, events, requests, changes, and every stored part
+-- uses     groups
+-- KEYS     <every stored part>, changes, meta, events, requests
 -- options  format, spec, token
 -- returns  1 if it stored the spec, 0 if a model was there already
 
@@ -13,7 +14,7 @@ for stream, group in pairs({[key.events] = 'trainers', [key.requests] = 'predict
     call('HSET', key.meta, 'progress_' .. group, NO_PROGRESS)
   end
 end
-call('UNLINK', unpack(KEYS, 4))
+call('UNLINK', unpack(KEYS, 1, #KEYS - 3))
 -- The new head follows from no logged change, so every replica reloads.
 call('HSET', key.meta, 'format', options.format, 'spec', options.spec,
   'revision', options.token, 'head', options.token, 'offset', 0)

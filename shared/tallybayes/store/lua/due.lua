@@ -1,6 +1,7 @@
 -- Finds the served ids whose time for a label is up. Only the commit of their labels ends that.
 --
--- KEYS     meta, id_times, learned, served, deferred_ids
+-- uses     defaults
+-- KEYS     meta
 -- options  until_us, most
 -- returns  the ids, and 1 if there may be more
 

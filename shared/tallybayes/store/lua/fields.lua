@@ -1,6 +1,6 @@
 -- The values that some names have in several hashes, up to a size. Only reads.
 --
--- KEYS     the hashes
+-- KEYS     <the hashes>
 -- options  prefixes (for each hash, what its fields have before the name), bytes
 -- lists    the names
 -- returns  how many names it has dealt with, and for each hash the places and values that it found

@@ -1,5 +1,6 @@
 -- Replaces one segment of the checkpoint with a newer one, or with several that cover its range.
 --
+-- uses     clock, log
 -- KEYS     meta, changes, checkpoint, segments
 -- options  revision, head and position (of the replica that they were taken from),
 --          was (the position of the segment, which has the first name)

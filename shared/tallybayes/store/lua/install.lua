@@ -1,6 +1,7 @@
 -- Swaps staged keys in for some or all of a model's parts, creating the model if it is not there.
 --
--- KEYS     meta, changes, events, requests, hold, every stored part, those of old formats, and the staged keys
+-- uses     groups, paging, deferred
+-- KEYS     <every stored part, those of old formats and the staged keys>, meta, changes, events, requests, hold
 -- options  format, spec, token,
 --          revision (of the model to replace; false if there must be none), holder,
 --          head (the state that the new one was worked out from; false for an import),

@@ -1,6 +1,7 @@
 -- A worker that stops signs off. If it has pending entries, they stay for a peer to claim.
 --
--- KEYS     the stream, workers, paused
+-- uses     groups
+-- KEYS     <the stream>, workers, paused
 -- options  group, consumer
 
 local stream, group, consumer = KEYS[1], options.group, options.consumer

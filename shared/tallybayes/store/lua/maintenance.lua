@@ -1,7 +1,7 @@
 -- A worker's visit to one stream: mend the group, send a heartbeat, claim stale entries, trim.
 --
--- KEYS     the stream, workers, predictions, deferred_order, and those of touch_ids, the history
---          and the log
+-- uses     progress, predictions, ids, deferred, history, log
+-- KEYS     <the stream>, workers, checkpoint, segments
 -- options  group, consumer, lease_ms (how long the heartbeat is good for beyond the usual),
 --          reclaim_ms, claim (how many at most), retain_ms, dead_after_ms,
 --          counters (a head, and the model's size then), those of maintain_log,

@@ -1,6 +1,7 @@
 -- One page of an index. Only reads.
 --
--- KEYS     the index, and its parts
+-- uses     paging
+-- KEYS     <the index and its parts>
 -- options  those of read_page
 -- returns  the rows, and 1 if there are more
 

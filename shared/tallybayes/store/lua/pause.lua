@@ -1,5 +1,6 @@
 -- Records that a worker has paused the model, for `status`. The record lapses unless it is renewed.
 --
+-- uses     clock
 -- KEYS     paused, meta
 -- options  worker, reason, seconds
 

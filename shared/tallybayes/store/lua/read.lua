@@ -1,7 +1,8 @@
 -- Reads entries, up to a count and a size. XREADGROUP alone can bound only the count,
 -- and a small entry says nothing of the next one's size.
 --
--- KEYS     the stream
+-- uses     sizes
+-- KEYS     <the stream>
 -- options  count, bytes, group, consumer, after ('>' for new entries, '0' for its pending
 --          ones). With no group it only looks, from that start of a range
 -- returns  the entries, and 1 if more may be waiting

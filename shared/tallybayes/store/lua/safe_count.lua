@@ -1,7 +1,8 @@
 -- How many new entries a plain XREADGROUP may take without reading too many bytes. That costs
 -- Redis about half of what read.lua does, since no entry has to pass back through a script.
 --
--- KEYS     the stream, workers
+-- uses     clock, groups, sizes
+-- KEYS     <the stream>, workers
 -- options  group, consumer, count (the most that is wanted), bytes (as for read.lua),
 --          short_stream (the bytes of a stream so short that any read of it is safe), alive_ms
 -- returns  the count, or 0 if it cannot tell

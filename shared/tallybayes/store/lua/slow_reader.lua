@@ -1,5 +1,6 @@
 -- Names the consumer group that keeps `predictions` from being trimmed. Only reads.
 --
+-- uses     predictions
 -- KEYS     predictions
 -- returns  its name, or '' if there is none
 

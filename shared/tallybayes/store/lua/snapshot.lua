@@ -1,6 +1,7 @@
 -- The last step of an export: all that its paging has not read, at one instant. Only reads.
 --
--- KEYS     meta, changes, and every stored part
+-- uses     paging
+-- KEYS     <every stored part>, meta, changes
 -- options  position (in the change log), pages (for read_page), whole (parts, by name and type)
 -- returns  nil if an index has over a page left; else the head, the changes, the whole parts,
 --          and for each index its last rows and the time of its oldest member

@@ -1,6 +1,7 @@
 -- Replaces a model's spec, and tells the replicas through the change log.
 --
--- KEYS     meta, changes, classes, and the history's
+-- uses     clock, log
+-- KEYS     classes, history, history_times, history_stats
 -- options  revision (the one that was checked against), format, spec, had_history, has_history,
 --          and those of log_change
 -- returns  1, or 0 if the spec has changed since it was read

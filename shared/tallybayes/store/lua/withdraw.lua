@@ -1,5 +1,6 @@
 -- Deletes a request whose caller has given up, unless a predictor has been handed it.
 --
+-- uses     groups
 -- KEYS     requests
 -- lists    the entry's id
 -- returns  0 if the request stays because this user may not delete it, or else 1

@@ -2,4 +2,3 @@ local function now_us()
   local time = call('TIME')
   return time[1] * 1000000 + time[2]
 end
-

@@ -1,5 +1,6 @@
 -- Default labels. `meta` holds a cursor into `id_times`: no id before it awaits a label. It is
 -- void once the revision changes, since an import brings ids with earlier times.
+-- KEYS     meta, id_times, learned, served, deferred_ids
 
 local function defaults_cursor()
   local revision, stored = unpack(call('HMGET', key.meta, 'revision', 'defaults_cursor'))
@@ -31,4 +32,3 @@ local function ids_due(until_us, most)
   end
   return due, #due == most or #page == 4000
 end
-

@@ -1,5 +1,6 @@
 -- Copies the names of the first and last deferred events to `meta`, where a producer's `wait`
 -- may read them. Returns how many there are.
+-- KEYS     meta, deferred_order
 local function note_deferred_span()
   local count = call('ZCARD', key.deferred_order)
   if count == 0 then
@@ -10,4 +11,3 @@ local function note_deferred_span()
   end
   return count
 end
-

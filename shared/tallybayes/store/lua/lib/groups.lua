@@ -17,4 +17,3 @@ local function groups_of(stream)
   end
   return groups
 end
-

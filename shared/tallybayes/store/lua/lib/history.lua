@@ -1,4 +1,5 @@
 -- The history's merge rules, and its trimming. history/records.py has the form of a record.
+-- uses     clock
 -- KEYS     history, history_times, history_stats
 -- options  history_us, max_history
 
@@ -63,4 +64,3 @@ local function edit_history(target, names, records)
   call('HINCRBY', key.history_stats, 'rows', whole(rows))
   call('HINCRBY', key.history_stats, 'edits', 1)
 end
-

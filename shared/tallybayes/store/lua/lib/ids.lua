@@ -1,6 +1,7 @@
 local ID_TYPES = {id_times = 'zset', learned = 'hash', served = 'hash', stats = 'hash', deferred_ids = 'hash'}
 
 -- Notes a write to those ids, and evicts the oldest that are past `remember` or `max_ids`.
+-- uses     clock, defaults
 -- KEYS     meta, id_times, learned, served, deferred_ids, stats
 -- options  remember_us, max_ids, default_after_us (if the model has a default label)
 local function touch_ids(ids)
@@ -28,4 +29,3 @@ local function touch_ids(ids)
   call('HINCRBY', key.stats, 'evicted', excess)
   if early > 0 then call('HINCRBY', key.stats, 'evicted_early', early) end
 end
-

@@ -1,6 +1,7 @@
 -- The log of deltas. An entry's id is its position: the bytes logged so far, where each entry
 -- counts for 4,096 more than it has, since even a small one takes time to apply.
--- KEYS     meta, changes; checkpoint and segments for all but log_change
+-- A script that calls more than log_change also needs the keys checkpoint and segments.
+-- KEYS     meta, changes
 
 -- options  token
 local function log_change(kind, body)

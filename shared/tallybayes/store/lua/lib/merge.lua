@@ -64,4 +64,3 @@ function write.score(target, members, scores)
     if scores[i] == GONE then call('ZREM', target, member) else call('ZADD', target, scores[i], member) end
   end
 end
-

@@ -19,4 +19,3 @@ local function read_page(page)
   end
   return rows, #rows == page.count + SPARE
 end
-

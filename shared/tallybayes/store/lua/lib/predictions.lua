@@ -1,4 +1,6 @@
 -- `predictions` keeps its newest replies, and any that a consumer group has not acknowledged.
+-- uses     groups
+-- KEYS     predictions
 
 local KEPT_PREDICTIONS = 10000
 
@@ -21,4 +23,3 @@ local function trim_predictions()
   end
   if surplus > 0 then call('XTRIM', key.predictions, 'MAXLEN', call('XLEN', key.predictions) - surplus) end
 end
-

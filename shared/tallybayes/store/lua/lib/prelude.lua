@@ -1,12 +1,14 @@
 -- Put in front of every script.
 --
--- KEYS are one model's. ARGV[1] is a JSON object of options. Lists follow, each after its length.
+-- A script's header is read when it is loaded. The line `uses` names its libraries in lib/, and the
+-- line `KEYS` names its keys, which are one model's; those in <angle brackets> come from the caller.
+-- ARGV[1] is a JSON object of options. Lists follow, each after its length.
 -- Redis never undoes a script's writes, so a script calls `check_before_writing` first.
 
 local options = cjson.decode(ARGV[1])
 local cursor = 1
 
--- `key.meta` is the model's key of that name. The caller must also list it in KEYS.
+-- `key.meta` is the model's key of that name. It must also be in KEYS.
 local stem = string.match(KEYS[1], '^.*}:')
 local key = setmetatable({}, {__index = function(_, name) return stem .. name end})
 
@@ -71,4 +73,3 @@ local function check_before_writing(types)
   end
   check_types(types)
 end
-

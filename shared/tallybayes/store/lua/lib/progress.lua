@@ -6,6 +6,8 @@
 --
 -- Trainers record every acknowledgement. Predictors record none, so their group is taken at its word
 -- about all that it has delivered, up to `trusted`. So, once, is a group that has no such record yet.
+-- uses     groups
+-- KEYS     meta
 
 local function any_entry(stream, after, before)
   return id_before(after, before) and #call('XRANGE', stream, '(' .. after, '(' .. before, 'COUNT', 1) > 0
@@ -67,4 +69,3 @@ local function save_progress(stream, name, progress)
   local field, text = 'progress_' .. name, cjson.encode(progress)
   if call('HGET', key.meta, field) ~= text then call('HSET', key.meta, field, text) end
 end
-

@@ -3,6 +3,7 @@
 --
 -- No record has an id before those milliseconds, so a producer reads from its first entry on.
 -- Producers may also write to this key, so a failure here must not stop the commit.
+-- KEYS     reply:/rejections
 local function trace_rejections(records)
   for i = 1, #records, 2 do
     local function add(id)
@@ -11,4 +12,3 @@ local function trace_rejections(records)
     if not pcall(add, records[i] .. '-*') then pcall(add, '*') end
   end
 end
-

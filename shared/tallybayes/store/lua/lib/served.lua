@@ -1,4 +1,5 @@
 -- What an answer leaves behind, where the spec has ids or has answers checked.
+-- uses     ids
 
 local RECENT = 400 -- past this, both recent counts are halved
 
@@ -34,4 +35,3 @@ local function count_served(ids, answered)
   call('HINCRBY', key.stats, 'served', answered)
   touch_ids(ids)
 end
-

@@ -7,4 +7,3 @@ local function bytes_of(entries)
   end
   return bytes
 end
-
