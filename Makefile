@@ -55,7 +55,7 @@ dashboard: .venv/has-deploy
 
 # Fresh passwords and tokens for compose.
 deploy/.env:
-	umask 077 && for name in REDIS_PASSWORD GRAFANA_PASSWORD HTTP_TOKEN HTTP_ADMIN_TOKEN; do \
+	umask 077 && for name in REDIS_PASSWORD GRAFANA_PASSWORD HTTP_TOKEN HTTP_REVIEW_TOKEN HTTP_ADMIN_TOKEN; do \
 		echo "$$name=$$(od -An -N16 -tx1 /dev/urandom | tr -d ' ')"; \
 	done > $@
 

@@ -66,6 +66,7 @@ services:
       <<: *environment
       TALLYBAYES_HTTP_HOST: 0.0.0.0
       TALLYBAYES_HTTP_TOKEN: ${HTTP_TOKEN:-} # without one, the front refuses to start
+      TALLYBAYES_HTTP_REVIEW_TOKEN: ${HTTP_REVIEW_TOKEN:-}
       TALLYBAYES_HTTP_ADMIN_TOKEN: ${HTTP_ADMIN_TOKEN:-}
       TALLYBAYES_METRICS_PORT: "8000" # where the image's health check asks for /healthz
     ports: ["127.0.0.1:${HTTP_PORT:-8000}:8000"]

@@ -29,6 +29,7 @@ SECRETS = {
     "REDIS_PASSWORD": "s3cret",
     "GRAFANA_PASSWORD": "other",
     "HTTP_TOKEN": "user",
+    "HTTP_REVIEW_TOKEN": "review",
     "HTTP_ADMIN_TOKEN": "admin",
 }
 

@@ -16,7 +16,7 @@ def bearer(token):
     return {"Authorization": f"Bearer {token}"}
 
 
-@pytest.mark.parametrize("tokens", [{"token": "u"}, {"admin_token": "a"}])
+@pytest.mark.parametrize("tokens", [{"token": "u"}, {"review_token": "r"}, {"admin_token": "a"}])
 def test_once_a_token_is_set_every_v1_route_needs_one(start_front, tokens):
     call = start_front(**tokens)
     paths = call("GET", "/openapi.json").json["paths"]
@@ -30,10 +30,12 @@ def test_once_a_token_is_set_every_v1_route_needs_one(start_front, tokens):
 
 
 def test_only_the_admin_token_creates_and_deletes(start_front, real_rig):
-    call, m = start_front(token="user", admin_token="admin"), real_rig().model
+    call, m = start_front(token="user", review_token="r", admin_token="admin"), real_rig().model
     assert call("PUT", m, SPEC, **bearer("user")).status == 403
+    assert call("PUT", m, SPEC, **bearer("r")).status == 403
     assert call("PUT", m, SPEC, **bearer("admin")).status == 201
-    for token in ("user", "admin"):
+    assert call("DELETE", m, **bearer("r")).status == 403
+    for token in ("user", "r", "admin"):
         assert call("POST", f"{m}/events", T, Host="front.example", **bearer(token)).status == 202
     assert call("DELETE", m, **bearer("user")).status == 403
     assert call("DELETE", m, **bearer("admin")).status == 200
@@ -46,6 +48,9 @@ def test_only_the_admin_token_creates_and_deletes(start_front, real_rig):
         {"Origin": "null"},
         {"Origin": "http://localhost:3000"},
         {"Sec_Fetch_Site": "cross-site"},
+        {"Sec_Fetch_Site": "same-site"},
+        {"Host": "localhost:8000", "Origin": "http://localhost:8001"},
+        {"Host": "page.example", "Origin": "http://page.example", "Sec_Fetch_Site": "same-origin"},
         {"Host": "page.example:8000"},
         {"Host": "127.0.0.1.page.example"},
     ],
@@ -60,6 +65,8 @@ def test_a_web_page_cannot_drive_a_front_with_no_token(call, real_rig, headers):
 @pytest.mark.parametrize("host", ["localhost", "localhost:8000", "[::1]:8000", "127.0.0.1"])
 def test_loopback_has_several_names(call, host):
     assert call("GET", "/v1/models", Host=host, Sec_Fetch_Site="none").status == 200
+    from_its_page = {"Origin": f"http://{host}", "Sec_Fetch_Site": "same-origin"}
+    assert call("GET", "/v1/models", Host=host, **from_its_page).status == 200
 
 
 @pytest.mark.parametrize("host", ["0.0.0.0", "::", "front.example"])

@@ -15,7 +15,6 @@ from tallybayes.spec import Spec
 from tallybayes_worker.cli import options as o
 from tallybayes_worker.handlers.predictor import Predictor
 from tallybayes_worker.handlers.trainer import Trainer
-from tallybayes_worker.http.access import HttpSettings
 from tallybayes_worker.metrics.endpoint import serving
 from tallybayes_worker.runtime import local_redis, logs, process
 from tallybayes_worker.runtime.logs import log
@@ -130,6 +129,7 @@ def _run(
 
 def _http_server(url: str, port: int) -> "HttpServer":
     try:
+        from tallybayes_worker.http.access import HttpSettings
         from tallybayes_worker.http.app import HttpServer
     except ModuleNotFoundError:
         raise SetupError("HTTP needs the http extra: pip install 'tallybayes[http]'") from None

@@ -1,8 +1,9 @@
-"""The front's settings, from `TALLYBAYES_HTTP_*` environment variables."""
+"""The front's settings, and who may call it: a token's holder or, with none set, this machine."""
 
 import hmac
 import ipaddress
 import re
+from enum import IntEnum
 from functools import lru_cache
 from typing import Annotated
 
@@ -27,60 +28,73 @@ Token = Annotated[SecretStr, AfterValidator(_sendable)]
 
 class HttpSettings(Settings):
     http_host: str = Field(default="127.0.0.1", description="Where the front listens.")
-    http_token: Token | None = Field(default=None, description="For all but create and delete.")
+    http_token: Token | None = Field(default=None, description="To predict, label and forget.")
+    http_review_token: Token | None = Field(default=None, description="Also to read rows.")
     http_admin_token: Token | None = Field(default=None, description="For everything.")
     http_timeout: Seconds = Field(default=5, gt=0, description="How long to wait for a worker.")
     http_max_backlog: int = Field(default=MAX_BACKLOG, gt=0, description="Rows, for each model.")
 
 
-# Who may call the front: whoever has a token or, with none set, programs on this machine.
+class Level(IntEnum):
+    """Each token may do all that those before it may."""
+
+    PLAIN = 0
+    REVIEW = 1
+    ADMIN = 2
+
+
+_REFUSALS = {
+    Level.REVIEW: "reading rows needs TALLYBAYES_HTTP_REVIEW_TOKEN or TALLYBAYES_HTTP_ADMIN_TOKEN",
+    Level.ADMIN: "creating or deleting a model needs TALLYBAYES_HTTP_ADMIN_TOKEN",
+}
 
 
 class Access:
     def __init__(self, settings: HttpSettings) -> None:
-        if not settings.http_token and not _is_loopback(settings.http_host):
+        self._tokens = settings.http_token, settings.http_review_token, settings.http_admin_token
+        if not any(self._tokens) and not _is_loopback(settings.http_host):
             raise SetupError(
                 f"TALLYBAYES_HTTP_HOST is {settings.http_host}, which other machines may reach: "
                 "set TALLYBAYES_HTTP_TOKEN too"
             )
-        self._token, self._admin_token = settings.http_token, settings.http_admin_token
 
-    def check(self, headers: dict[bytes, bytes], needs_admin: bool) -> None:
-        if not self._token and not self._admin_token:
-            _refuse_web_pages(headers)
+    def check(self, headers: dict[bytes, bytes], needed: Level) -> None:
+        if not any(self._tokens):
+            _refuse_other_origins(headers)
             return
         scheme, _, given = headers.get(b"authorization", b"").partition(b" ")
         if scheme.lower() != b"bearer":
             raise HttpError(401, "send the header `Authorization: Bearer TOKEN`")
-        if _matches(given, self._admin_token):
-            return
-        if not _matches(given, self._token):
+        levels = [level for level, token in enumerate(self._tokens) if _matches(given, token)]
+        if not levels:
             raise HttpError(401, "the bearer token is wrong")
-        if needs_admin:
-            raise HttpError(403, "creating or deleting a model needs TALLYBAYES_HTTP_ADMIN_TOKEN")
+        if max(levels) < needed:
+            raise HttpError(403, _REFUSALS[needed])
 
 
 class Permission(HTTPBearer):
     """What a route depends on to be guarded. It also puts the token in `/openapi.json`."""
 
-    def __init__(self, admin: bool = False) -> None:
+    def __init__(self, level: Level = Level.PLAIN) -> None:
         super().__init__(scheme_name="token", description="Needed once the front has one.")
-        self._admin = admin
+        self._level = level
 
     async def __call__(self, request: HTTPConnection) -> None:
-        request.app.state.access.check(dict(request.scope["headers"]), self._admin)
+        request.app.state.access.check(dict(request.scope["headers"]), self._level)
 
 
 def _matches(given: bytes, token: SecretStr | None) -> bool:
     return bool(token and hmac.compare_digest(given.strip(), token.get_secret_value().encode()))
 
 
-def _refuse_web_pages(headers: dict[bytes, bytes]) -> None:
+def _refuse_other_origins(headers: dict[bytes, bytes]) -> None:
     """A page in a browser on this machine can reach loopback, but cannot forge these headers."""
-    if b"origin" in headers or headers.get(b"sec-fetch-site", b"none") != b"none":
-        raise HttpError(403, "a front with no token takes no requests from web pages")
-    # A page can have its own host name resolve to loopback, and then needs no Origin to read.
-    if not _names_loopback(headers.get(b"host", b"localhost")):
+    host, site = headers.get(b"host", b"localhost"), headers.get(b"sec-fetch-site", b"none")
+    origin = b"http://" + host
+    if headers.get(b"origin", origin) != origin or site not in (b"none", b"same-origin"):
+        raise HttpError(403, "a front with no token takes no requests from other origins")
+    # A page can have its host name resolve to loopback, and is then of the same origin.
+    if not _names_loopback(host):
         raise HttpError(403, "a front with no token must be called as localhost or 127.0.0.1")
 
 

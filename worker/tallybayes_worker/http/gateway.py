@@ -199,7 +199,9 @@ class Gateway:
 _MOST_BYTES = 4 * MAX_BODY  # of a body's copies, since each model gets one
 
 
-async def predict(front: Front, models: str, body: bytes, options: RequestOptions) -> Response:
+async def predict_several(
+    front: Front, models: str, body: bytes, options: RequestOptions
+) -> Response:
     """It fails only if every model does."""
 
     async def ask(model: str) -> tuple[int, bytes]:
@@ -219,7 +221,7 @@ async def predict(front: Front, models: str, body: bytes, options: RequestOption
     raise HttpError(statuses[0], failures[names[0]]["error"], models=failures)
 
 
-async def send_events(front: Front, models: str, body: bytes, wait: bool) -> Response:
+async def send_to_several(front: Front, models: str, body: bytes, wait: bool) -> Response:
     """It fails if any model does, so that no caller takes rows for sent that were not."""
     names, gateways = _names(models, body), []
     for model in names:  # a misspelt name must stop the call before anything is sent

@@ -26,10 +26,16 @@ from tallybayes.store.database import Store, read_meta
 from tallybayes.store.status import ModelStatus
 from tallybayes.values import quote, to_name, to_text
 from tallybayes.wire.codec import parse_json
-from tallybayes_worker.http import gateway as several
 from tallybayes_worker.http import schemas
-from tallybayes_worker.http.access import Permission
-from tallybayes_worker.http.gateway import Entry, Front, Gateway, work_on
+from tallybayes_worker.http.access import Level, Permission
+from tallybayes_worker.http.gateway import (
+    Entry,
+    Front,
+    Gateway,
+    predict_several,
+    send_to_several,
+    work_on,
+)
 from tallybayes_worker.http.schemas import HttpError, read_body, reply
 from tallybayes_worker.runtime.logs import log, where_raised
 
@@ -75,7 +81,7 @@ NoQuery = Annotated[schemas.Parameters, Query()]
 EventQuery = Annotated[schemas.EventParameters, Query()]
 IdQuery = Annotated[schemas.IdParameters, Query()]
 
-_ADMIN = [Depends(Permission(admin=True))]
+_ADMIN = [Depends(Permission(Level.ADMIN))]
 
 
 def _sends(report: Any = schemas.Sent) -> dict[str, Any]:
@@ -96,7 +102,7 @@ async def predict(
     front, body = _front(request), await _body(request)
     options = RequestOptions(query.explain, front.settings.http_timeout, query.top, query.keep)
     if "," in model:
-        return await several.predict(front, model, body, options)
+        return await predict_several(front, model, body, options)
     status, answer = await (await front.gateway(model)).predict(body, options)
     return reply(answer, status)
 
@@ -110,7 +116,7 @@ async def send_events(request: Request, model: Names, query: EventQuery) -> Resp
     """Teach a labelled row, or an array. Of several models, each gets the rows with its label."""
     body = await _body(request)
     if "," in model:
-        return await several.send_events(_front(request), model, body, query.wait)
+        return await send_to_several(_front(request), model, body, query.wait)
     gateway = await _front(request).gateway(model)
     entries = await work_on(body, lambda: gateway.entries(gateway.decode(body).rows))
     return await _send(gateway, entries, query.wait)

@@ -1,4 +1,4 @@
-"""Reading a request's body within its limits, writing a response's, and each error's status."""
+"""What goes over HTTP: bodies within their limits, errors, and the shapes in `/openapi.json`."""
 
 import asyncio
 import gzip
@@ -125,10 +125,7 @@ def _check_size(size: int) -> None:
         raise HttpError(413, f"the body is over the limit of {MAX_BODY:,} bytes; send it in parts")
 
 
-# The shapes of parameters, bodies and responses, from which `/openapi.json` is made.
-#
-# Only the parameters are validated by these. Rows are judged by the workers, and specs by `Spec`.
-#
+# Of these shapes only the parameters are validated. Workers judge the rows, and `Spec` the specs.
 
 
 _FLAGS = {"": True, "1": True, "true": True, "0": False, "false": False}
