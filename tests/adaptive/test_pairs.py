@@ -7,12 +7,9 @@ import numpy as np
 from support.adaptive import create, parse, train
 from support.rig import spelt
 from tallybayes import Spec
-from tallybayes.adaptive import Ensemble, pairs
-from tallybayes.adaptive import pairs as pair_choice
+from tallybayes.adaptive import pairs
 from tallybayes.counts.keys import key_of
 from tallybayes.factory import fit_spec
-from tallybayes.learning.classifier import Classifier
-from tallybayes.learning.state import State
 
 
 def test_every_pair_is_kept_where_all_fit(trained):
@@ -36,16 +33,15 @@ def test_without_a_sample_the_first_features_are_paired():
         {"label": "y", "adaptive": True, "features": dict.fromkeys(names, "categorical")}
     )
     kept = fit_spec(spec, None).pairs
-    assert len(kept) == pair_choice.MOST
+    assert len(kept) == pairs.MOST
     assert set(kept) == set(combinations(names[:12], 2))
 
 
-def test_pair_cells_are_pruned_rarest_first():
+def test_pair_cells_are_pruned_rarest_first(monkeypatch):
     rows = [(f"rare{at}" if at % 2 else "common", at % 3, at % 4 // 2) for at in range(1000)]
-    state = State(create({"a": "categorical", "b": "categorical"}, rows).spec)
-    state.features[pairs.PAIRS] = pairs.Pairs(state.spec, state.features, max_cells=200)
-    classifier = Classifier(state, Ensemble)
+    monkeypatch.setattr(pairs, "MAX_CELLS", 200)
+    classifier = create({"a": "categorical", "b": "categorical"}, rows)
     classifier.learn(parse(classifier.spec, rows))
-    held = {cell[1:]: n for cell, n in spelt(classifier.dump()).items() if cell[0] == pairs.PAIRS}
-    assert 100 < len(held) <= 200
-    assert held[key_of("0='common' 1='0'"), "0"] == 84
+    kept = {cell[1:]: n for cell, n in spelt(classifier.dump()).items() if cell[0] == pairs.PAIRS}
+    assert 100 < len(kept) <= 200
+    assert kept[key_of("0='common' 1='0'"), "0"] == 84

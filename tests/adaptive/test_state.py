@@ -100,6 +100,9 @@ def test_single_answers_follow_every_change(trained):
         lambda: None,
         lambda: train(classifier, mixed(1, seed=2)),
         lambda: classifier.test_then_tally(parse(classifier.spec, mixed(70, seed=3))),
+        lambda: classifier.test_then_tally(
+            parse(classifier.spec, [{"colour": "c1", "y": "unlearned"}]), np.zeros(1, bool)
+        ),
         lambda: classifier.add(
             Tally(parameters={recent_rows.key(classifier.next_sequence - 1): ""})
         ),

@@ -1,27 +1,20 @@
-"""The blend: a weighted sum of the experts' log probabilities, learned by online Newton steps.
+"""The adaptive scorer: it asks each expert, and blends what they say.
 
-It minimises log loss, and its weights need not add up to one, so it also calibrates.
+The blend is a weighted sum of the experts' log probabilities, learned by online Newton steps. It
+minimises log loss, and its weights need not add up to one, so it also calibrates.
 """
 
 import math
 from binascii import a2b_base64, b2a_base64
 from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tallybayes.adaptive import recent_rows
-from tallybayes.adaptive.experts import Geometry, ShortMemoriesAtRest, short_memories
+from tallybayes.adaptive.experts import RecentExperts
 from tallybayes.adaptive.pairs import PAIRS, Pairs, discrete
-from tallybayes.adaptive.recent_rows import (
-    PastRows,
-    RecentRows,
-    RowEncoder,
-    Rows,
-    period,
-    sequences_of,
-)
+from tallybayes.adaptive.recent_rows import PastRows, RecentRows, RowEncoder, Rows, sequences_of
 from tallybayes.counts.running import Timeline
 from tallybayes.counts.tally import Tally
 from tallybayes.data.columns import MISSING, Batch, DictionaryColumn, Floats, Ints, Mask
@@ -34,6 +27,7 @@ from tallybayes.learning.state import CODES, ClassCodes, State
 from tallybayes.learning.weights import Newton, weighted_sum
 
 BLEND = "blend"  # the parameter cell that holds the state
+BLENDED = "_blend"  # in an explanation, the term that leads from the plain score to the blend's
 
 # Each expert's name, its weight in a new model, and whether it is a short memory.
 # The stored blend and the served scores follow this order.
@@ -61,6 +55,7 @@ _HALF_LIFE = 300  # rows, of the curvature and of the losses
 _DAMPING = 10.0
 _L1_PENALTY = 0.004  # log loss that a short memory must save, for each unit of weight that it holds
 _CAUTION = 0.2
+_LARGER_PARTS = 8  # a cut costs a pass over every changed cell, so there are fewer than plainly
 
 
 class Expert(NamedTuple):
@@ -75,18 +70,6 @@ class ExpertScores(NamedTuple):
 
     scores: Floats  # log probabilities by expert, class and row
     barred: Floats  # by class and row: minus infinity for a class not yet met, else zero
-
-    @classmethod
-    def of(cls, by_name: Mapping[str, Floats], known: Mask) -> Self:
-        """From each expert's raw scores, by class and row."""
-        scores = np.empty((len(NAMES), *known.shape))
-        for into, name in zip(scores, NAMES, strict=True):
-            into[:] = by_name[name]
-        barred = np.where(known, 0, -np.inf)
-        scores = np.fmax(scores, -1e300) + barred
-        scores -= scores.max(axis=1, keepdims=True, initial=-1e300)
-        scores -= np.log(np.exp(scores).sum(axis=1, keepdims=True))
-        return cls(np.fmax(scores, _FLOOR), barred)
 
 
 class Blend(Newton):
@@ -108,10 +91,6 @@ class Blend(Newton):
         data = b2a_base64(np.concatenate(parts).astype("<f8").tobytes(), newline=False).decode()
         return f"{self.next_sequence} {data}"
 
-    def score(self, by_expert: ExpertScores) -> Floats:
-        """By class and row."""
-        return weighted_sum(self.weights, by_expert.scores) + by_expert.barred
-
     def test_then_train(
         self, by_expert: ExpertScores, served: ExpertScores, labels: Ints
     ) -> Floats:
@@ -126,7 +105,7 @@ class Blend(Newton):
 
         total, start = by_expert.barred.copy(), 0
         while start < len(labels):
-            due = period(int(sequences[start]), _PERIOD).stop
+            due = recent_rows.period(int(sequences[start]), _PERIOD).stop
             ahead = slice(start, min(int(sequences.searchsorted(due)), start + 2 * _PERIOD))
             taken = self._take(gaps[:, :, ahead], barred[:, ahead], useful[ahead])
             run, start = slice(start, start + taken), start + taken
@@ -215,18 +194,10 @@ def read_served(
     return ExpertScores(scores, barred)
 
 
-# The adaptive scorer: it asks each expert, and blends what they say.
-
-
-BLENDED = "_blend"  # in an explanation, the term that leads from the plain score to the blend's
-_LARGER_PARTS = 8  # a cut costs a pass over every changed cell, so there are fewer than plainly
-
-
 class _Question(NamedTuple):
     """Some rows, in the form that each expert reads."""
 
     timeline: Timeline
-    codes: ClassCodes
     events: Floats  # the classes' counts, as each row meets them
     evidence: Floats  # naive Bayes's log likelihoods, by class and row
     pairs: DictionaryColumn[str]
@@ -253,17 +224,16 @@ class Ensemble(NaiveBayes):
 
     @property
     def nbytes(self) -> int:
-        return self._recent.nbytes + self._geometry.nbytes
+        return self._recent.nbytes + self._experts.nbytes
 
     def configure(self) -> None:
         super().configure()
         self._encoder = RowEncoder(self._state.spec, self._state.features)
-        self._geometry = Geometry(self._encoder)
-        self._at_rest: ShortMemoriesAtRest | None = None
+        self._experts = RecentExperts(self._encoder)
 
     def follow(self, parameters: Mapping[str, str]) -> None:
         self._recent.set(parameters)
-        self._at_rest = None
+        self._experts.cached_for = None
         if BLEND in parameters:
             self._blend = Blend(parameters[BLEND])
 
@@ -272,9 +242,7 @@ class Ensemble(NaiveBayes):
         return (plain + len(batch.features) + self._pairs.width + len(NAMES)) // _LARGER_PARTS + 1
 
     def score(self, batch: Batch, timeline: Timeline, codes: ClassCodes) -> Scores:
-        plain, question = self._question(batch, timeline, codes)
-        total, served = self._answer(question)
-        return plain._replace(total=total, served_scores=served)
+        return self.test_then_tally(batch, timeline, codes, ())[0]
 
     def tally(self, batch: Batch, timeline: Timeline) -> Tally:
         tally = super().tally(batch, timeline)
@@ -284,11 +252,9 @@ class Ensemble(NaiveBayes):
     def test_then_tally(
         self, batch: Batch, timeline: Timeline, codes: ClassCodes, served_scores: Sequence[bytes]
     ) -> tuple[Scores, Tally]:
-        if not timeline.learns:
-            return self.score(batch, timeline, codes), Tally()
-        plain, question = self._question(batch, timeline, codes)
-        tally = super().tally(batch, timeline)
-        total, served = self._teach(question, served_scores, tally)
+        plain, question = self._question(batch, timeline)
+        tally = super().tally(batch, timeline) if timeline.learns else Tally()
+        total, served = self._answer(question, codes, tally, served_scores)
         return plain._replace(total=total, served_scores=served), tally
 
     def revise(self, revisions: Revisions, labels: Ints, codes: ClassCodes, into: Tally) -> None:
@@ -303,8 +269,8 @@ class Ensemble(NaiveBayes):
         codes, (prior, events, *_) = self._state.codes, self._priors_of_one()
         _, terms, unseen = self._evidence_of_one(row, codes.names)
         with np.errstate(all="ignore"):
-            question = self._question_of_one(row, terms, Timeline.fixed(codes.names, 1), codes)
-            total, served = self._answer(question)
+            question = self._question_of_one(row, terms, Timeline.fixed(codes.names, 1))
+            total, served = self._answer(question, codes, Tally())
         scores, novelty = as_row_scores(total[:, 0]), self._novelty_of_one(row)
         return RowScores(scores, prior, events, bool(terms), unseen, served[0], novelty)
 
@@ -314,7 +280,7 @@ class Ensemble(NaiveBayes):
         timeline = Timeline(codes.names, np.array([codes.positions[folded]]))
         with np.errstate(all="ignore"):
             terms = self._evidence_of_one(row, codes.names)[1]
-            self._teach(self._question_of_one(row, terms, timeline, codes), (), tally)
+            self._answer(self._question_of_one(row, terms, timeline), codes, tally)
         if codes.cell:
             tally.parameters[CODES] = codes.cell
         return tally
@@ -325,89 +291,68 @@ class Ensemble(NaiveBayes):
         if not classes:
             return plain
         with np.errstate(all="ignore"):
-            timeline = Timeline.fixed(classes, len(batch))
-            _, question = self._question(batch, timeline, self._state.codes)
-            terms = self._ask(question).scores * self._blend.weights[:, None, None]
+            _, question = self._question(batch, Timeline.fixed(classes, len(batch)))
+            by_expert, _ = self._ask(question, self._state.codes)
+            terms = by_expert.scores * self._blend.weights[:, None, None]
             terms[NAMES.index("prior")] += self._prior.split(question.events, classes)[1]
         return map(_with_experts, plain, terms.transpose(2, 0, 1))
 
     def describe(self, top: int) -> dict[str, Any]:
         possible = max(math.comb(len(discrete(self._state.spec)), 2), self._pairs.kept)
+        experts = members(self._state.parameters.get(BLEND, ""))
         return super().describe(top) | {
-            "members": [
-                expert._asdict() for expert in members(self._state.parameters.get(BLEND, ""))
-            ],
+            "members": [expert._asdict() for expert in experts],
             "pairs": {"kept": self._pairs.kept, "possible": possible},
         }
 
-    def _question(
-        self, batch: Batch, timeline: Timeline, codes: ClassCodes
-    ) -> tuple[Scores, _Question]:
+    def _question(self, batch: Batch, timeline: Timeline) -> tuple[Scores, _Question]:
         plain = self._score_equally(batch, timeline)
         terms = (evidence.log_likelihood for evidence in plain.evidence.values())
         evidence = sum(terms, np.zeros(plain.total.shape))
         rows = self._encoder.rows(batch, timeline.labels)
-        pairs = self._pairs.values(batch)
-        return plain, _Question(timeline, codes, plain.events, evidence, pairs, rows)
+        return plain, _Question(timeline, plain.events, evidence, self._pairs.values(batch), rows)
 
-    def _question_of_one(
-        self, row: CleanRow, terms: list[Any], timeline: Timeline, codes: ClassCodes
-    ) -> _Question:
-        events = self._state.events_by_class(codes.names)[:, None]
-        evidence = np.array([[0.0] * len(codes), *terms]).sum(axis=0)[:, None]
-        pairs = self._pairs.values_of_one(row.values)
+    def _question_of_one(self, row: CleanRow, terms: list[Any], timeline: Timeline) -> _Question:
+        events = self._state.events_by_class(timeline.classes)[:, None]
+        evidence = np.array([[0.0] * len(events), *terms]).sum(axis=0)[:, None]
         rows = self._encoder.row(row.values, timeline.labels)
-        return _Question(timeline, codes, events, evidence, pairs, rows)
+        return _Question(timeline, events, evidence, self._pairs.values_of_one(row.values), rows)
 
-    def _answer(self, question: _Question) -> tuple[Floats, list[bytes]]:
-        by_expert = self._ask(question)
-        return self._serve(question, by_expert, self._blend.score(by_expert))
-
-    def _teach(
-        self, question: _Question, served: Sequence[bytes], into: Tally
+    def _answer(
+        self, question: _Question, codes: ClassCodes, into: Tally, served: Sequence[bytes] = ()
     ) -> tuple[Floats, list[bytes]]:
-        """Test, then tally the pairs, the recent rows and the blend."""
+        """The scores, and those to serve. It tallies the pairs, the recent rows and the blend."""
         timeline = question.timeline
-        cells = recent_rows.encode(question.rows[timeline.learned], question.codes)
-        by_expert = self._ask(question, cells)
-        blend = Blend(self._state.parameters.get(BLEND, ""))  # a copy
-        as_served = read_served(served, by_expert, question.codes)
-        total = blend.test_then_train(by_expert, as_served, timeline.labels)
-        self._pairs.tally(question.pairs, timeline, into)
-        keys = map(recent_rows.key, range(self.next_sequence, blend.next_sequence))
-        into.parameters.update(zip(keys, cells, strict=True))
-        into.parameters[BLEND] = blend.encode()
-        return self._serve(question, by_expert, total)
+        by_expert, cells = self._ask(question, codes)
+        if timeline.learns:
+            blend = Blend(self._state.parameters.get(BLEND, ""))  # a copy
+            as_served = read_served(served, by_expert, codes)
+            total = blend.test_then_train(by_expert, as_served, timeline.labels)
+            self._pairs.tally(question.pairs, timeline, into)
+            keys = map(recent_rows.key, range(self.next_sequence, blend.next_sequence))
+            into.parameters.update(zip(keys, cells, strict=True))
+            into.parameters[BLEND] = blend.encode()
+        else:
+            total = weighted_sum(self._blend.weights, by_expert.scores) + by_expert.barred
+        swap = self._prior.split(question.events, codes.names)[1]
+        return total + swap, write_served(by_expert, total, codes)
 
-    def _serve(
-        self, question: _Question, by_expert: ExpertScores, total: Floats
-    ) -> tuple[Floats, list[bytes]]:
-        served = write_served(by_expert, total, question.codes)
-        return total + self._prior.split(question.events, question.codes.names)[1], served
-
-    def _ask(self, question: _Question, cells: Sequence[str] = ()) -> ExpertScores:
-        """What each expert says. `cells` are the rows that the question learns, encoded."""
-        timeline, codes, events, evidence, pairs, rows = question
-        scores = dict.fromkeys(NAMES, evidence)
+    def _ask(self, question: _Question, codes: ClassCodes) -> tuple[ExpertScores, list[str]]:
+        """What each expert says, and the cells of the rows that are learned."""
+        timeline, events, evidence, pairs, rows = question
+        past = PastRows(self._recent, self.next_sequence, codes, rows)
+        scores = np.empty((len(NAMES), *evidence.shape))
         if evidence.size:
-            sequences = sequences_of(self.next_sequence, timeline.learned)
-            if cells or len(rows) > 1:
-                past = PastRows(self._recent, self.next_sequence, codes, rows, cells)
-                short = short_memories(past, rows, sequences)
-            else:
-                if not self._at_rest or self._at_rest.past_rows.classes is not codes:
-                    past = PastRows(self._recent, self.next_sequence, codes, rows, ())
-                    self._at_rest = ShortMemoriesAtRest(past)
-                past, short = self._at_rest.past_rows, self._at_rest.score(rows)
-            prior = np.log(events)
-            scores = {
-                "plain": (plain := prior + evidence),
-                "prior": prior,
-                "pairs": plain + self._pairs.dependence(pairs, timeline, events),
-                **short,
-                **self._geometry.score(past, rows, sequences),
-            }
-        return ExpertScores.of(scores, np.broadcast_to(events > 0, evidence.shape))
+            plain, prior, paired = scores[:3]
+            prior[:] = np.log(events)
+            plain[:] = prior + evidence
+            paired[:] = plain + self._pairs.dependence(pairs, timeline, events)
+            self._experts.score(past, rows, scores[3:])
+        barred = np.where(np.broadcast_to(events > 0, evidence.shape), 0, -np.inf)
+        scores = np.fmax(scores, -1e300) + barred
+        scores -= scores.max(axis=1, keepdims=True, initial=-1e300)
+        scores -= np.log(np.exp(scores).sum(axis=1, keepdims=True))
+        return ExpertScores(np.fmax(scores, _FLOOR), barred), past.cells
 
 
 def _with_experts(found: dict[str, Any], by_expert: Floats) -> dict[str, Any]:
@@ -420,6 +365,5 @@ def _with_experts(found: dict[str, Any], by_expert: Floats) -> dict[str, Any]:
         label: None if score is None else score - sum(term[label] or 0 for term in terms)
         for label, score in found["score"].items()
     }
-    return found | {
-        "members": dict(zip(NAMES, map(partial(by_class, shown), by_expert), strict=True))
-    }
+    experts = zip(NAMES, by_expert, strict=True)
+    return found | {"members": {name: by_class(shown, scores) for name, scores in experts}}

@@ -1,71 +1,83 @@
-"""Short memories: naive Bayes over the recent rows, whose weights halve every so many rows."""
+"""The experts that learn from the recent rows: short memories, discriminants and neighbours.
+
+A short memory is naive Bayes with weights that halve every so many rows. The others see rows as
+points, and are refitted once a period. A fit is checked against the hashes of the rows that it was
+made from, so it need not be told of a commit, a correction or a batch that was refused.
+"""
 
 import math
-from typing import NamedTuple
+from collections.abc import Iterator
 
 import numpy as np
 
-from tallybayes.adaptive.recent_rows import (
-    PERIOD,
-    WINDOW,
-    Index,
-    Items,
-    PastRows,
-    RowEncoder,
-    Rows,
-    buckets,
-    feature_indexes,
-    runs,
-)
+from tallybayes.adaptive import recent_rows
+from tallybayes.adaptive.recent_rows import Index, Items, PastRows, RowEncoder, Rows, buckets, runs
 from tallybayes.counts.running import Timeline, sum_before
 from tallybayes.data.columns import MISSING, DictionaryColumn, Floats, Ints
+from tallybayes.learning.state import ClassCodes
 
-_FADING_NAMES = ("half_life_200", "half_life_20", "last_labels")
 _HALF_LIVES = np.array([200, 20, 1])  # the last is for the labels alone
 _REACH = 1024
 _PERIOD = 256  # in which no weight grows so large that sums lose their precision
 _PSEUDO_COUNT = 0.3
 _LAST_PSEUDO_COUNT = 0.1
-_REMEMBERED_TERMS = 10_000  # items times classes
+_CACHED_TERMS = 10_000  # items times classes
 
 # By half-life, the weights of the past rows, newest last. The floor avoids slow subnormals.
 _DECAY = np.exp2(np.maximum(np.arange(-_REACH - _PERIOD, 0) / _HALF_LIVES[:, None], -100))
 
 
-class ShortMemoriesAtRest:
-    """For single rows, while the recent rows stay as they are: each item's terms are kept."""
+class RecentExperts:
+    """Three short memories, two discriminants and three votes of neighbours, in that order."""
 
-    def __init__(self, past_rows: PastRows) -> None:
-        self.past_rows = past_rows
+    def __init__(self, encoder: RowEncoder) -> None:
+        self._encoder = encoder
+        self._fit: _Fit | None = None
+        # For single rows, each item's terms are cached. New rows must reset `cached_for`.
         self._terms: dict[int, Floats] = {}
-        self._prior: Floats | None = None
+        self.cached_for: ClassCodes | None = None
 
-    def score(self, row: Rows) -> dict[str, Floats]:
-        items = row.items[0].tolist()
-        if len(self._terms) * len(self.past_rows.classes) > _REMEMBERED_TERMS:
-            self._terms = {}
-        if (new := [item for item in items if item not in self._terms]) or self._prior is None:
-            alone = self._score([0, *new]).transpose(2, 0, 1)  # zero is no item
-            self._prior = alone[0].copy()
-            self._terms.update(zip(new, alone[1:] - self._prior, strict=True))
-        scores = sum(map(self._terms.__getitem__, items), self._prior)
-        return dict(zip(_FADING_NAMES, scores[:, :, None], strict=True))
+    @property
+    def nbytes(self) -> int:
+        return self._fit.nbytes if self._fit else 0
 
-    def _score(self, items: list[int]) -> Floats:
-        """For each item, a row that holds it alone."""
-        size = len(items)
-        rows = Rows(np.empty((size, 0)), np.array(items, np.int32)[:, None], np.full(size, MISSING))
-        sequences = np.full(size, self.past_rows.next_sequence)
-        return np.stack([*short_memories(self.past_rows, rows, sequences).values()])
+    def score(self, past: PastRows, rows: Rows, into: Floats) -> None:
+        """Write the scores by expert, class and row."""
+        sequences, short = past.sequences, len(_HALF_LIVES)
+        if past.cells or len(rows) > 1:
+            into[:short] = _short_memories(past, rows, sequences)
+        else:
+            into[:short, :, 0] = self._short_memories_of_one(past, rows.items[0].tolist())
+        for run, period in runs(sequences, recent_rows.PERIOD, 2 * recent_rows.PERIOD):
+            hashes = past.hashes(period.start - recent_rows.WINDOW, period.start).tobytes()
+            basis = period, past.classes.names, hashes
+            if self._fit is None or self._fit.basis != basis:
+                self._fit = _Fit(past, period, self._encoder, basis)
+            self._fit.follow(past, int(sequences[run.stop - 1]))
+            self._fit.score(rows[run], sequences[run], into[short:, :, run])
+
+    def _short_memories_of_one(self, past: PastRows, items: list[int]) -> Floats:
+        classes = past.classes
+        if classes is not self.cached_for or len(self._terms) * len(classes) > _CACHED_TERMS:
+            self._terms, self.cached_for = {}, classes
+        if new := [item for item in [0, *items] if item not in self._terms]:
+            # Each is scored in a row that holds it alone. Zero is no item, so it gives the prior.
+            alone = np.array([0, *new], np.int32)[:, None]
+            rows = Rows(np.empty((len(alone), 0)), alone, np.full(len(alone), MISSING))
+            sequences = past.sequences.repeat(len(rows))
+            scores = _short_memories(past, rows, sequences).transpose(2, 0, 1)
+            self._prior = scores[0].copy()
+            self._terms.update(zip(new, scores[1:] - self._prior, strict=True))
+        total: Floats = sum(map(self._terms.__getitem__, items), self._prior)
+        return total
 
 
-def short_memories(past_rows: PastRows, rows: Rows, sequences: Ints) -> dict[str, Floats]:
-    """Scores by expert, class and row."""
-    scores = np.empty((len(_HALF_LIVES), len(past_rows.classes.names), len(rows)))
+def _short_memories(past: PastRows, rows: Rows, sequences: Ints) -> Floats:
+    scores = np.empty((len(_HALF_LIVES), len(past.classes), len(rows)))
     for run, period in runs(sequences, _PERIOD, 2 * _PERIOD):
-        past = past_rows.rows(period.start - _REACH, int(sequences[run.start]))
-        scores[:, :, run] = _FadingCounts(past, rows[run], past_rows.classes.names).score()
-    return dict(zip(_FADING_NAMES, scores, strict=True))
+        earlier = past.rows(period.start - _REACH, int(sequences[run.start]))
+        scores[:, :, run] = _FadingCounts(earlier, rows[run], past.classes.names).score()
+    return scores
 
 
 class _FadingCounts:
@@ -121,10 +133,8 @@ class _FadingCounts:
         wanted = np.unique(buckets(items))
         index, width = Index(wanted), len(wanted) + 1
         rows, codes = index.find(self._past.items)
-        cells, column = (
-            (self._labels * width).take(rows) + codes,
-            DictionaryColumn[str]([], index.of(items)),
-        )
+        cells = (self._labels * width).take(rows) + codes
+        column = DictionaryColumn[str]([], index.find(items[:, None])[1])
         counts = np.empty((len(_HALF_LIVES) - 1, self._classes, len(items)))
         for into, weights, growth in zip(counts, self._weights, self._growth, strict=False):
             stored = np.bincount(cells, weights.take(rows), self._classes * width).astype(float)
@@ -134,13 +144,6 @@ class _FadingCounts:
             )
             np.divide(running, grown, out=into)
         return counts
-
-
-# The experts that see rows as points: two linear discriminants, and three votes of neighbours.
-#
-# They are refitted once a period. A fit is checked against the hashes of the rows that it was made
-# from, so it need not be told of a commit, a correction or a batch that was refused.
-#
 
 
 _INDICATORS = 128
@@ -156,7 +159,7 @@ class Space:
     """
 
     def __init__(self, rows: Rows, encoder: RowEncoder) -> None:
-        numbers = np.where(encoder.live_numbers, rows.numbers, np.nan)
+        numbers = np.where(encoder.enabled_numbers, rows.numbers, np.nan)
         self._centre, spread = _moments(numbers)
         # Once more without the outliers, of which one alone could flatten a feature.
         wild = abs(numbers - self._centre) > _OUTLIER * spread
@@ -167,9 +170,7 @@ class Space:
         self._scale = np.where(spread > 1e-12 * abs(self._centre), 1 / spread, 0)
 
         items, counts = np.unique(rows.items, return_counts=True)
-        usable = (
-            (items != 0) & (counts > 1) & encoder.nominal.take(feature_indexes(items), mode="clip")
-        )
+        usable = (counts > 1) & encoder.are_nominal(items)
         commonest = items[usable][np.argsort(-counts[usable], kind="stable")[:_INDICATORS]]
         self._index = Index(commonest) if len(commonest) else None
         self.size = len(spread) + len(commonest)
@@ -207,7 +208,9 @@ class Discriminant:
         weights = np.exp2(np.arange(-len(labels), 0) / half_life) * (labels != MISSING)
         labels, size = np.maximum(labels, 0), points.shape[1]
         counts, total = np.bincount(labels, weights, classes), weights.sum() + 1e-9
-        sums = _sums(points, labels, weights, classes)
+        # A few classes at a time, so that memory stays bounded.
+        groups = np.split(np.arange(classes)[:, None], range(64, classes, 64))
+        sums = np.vstack([((labels == group) * weights) @ points for group in groups])
         self._centre = sums.sum(axis=0) / total
 
         gaps = points - (sums / np.maximum(counts, 1e-300)[:, None]).take(labels, axis=0)
@@ -230,13 +233,7 @@ class Discriminant:
         return scores
 
 
-def _sums(points: Floats, labels: Ints, weights: Floats, classes: int) -> Floats:
-    """Weighted sums by class, a few classes at a time so that memory stays bounded."""
-    groups = (np.arange(first, min(first + 64, classes)) for first in range(0, classes, 64))
-    return np.vstack([((labels == group[:, None]) * weights) @ points for group in groups])
-
-
-REACH = 2048
+_VOTERS = 2048
 _VOTE_PERIOD = 64
 _NEAREST = 26
 _HALF_LIFE = 200  # of a fading vote
@@ -279,83 +276,52 @@ class Neighbours:
         norms = points**2 @ self._stress + _SLACK
         points = np.column_stack([points, norms, np.ones(len(norms))])
         votes = np.empty((3, classes, len(points)))
-        room = np.empty(
-            min(len(points), _VOTE_PERIOD) * (REACH + _VOTE_PERIOD)
-        )  # fresh memory is slow
+        # One buffer serves every run, because fresh memory is slow.
+        room = np.empty(min(len(points), _VOTE_PERIOD) * (_VOTERS + _VOTE_PERIOD))
         for run, period in runs(sequences, _VOTE_PERIOD, _VOTE_PERIOD):
-            reach = slice(max(period.start - REACH, 0) - self._first, period.stop - self._first)
+            reach = slice(max(period.start - _VOTERS, 0) - self._first, period.stop - self._first)
             labels, ahead = self._labels[reach], sequences[run] - period.start
             distances = room[: len(ahead) * len(labels)].reshape(len(ahead), -1)
             np.matmul(points[run], self._terms[:, reach], out=distances)
             distances[:, -len(period) :][_UNLEARNED[ahead, : len(period)]] = _FAR
-            votes[:, :, run] = _poll(distances, labels, ahead, period, classes)
+            for expert, (cells, weights) in enumerate(_ballots(distances, labels, ahead, period)):
+                counted = np.bincount(cells, weights, classes * len(ahead))
+                votes[expert, :, run] = counted.reshape(classes, -1)
         scores: Floats = np.log(votes / (votes.sum(axis=1, keepdims=True) + 1e-30) + self._doubt)
         return scores
 
 
-class _Voters(NamedTuple):
-    owners: Ints  # the point that each votes on
-    columns: Ints
-    weights: Floats
-
-
-def _poll(
-    distances: Floats, labels: Ints, ahead: Ints, period: range, classes: int
-) -> list[Floats]:
-    def count(voters: _Voters, labels: Ints, fading: Floats | float = 1.0) -> Floats:
-        cells = labels.take(voters.columns) * len(ahead) + voters.owners
-        votes = np.bincount(cells, voters.weights * fading, classes * len(ahead))
-        return votes.reshape(classes, -1).astype(float)
-
+def _ballots(
+    distances: Floats, labels: Ints, ahead: Ints, period: range
+) -> Iterator[tuple[Ints, Floats]]:
+    """For each of the three votes: its voters' cells by class and point, and their weights."""
     most = max(math.isqrt(2 * period.start), 1)
-    near = _nearest(distances, min(most, _NEAREST))
-    fading = np.exp2((near.columns - len(labels)) / _HALF_LIFE)
+    cells, weights, columns = _nearest(distances, labels, min(most, _NEAREST))
+    yield cells, weights
+    yield cells, weights * np.exp2((columns - len(labels)) / _HALF_LIFE)
 
     stop = _RECENT_VOTERS + len(period)
     latest = min(stop, len(labels))
     stretched = distances[:, -latest:] * _STRETCH[ahead, stop - latest : stop]
-    recent = _nearest(stretched, min(most, _RECENT_NEAREST))
-    return [count(near, labels), count(near, labels, fading), count(recent, labels[-latest:])]
+    yield _nearest(stretched, labels[-latest:], min(most, _RECENT_NEAREST))[:2]
 
 
-def _nearest(distances: Floats, at_least: int) -> _Voters:
+def _nearest(distances: Floats, labels: Ints, at_least: int) -> tuple[Ints, Floats, Ints]:
     rows, width = distances.shape
     # Ranking only the nearest of each lane is several times faster, and lets in a few more.
-    lanes = (
-        distances if width % _VOTE_PERIOD else distances.reshape(rows, -1, _VOTE_PERIOD).min(axis=1)
-    )
+    lanes = distances
+    if not width % _VOTE_PERIOD:
+        lanes = distances.reshape(rows, -1, _VOTE_PERIOD).min(axis=1)
     edges = np.partition(lanes, at_least, axis=1)[:, at_least].clip(0, _FAR / 2) + _SLACK
     within = np.flatnonzero(distances < edges[:, None])
     owners, columns = np.divmod(within, width)
-    return _Voters(owners, columns, np.square(1 - distances.take(within) / edges.take(owners)))
+    weights = np.square(1 - distances.take(within) / edges.take(owners))
+    return labels.take(columns) * rows + owners, weights, columns
 
 
-_NAMES = ("linear", "recent_linear", "neighbours", "fading_neighbours", "recent_neighbours")
 _RECENT_PERIOD = 64
 _RECENT_HALF_LIFE = 100
 _RECENT_REACH = 512
-
-
-class Geometry:
-    def __init__(self, encoder: RowEncoder) -> None:
-        self._encoder = encoder
-        self._fit: _Fit | None = None
-
-    @property
-    def nbytes(self) -> int:
-        return self._fit.nbytes if self._fit else 0
-
-    def score(self, past: PastRows, rows: Rows, sequences: Ints) -> dict[str, Floats]:
-        """By expert, class and row."""
-        scores = np.empty((len(_NAMES), len(past.classes.names), len(rows)))
-        for run, period in runs(sequences, PERIOD, 2 * PERIOD):
-            hashes = past.hashes(period.start - WINDOW, period.start).tobytes()
-            basis = period, past.classes.names, hashes
-            if self._fit is None or self._fit.basis != basis:
-                self._fit = _Fit(past, period, self._encoder, basis)
-            self._fit.follow(past, int(sequences[run.stop - 1]))
-            self._fit.score(rows[run], sequences[run], scores[:, :, run])
-        return dict(zip(_NAMES, scores, strict=True))
 
 
 class _Fit:
@@ -363,12 +329,12 @@ class _Fit:
 
     def __init__(self, past: PastRows, period: range, encoder: RowEncoder, basis: object) -> None:
         self.basis = basis
-        self._classes = len(past.classes.names)
-        window = past.rows(period.start - WINDOW, period.start)
-        self._space = Space(window[-REACH:], encoder)
+        self._classes = len(past.classes)
+        window = past.rows(period.start - recent_rows.WINDOW, period.start)
+        self._space = Space(window[-_VOTERS:], encoder)
         self._linear = Discriminant(self._space.points(window), window.labels, self._classes)
 
-        self._first = max(period.start - REACH, 0)
+        self._first = max(period.start - _VOTERS, 0)
         self._points = np.zeros((period.stop - self._first, self._space.size))
         self._labels = np.full(len(self._points), MISSING)
         self._hashes = np.full(len(self._points), -1)  # no hash is -1

@@ -3,7 +3,9 @@
 A cell's value names one or two features by their index in the spec: `0='sunny'`, `0='sunny' 3='2'`.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+import math
+from collections.abc import Iterable, Mapping
+from functools import partial
 from itertools import combinations
 from typing import Any
 
@@ -13,21 +15,18 @@ from tallybayes.counts.running import Timeline
 from tallybayes.counts.tally import Cells, Tally
 from tallybayes.data.columns import MISSING, Batch, DictionaryColumn, Floats, Ints
 from tallybayes.features.base import Feature
-from tallybayes.features.categorical import Categorical, Discrete
+from tallybayes.features.categorical import Categorical
 from tallybayes.spec import Spec
 
 PAIRS = "_pairs"  # the feature name under which the cells are kept
 BUDGET = 10_000  # cells, for which pairs are chosen
+MAX_CELLS = 2 * BUDGET  # past this, the rarest are pruned
 _GROUPS = 4  # neighbouring bins are merged into so many: finer pairs fill too slowly
 _PSEUDO_COUNT = 1.0
 
 
-def coarse(feature: Discrete[Any], column: Any) -> DictionaryColumn[str]:
-    """A column's values as pairs count them."""
-    return feature.categories(column).map(lambda value: _group(feature, value))
-
-
-def _group(feature: Discrete[Any], value: str) -> str:
+def _group(feature: Categorical, value: str) -> str:
+    """A value as pairs count it."""
     bins = feature.fixed_size or 0
     return str(int(value) * _GROUPS // bins) if bins > _GROUPS else value
 
@@ -35,16 +34,13 @@ def _group(feature: Discrete[Any], value: str) -> str:
 class Pairs(Categorical):
     """Counts each pair's values, and those of each paired feature alone."""
 
-    def __init__(
-        self, spec: Spec, features: Mapping[str, Feature[Any]], max_cells: int = 2 * BUDGET
-    ) -> None:
-        self._max_cells = max_cells  # past this, the rarest are pruned
+    def __init__(self, spec: Spec, features: Mapping[str, Feature[Any]]) -> None:
         pairs = sorted({(min(pair), max(pair)) for pair in spec.pairs or () if len({*pair}) == 2})
         paired = {name for pair in pairs for name in pair}
         self._parts = [
             (index, name, feature)
             for index, name in enumerate(spec.features)
-            if name in paired and isinstance(feature := features[name], Discrete)
+            if name in paired and isinstance(feature := features[name], Categorical)
         ]
         position = {name: at for at, (_, name, _) in enumerate(self._parts)}
         ends = [(at, at) for at in position.values()]
@@ -65,7 +61,7 @@ class Pairs(Categorical):
         codes = np.full((len(batch), len(self._parts)), MISSING)
         for at, (index, name, feature) in enumerate(self._parts):
             if name in batch.features:
-                column = coarse(feature, batch.features[name])
+                column = feature.categories(batch.features[name]).map(partial(_group, feature))
                 codes[:, at] = np.where(column.present, column.codes + len(names), MISSING)
                 names += (f"{index}={value!a}" for value in column.values)
         first, second = codes.take(self._first, axis=1), codes.take(self._second, axis=1)
@@ -113,8 +109,8 @@ class Pairs(Categorical):
 
     def overflow(self) -> Cells | None:
         # A tenth more than needed, so that the search is rare.
-        excess = len(self.counts) - self._max_cells
-        return self.counts.rarest(cells=excess + self._max_cells // 10) if excess > 0 else None
+        excess = len(self.counts) - MAX_CELLS
+        return self.counts.rarest(cells=excess + MAX_CELLS // 10) if excess > 0 else None
 
 
 def _distinct(keys: Ints, bound: int) -> tuple[Ints, Ints]:
@@ -130,8 +126,6 @@ def _distinct(keys: Ints, bound: int) -> tuple[Ints, Ints]:
 
 
 # Choosing the pairs that a model counts, once, when it is created.
-
-
 MOST = 66  # pairs, which is all those of twelve features: each costs every row a counter
 _CANDIDATES = 64  # features, among which pairs are sought
 _ASSUMED_VALUES = 8  # of a category that no sample shows
@@ -146,41 +140,32 @@ def discrete(spec: Spec) -> list[str]:
 def choose_pairs(spec: Spec, sample: Batch | None) -> tuple[Pair, ...]:
     """Every pair, if they fit the budget; else the most useful, or with no sample the first."""
     names = discrete(spec)
-    labels = (
-        DictionaryColumn[str].repeat(None, 0) if sample is None else sample.labels.map(spec.fold)
-    )
-    columns = {name: _column(spec, name, sample) for name in names}
-    sizes = {name: len(column.values) or _ASSUMED_VALUES for name, column in columns.items()}
+    labels = DictionaryColumn[str].of([]) if sample is None else sample.labels.map(spec.fold)
+    columns = {}
+    for name in names:
+        feature = spec.features[name].statistics(name, spec)
+        column = feature.column_of([]) if sample is None else sample.features[name]
+        columns[name] = feature.categories(column).map(partial(_group, feature))
 
     def cost(pair: Pair) -> int:
-        return sizes[pair[0]] * sizes[pair[1]] * max(len(labels.values), 2)
+        sizes = (len(columns[name].values) or _ASSUMED_VALUES for name in pair)
+        return math.prod(sizes) * max(len(labels.values), 2)
 
-    def gain(pair: Pair) -> float:
-        return _dependence(columns[pair[0]], columns[pair[1]], labels)
+    ranked: Iterable[Pair]
+    if math.comb(len(names), 2) <= MOST and sum(map(cost, combinations(names, 2))) <= BUDGET:
+        ranked = combinations(names, 2)
+    elif not labels.values:
+        ranked = ((a, b) for at, b in enumerate(names[:_CANDIDATES]) for a in names[:at])
+    else:
+        whole = DictionaryColumn.repeat("", len(labels))
+        telling = sorted(names, key=lambda name: -_dependence(columns[name], labels, whole))
+        candidates = combinations([name for name in names if name in telling[:_CANDIDATES]], 2)
+        affordable = (pair for pair in candidates if cost(pair) <= BUDGET)
+        gains = {(a, b): _dependence(columns[a], columns[b], labels) for a, b in affordable}
+        ranked = sorted((pair for pair in gains if gains[pair] > 0), key=lambda p: -gains[p])
 
-    if len(names) * (len(names) - 1) <= 2 * MOST:
-        every = tuple(combinations(names, 2))
-        if sum(map(cost, every)) <= BUDGET:
-            return every
-    if not labels.values:
-        first = names[:_CANDIDATES]
-        return _fill(((a, b) for at, b in enumerate(first) for a in first[:at]), cost)
-    whole = DictionaryColumn.repeat("", len(labels))
-    telling = sorted(names, key=lambda name: -_dependence(columns[name], labels, whole))
-    candidates = combinations([name for name in names if name in telling[:_CANDIDATES]], 2)
-    gains = {pair: gain(pair) for pair in candidates if cost(pair) <= BUDGET}
-    return _fill(sorted((p for p in gains if gains[p] > 0), key=lambda p: -gains[p]), cost)
-
-
-def _column(spec: Spec, name: str, sample: Batch | None) -> DictionaryColumn[str]:
-    own = spec.features[name]
-    column = own.parser(name, spec).of([]) if sample is None else sample.features[name]
-    return coarse(own.statistics(name, spec), column)
-
-
-def _fill(pairs: Iterable[Pair], cost: Callable[[Pair], int]) -> tuple[Pair, ...]:
     kept, left = list[Pair](), BUDGET
-    for pair in pairs:
+    for pair in ranked:
         if cost(pair) <= left and len(kept) < MOST:
             kept.append(pair)
             left -= cost(pair)
@@ -194,20 +179,15 @@ def _dependence(
     rows = one.present & other.present & given.present
     a, b, c = one.codes[rows], other.codes[rows], given.codes[rows]
     width, classes = len(other.values), len(given.values)
-    fit = (
-        _fit((a * width + b) * classes + c)
-        + _fit(c)
-        - _fit(a * classes + c)
-        - _fit(b * classes + c)
-    )
+
+    def fit(keys: Ints) -> float:
+        """Of those values' counts within each class."""
+        counts = np.unique(keys * classes + c, return_counts=True)[1]
+        return float(counts @ np.log(counts))
 
     def choices(codes: Ints) -> Ints:
         seen = np.bincount(np.unique(codes * classes + c) % classes, minlength=classes)
         return np.maximum(seen - 1, 0)
 
-    return fit - float(choices(a) @ choices(b)) / 2
-
-
-def _fit(keys: Ints) -> float:
-    counts = np.unique(keys, return_counts=True)[1]
-    return float(counts @ np.log(counts))
+    information = fit(a * width + b) + fit(np.zeros_like(c)) - fit(a) - fit(b)
+    return information - float(choices(a) @ choices(b)) / 2

@@ -7,7 +7,7 @@ items. The experts refit at fixed sequence numbers, so the batches make no diffe
 import zlib
 from binascii import a2b_base64, b2a_base64
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any, Self
@@ -15,19 +15,24 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from tallybayes.data.columns import (
-    MISSING,
-    Batch,
-    DictionaryColumn,
-    Floats,
-    Ints,
-    Mask,
-    Numbers,
-)
+from tallybayes.data.columns import MISSING, Batch, DictionaryColumn, Floats, Ints, Mask, Numbers
 from tallybayes.features.base import Feature
-from tallybayes.features.categorical import Discrete
+from tallybayes.features.categorical import Categorical
 from tallybayes.learning.state import ClassCodes
 from tallybayes.spec import Spec
+
+WINDOW = 8192  # the most rows that any expert looks back on, from the start of its period
+PERIOD = 1024  # the longest period
+SLOTS = WINDOW + PERIOD
+_PREFIX = "row:"
+
+_FEATURES = 128  # only the first so many of a spec are kept for the recent rows
+_TOKENS = 64  # of a row's texts together
+
+# An item is a category, a bin or a token: its feature's index, then a hash of both. Zero is none.
+_HASH_BITS = 18
+_BUCKETS = 1 << _HASH_BITS
+Items = NDArray[np.int32]
 
 
 def period(sequence: int, longest: int) -> range:
@@ -56,15 +61,6 @@ def runs(sequences: Ints, longest: int, most: int = 256) -> Iterator[tuple[slice
         start = stop
 
 
-FEATURES = 128  # only the first so many of a spec are kept for the recent rows
-TOKENS = 64  # of a row's texts together
-
-# An item is a category, a bin or a token: its feature's index, then a hash of both. Zero is none.
-_HASH_BITS = 18
-_BUCKETS = 1 << _HASH_BITS
-Items = NDArray[np.int32]
-
-
 @dataclass(frozen=True, eq=False)
 class Rows:
     numbers: Floats  # by row and numeric feature; NaN is missing
@@ -77,37 +73,31 @@ class Rows:
     def __getitem__(self, rows: slice | NDArray[Any]) -> Self:
         return type(self)(self.numbers[rows], self.items[rows], self.labels[rows])
 
-    def __add__(self, later: Self) -> Self:
-        width = max(self.items.shape[1], later.items.shape[1])
-        return type(self)(
-            np.vstack([self.numbers, later.numbers]),
-            np.vstack([widen(self.items, width, 0), widen(later.items, width, 0)]),
-            np.concatenate([self.labels, later.labels]),
-        )
-
 
 class RowEncoder:
     """Where each feature goes. Features are only appended, so older rows keep their meaning."""
 
     def __init__(self, spec: Spec, features: Mapping[str, Feature[Any]]) -> None:
-        kept = dict(list(spec.features.items())[:FEATURES])
-        self._features = features
-        self._indexes = {name: index for index, name in enumerate(kept)}
-        self.numeric = [name for name, own in kept.items() if own.numeric]
-        self.live_numbers = np.array([kept[name].enabled for name in self.numeric], bool)
-        # By feature: the feature is enabled, and its items say what no number does.
-        self.nominal = np.array([own.enabled and not own.numeric for own in kept.values()])
+        kept = dict(list(spec.features.items())[:_FEATURES])
+        self._features = {name: features[name] for name in kept}
+        self._numeric = [name for name in kept if kept[name].numeric]
+        self.enabled_numbers = np.array([kept[name].enabled for name in self._numeric], bool)
+        self._nominal = np.array([each.enabled and not each.numeric for each in kept.values()])
+
+    def are_nominal(self, items: Items) -> Mask:
+        """By item: its feature is enabled, and says what no number does."""
+        return (items != 0) & self._nominal.take(items >> _HASH_BITS, mode="clip")
 
     def rows(self, batch: Batch, labels: Ints) -> Rows:
-        numbers = np.full((len(batch), len(self.numeric)), np.nan)
-        for at, name in enumerate(self.numeric):
+        numbers = np.full((len(batch), len(self._numeric)), np.nan)
+        for at, name in enumerate(self._numeric):
             if isinstance(column := batch.features.get(name), Numbers):
                 numbers[:, at] = column.values
         numbers[np.isinf(numbers)] = np.nan  # a missing number that is counted
         items, texts = [np.zeros((len(batch), 0), np.int32)], []
-        for name, index in self._indexes.items():
-            column, feature = batch.features.get(name), self._features[name]
-            if column is not None and isinstance(feature, Discrete):
+        for index, (name, feature) in enumerate(self._features.items()):
+            column = batch.features.get(name)
+            if column is not None and isinstance(feature, Categorical):
                 items.append(_items(index, feature.categories(column))[:, None])
             elif column is not None and not isinstance(column, Numbers):
                 bags = [{*feature.tokens(value)} if value else () for value in column.to_list()]
@@ -121,49 +111,16 @@ class RowEncoder:
     def row(self, values: Mapping[str, Any], labels: Ints) -> Rows:
         """`rows` for the values of one clean row."""
         items, tokens = [], list[int]()
-        for name, index in self._indexes.items():
-            value, feature = values.get(name), self._features[name]
-            if value is not None and isinstance(feature, Discrete):
+        for index, (name, feature) in enumerate(self._features.items()):
+            value = values.get(name)
+            if value is not None and isinstance(feature, Categorical):
                 items.append(_item(index, feature.category(value)))
             elif value:
                 tokens += (_item(index, token) for token in set(feature.tokens(value)))
-        items += sorted(tokens, key=lambda item: (item % _BUCKETS, item))[:TOKENS]
-        numbers = np.array([[values.get(name, np.nan) for name in self.numeric]], float)
+        items += sorted(tokens, key=lambda item: (item % _BUCKETS, item))[:_TOKENS]
+        numbers = np.array([[values.get(name, np.nan) for name in self._numeric]], float)
         numbers[np.isinf(numbers)] = np.nan
         return Rows(numbers, np.array([items], np.int32), labels)
-
-
-def buckets(items: Items) -> Items:
-    return items & (_BUCKETS - 1)
-
-
-def feature_indexes(items: Items) -> Items:
-    return items >> _HASH_BITS
-
-
-class Index:
-    """Finds items among a few wanted ones, by table: a search of every row would be slow."""
-
-    def __init__(self, wanted: Items) -> None:
-        self._table = np.zeros(_BUCKETS, np.min_scalar_type(len(wanted)))
-        self._table[buckets(wanted)] = np.arange(1, len(wanted) + 1)
-
-    def of(self, items: Items) -> Ints:
-        """Each item's position among the wanted, or MISSING."""
-        return self._table.take(buckets(items)).astype(np.intp) - 1
-
-    def find(self, items: Items) -> tuple[Ints, Ints]:
-        """For each wanted item in the matrix, its row and its position among the wanted."""
-        found = self._table.take(buckets(items)).ravel()
-        at = np.flatnonzero(found != 0)
-        return at // max(items.shape[1], 1), found.take(at).astype(np.intp) - 1
-
-
-def widen(matrix: NDArray[Any], width: int, filler: float) -> NDArray[Any]:
-    if matrix.shape[1] >= width:
-        return matrix
-    padding = np.full((len(matrix), width - matrix.shape[1]), filler, matrix.dtype)
-    return np.hstack([matrix, padding])
 
 
 def _item(index: int, value: str) -> int:
@@ -179,17 +136,28 @@ def _sample(rows: Ints, items: Items, size: int) -> Items:
     order = np.lexsort((items, buckets(items), rows))
     rows, items = rows[order], items[order]
     rank = np.arange(len(rows)) - np.searchsorted(rows, rows)
-    keep = rank < TOKENS
+    keep = rank < _TOKENS
     sample = np.zeros((size, rank[keep].max(initial=-1) + 1), np.int32)
     sample[rows[keep], rank[keep]] = items[keep]
     return sample
 
 
-WINDOW = 8192  # the most rows that any expert looks back on, from the start of its period
-PERIOD = 1024  # the longest period
-SLOTS = WINDOW + PERIOD
+def buckets(items: Items) -> Items:
+    return items & (_BUCKETS - 1)
 
-_PREFIX = "row:"
+
+class Index:
+    """Finds items among a few wanted ones, by table: a search of every row would be slow."""
+
+    def __init__(self, wanted: Items) -> None:
+        self._table = np.zeros(_BUCKETS, np.min_scalar_type(len(wanted)))
+        self._table[buckets(wanted)] = np.arange(1, len(wanted) + 1)
+
+    def find(self, items: Items) -> tuple[Ints, Ints]:
+        """For each wanted item in the matrix, its row and its position among the wanted."""
+        found = self._table.take(buckets(items)).ravel()
+        at = np.flatnonzero(found != 0)
+        return at // max(items.shape[1], 1), found.take(at).astype(np.intp) - 1
 
 
 def key(sequence: int) -> str:
@@ -243,8 +211,8 @@ class RecentRows:
             if size:
                 numbers, items = head[0], (size - _record(head[0], 0).itemsize) // 4
                 records = np.frombuffer(b"".join(group.values()), _record(numbers, items))
-                self.numbers = widen(self.numbers, numbers, np.nan)
-                self.items = widen(self.items, items, 0)
+                self.numbers = _widen(self.numbers, numbers, np.nan)
+                self.items = _widen(self.items, items, 0)
                 self.numbers[slots, :numbers] = records["numbers"]
                 self.items[slots, :items] = records["items"]
                 self.codes[slots] = records["code"]
@@ -253,39 +221,44 @@ class RecentRows:
 class PastRows:
     """The recent rows, then those that a batch learns, in order. A forgotten row is blank."""
 
-    def __init__(
-        self,
-        recent: RecentRows,
-        next_sequence: int,
-        classes: ClassCodes,
-        batch: Rows,
-        cells: Sequence[str],
-    ) -> None:
-        self.next_sequence, self.classes = next_sequence, classes
-        self.stop = next_sequence + len(cells)
-        self._recent = recent
-        self._fresh = batch[batch.labels != MISSING]
-        self._hashes = np.fromiter(map(hash, cells), np.intp, len(cells))
+    def __init__(self, recent: RecentRows, first: int, classes: ClassCodes, batch: Rows) -> None:
+        """`first` is the sequence number of the first row that the batch learns."""
+        learned = batch.labels != MISSING
+        self.classes, self.sequences = classes, sequences_of(first, learned)
+        self._recent, self._first, self._fresh = recent, first, batch[learned]
+        self.cells = encode(self._fresh, classes) if len(self._fresh) else []
+        self._hashes = np.fromiter(map(hash, self.cells), np.intp)
 
     def rows(self, start: int, stop: int) -> Rows:
-        slots, fresh = self._locate(start, stop)
+        slots, at = self._locate(start, stop)
+        recent, fresh = self._recent, self._fresh[at]
         if not len(slots):
-            return self._fresh[fresh]
-        width, recent = self._fresh.numbers.shape[1], self._recent
-        stored = Rows(
-            widen(recent.numbers.take(slots, axis=0), width, np.nan)[:, :width],
-            recent.items.take(slots, axis=0),
-            self.classes.find(recent.codes.take(slots)),
-        )
-        return stored + self._fresh[fresh] if fresh.stop else stored
+            return fresh
+        width = fresh.numbers.shape[1]
+        numbers = _widen(recent.numbers.take(slots, axis=0), width, np.nan)[:, :width]
+        items = recent.items.take(slots, axis=0)
+        labels = self.classes.find(recent.codes.take(slots))
+        if not at.stop:
+            return Rows(numbers, items, labels)
+        items = _widen(items, fresh.items.shape[1], 0)
+        items = np.vstack([items, _widen(fresh.items, items.shape[1], 0)])
+        return Rows(np.vstack([numbers, fresh.numbers]), items, np.append(labels, fresh.labels))
 
     def hashes(self, start: int, stop: int) -> Ints:
-        slots, fresh = self._locate(start, stop)
-        return np.concatenate([self._recent.hashes.take(slots), self._hashes[fresh]])
+        slots, at = self._locate(start, stop)
+        return np.concatenate([self._recent.hashes.take(slots), self._hashes[at]])
 
     def _locate(self, start: int, stop: int) -> tuple[Ints, slice]:
+        """Where those rows lie in the ring, and among the batch's."""
         start = max(start, 0)
-        first = start % SLOTS
-        slots = np.arange(first, first + min(stop, self.next_sequence) - start)
-        slots[SLOTS - first :] -= SLOTS
-        return slots, slice(max(start - self.next_sequence, 0), max(stop - self.next_sequence, 0))
+        slot = start % SLOTS
+        slots = np.arange(slot, slot + min(stop, self._first) - start)
+        slots[SLOTS - slot :] -= SLOTS
+        return slots, slice(max(start - self._first, 0), max(stop - self._first, 0))
+
+
+def _widen(matrix: NDArray[Any], width: int, filler: float) -> NDArray[Any]:
+    if matrix.shape[1] >= width:
+        return matrix
+    padding = np.full((len(matrix), width - matrix.shape[1]), filler, matrix.dtype)
+    return np.hstack([matrix, padding])

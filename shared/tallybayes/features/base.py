@@ -1,7 +1,7 @@
 """What every feature kind provides.
 
 A kind is one module. It registers a `FeatureSpec`, which holds its options and names its parser
-and its `Feature`. A kind whose cells are integers starts from `counted.Counted`, and then needs
+and its `Feature`. A kind whose cells are integers starts from `Counted`, and then needs
 only `tally` and `score`.
 """
 
@@ -46,7 +46,7 @@ class Feature(ABC, Generic[C]):
         self.tables: dict[str, Counts] = {}
         self.moments: dict[tuple[int, str], Moments] = {}  # by band and class
         options = spec.features.get(name)  # adaptive mode's pairs are no feature of the spec
-        self._column_of: Any = options and options.parser(name, spec).of
+        self.column_of: Any = options and options.parser(name, spec).of
         self.configure(spec)
         self.changed()
 
@@ -82,20 +82,20 @@ class Feature(ABC, Generic[C]):
 
     def tally_one(self, value: Any, label: str, into: Tally) -> None:
         """`tally` for a single row. Override it for speed."""
-        self.tally(self._column_of([value]), Timeline([label], np.zeros(1, np.intp)), into)
+        self.tally(self.column_of([value]), Timeline([label], np.zeros(1, np.intp)), into)
 
     def score_one(self, value: Any, classes: list[str]) -> tuple[Sequence[float] | None, bool]:
         """`score` for a single row: the log likelihoods, if given, and whether it was unseen."""
         with np.errstate(all="ignore"):
             scores, given, unseen, *_ = self.score(
-                self._column_of([value]), Timeline.fixed(classes, 1)
+                self.column_of([value]), Timeline.fixed(classes, 1)
             )
         return as_row_scores(scores[:, 0]) if given[0] else None, bool(unseen[0])
 
     def terms_one(self, value: Any, classes: list[str]) -> tuple[Sequence[Any] | None, bool]:
         """`score_one` with a row of scores for each of `term_names`. Override it for speed."""
         with np.errstate(all="ignore"):
-            found = self.score(self._column_of([value]), Timeline.fixed(classes, 1))
+            found = self.score(self.column_of([value]), Timeline.fixed(classes, 1))
         assert found.terms is not None
         terms = [*map(as_row_scores, found.terms[:, :, 0])] if found.given[0] else None
         return terms, bool(found.unseen[0])

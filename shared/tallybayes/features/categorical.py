@@ -1,7 +1,7 @@
 """A feature that takes one of an open set of values."""
 
 import math
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import numpy as np
 
@@ -21,8 +21,6 @@ from tallybayes.features.base import (
 )
 from tallybayes.spec import Spec, register
 from tallybayes.values import fold, to_text
-
-C = TypeVar("C")
 
 MISSING_NAME = "(missing)"
 
@@ -69,7 +67,7 @@ class _FilledField(CategoryField):
         return None if text in self._missing else "filled"
 
 
-class Discrete(Counted[C]):
+class Categorical(Counted[Any]):
     """`P(v|c) = (n(v,c) + α) / (n(f,c) + α·V)`, over whatever `categories` makes of a column."""
 
     fixed_size: int | None = None  # V, where it does not grow
@@ -89,7 +87,7 @@ class Discrete(Counted[C]):
     def category(self, value: Any) -> str:
         return str(value)
 
-    def tally(self, column: C, timeline: Timeline, into: Tally) -> None:
+    def tally(self, column: Any, timeline: Timeline, into: Tally) -> None:
         into.count(
             self.name, self.count(self.categories(column), timeline.labels, timeline.classes)
         )
@@ -99,7 +97,7 @@ class Discrete(Counted[C]):
         cells = Cells(np.array([key], np.uint64), _ZERO, _ONE, [label], {key: category})
         into.count(self.name, cells)
 
-    def score(self, column: C, timeline: Timeline) -> Evidence:
+    def score(self, column: Any, timeline: Timeline) -> Evidence:
         items = self.categories(column)
         stored = self.counts.block(items.values, timeline.classes)
         counts = timeline.running_by_value(stored, items)
@@ -141,7 +139,3 @@ class Discrete(Counted[C]):
     def _smoothed(self, counts: Floats, totals: Floats, timeline: Timeline, unseen: Ints) -> Floats:
         size = self.fixed_size or timeline.vocabulary(self.counts.distinct, unseen)
         return smoothed(counts, totals, self.alpha, self._width or size, size)
-
-
-class Categorical(Discrete[DictionaryColumn[str]]):
-    """Its values are the categories themselves."""

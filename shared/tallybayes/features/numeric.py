@@ -15,7 +15,7 @@ from tallybayes.data.columns import MISSING, DictionaryColumn, Floats, Ints, Mas
 from tallybayes.data.parsers import NumberField
 from tallybayes.errors import SpecError
 from tallybayes.features.base import CountedSpec, Evidence, Feature
-from tallybayes.features.categorical import MISSING_NAME, Discrete
+from tallybayes.features.categorical import MISSING_NAME, Categorical
 from tallybayes.spec import FeatureSpec, Live, Name, Spec, register
 
 # Moments are kept apart by band of magnitude (binary exponent // 8), so that taking a wild
@@ -202,7 +202,7 @@ class BinnedSpec(CountedSpec):
         return self.model_copy(update={"edges": stored.edges}) if alike else self
 
 
-class Binned(Discrete[Numbers]):
+class Binned(Categorical):
     """Bins are `[low, high)`, and the outer two are open-ended. Cells name them by position."""
 
     def configure(self, spec: Spec) -> None:

@@ -46,7 +46,7 @@ class Standing(NamedTuple):
 class TokenModel(Counted[Texts]):
     def __init__(self, name: str, spec: Spec) -> None:
         super().__init__(name, spec)
-        self.tokenizer = self._column_of([]).tokenizer
+        self.tokenizer = self.column_of([]).tokenizer
 
     def tokens(self, value: Any) -> list[str]:
         return self.tokenizer.tokens(value)
@@ -90,7 +90,7 @@ class TokenModel(Counted[Texts]):
         step = max(EXPLAINED_AT_ONCE // max(len(classes), 1), 1)
         for start in range(0, len(known), step):
             times = dict(known[start : start + step])
-            alone = self._column_of([(), *((token,) * n for token, n in times.items())])
+            alone = self.column_of([(), *((token,) * n for token, n in times.items())])
             scores = self.score(alone, Timeline.fixed(classes, len(alone))).log_likelihood
             yield from zip(times, (scores[:, 1:] - scores[:, :1]).T, strict=True)
 
@@ -201,7 +201,7 @@ class Bernoulli(TokenModel):
             return Counted.score_one(self, value, classes)
         if self._empty is None or self._empty[0] != classes:
             with np.errstate(all="ignore"):
-                empty = self.score(self._column_of([()]), Timeline.fixed(classes, 1))
+                empty = self.score(self.column_of([()]), Timeline.fixed(classes, 1))
             self._empty = classes, empty.log_likelihood
         met, standing = self._meet(Counter(self.tokens(value)), classes)
         swaps = self._score([met], standing._replace(totals=self._text_counts(classes)[:, None]))
