@@ -22,7 +22,7 @@ from tallybayes import (
     Timeout,
     Unavailable,
 )
-from tallybayes.client.core import BlockingChannel, Bulk, Publisher, run_blocking
+from tallybayes.client.core import Bulk, Channel, Publisher, run_blocking
 from tallybayes.store.connection import Transport
 from tallybayes.store.database import Database, Store
 from tallybayes_worker.runtime.local_redis import free_port
@@ -91,7 +91,7 @@ def test_timeouts_say_what_to_check(rig):
 
 def bulk_for(rig, transport=Transport, **options):
     store = Store(Database(rig.url, transport=transport), rig.model)
-    return Bulk(Publisher(BlockingChannel(store), max_backlog=100), **options)
+    return Bulk(Publisher(Channel(store), max_backlog=100), **options)
 
 
 @pytest.mark.parametrize("spec", [COLOR, {**COLOR, "adaptive": True}, None])

@@ -37,6 +37,18 @@ def test_many_rows_of_many_classes_are_all_answered(start_redis, cli, tmp_path):
     assert admin(server).acl_log() == []
 
 
+@pytest.mark.faults
+@pytest.mark.parametrize("as_columns", [True, False])
+def test_all_are_answered_after_max_classes_was_lowered(real_rig, as_columns):
+    rig = real_rig({**COLOR, "max_classes": 1100})
+    rig.learn([{"color": f"c{n}", "y": f"k{n}"} for n in range(1100)])
+    rig.client.update(rig.stored.spec.but(max_classes=10))
+    colors, labels = ([f"{letter}{n % 1100}" for n in range(5100)] for letter in "ck")
+    rows = {"color": colors} if as_columns else [[color] for color in colors]
+    with rig.running(rig.predictor) as client:
+        assert client.predict_many(rows, top=1, timeout=120).labels == labels
+
+
 def test_short_rows_of_a_wide_spec_are_within_the_limit_on_values(real_rig):
     rig = real_rig({"features": {f"f{n}": "categorical" for n in range(500)}})
     with rig.running(rig.predictor) as client:

@@ -1,4 +1,4 @@
-"""`Client` for asyncio, on a fixed number of connections. Nothing is ever retried.
+"""A client's way to Redis under asyncio, on a fixed number of connections. Nothing is retried.
 
 Commands that return at once share one connection to each server, and those of concurrent callers
 travel in one pipeline. Waits for a reply take one of a few more connections, or else poll.
@@ -6,34 +6,28 @@ travel in one pipeline. Waits for a reply take one of a few more connections, or
 
 import asyncio
 import copy
-from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from itertools import islice
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 import redis
 from redis.asyncio.client import Pipeline
 
 from tallybayes.client.core import (
     LEAST_BLOCK_S,
-    BaseClient,
     Caller,
     Channel,
-    RejectedRows,
     RequestOptions,
-    as_spec,
 )
-from tallybayes.data.schema import Features, Table, as_row
+from tallybayes.data.schema import Features, as_row
 from tallybayes.errors import Unavailable
-from tallybayes.learning.prediction import Prediction, Predictions
-from tallybayes.spec import Spec
-from tallybayes.store import catalog
+from tallybayes.learning.prediction import Prediction
 from tallybayes.store.address import Address, Node
 from tallybayes.store.connection import Command
 from tallybayes.store.database import Store
-from tallybayes.store.status import ModelStatus
 from tallybayes.wire import codec
 
 T = TypeVar("T")
@@ -43,97 +37,11 @@ _THREADS = 2  # for synchronous code; each may hold a connection
 _CALLS_PER_TRIP = 1000
 
 
-class AsyncClient(BaseClient):
-    """The methods of `Client`, awaitable, for use on one event loop at a time.
-
-    However many calls wait, it needs only a few connections, and no wait holds up another call.
-    """
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        await self.close()
-
-    async def close(self) -> None:
-        if self._owns_connections:
-            await self._transport.close()
-            self._store.database.close()
-
-    async def create(self, spec: Spec | Mapping[str, Any]) -> bool:
-        self._publisher.spec = None
-        return (await self._channel.in_thread(partial(catalog.create, spec=as_spec(spec))))[1]
-
-    async def update(self, spec: Spec | Mapping[str, Any], *, yes: bool = False) -> list[str]:
-        return await self._channel.in_thread(partial(catalog.update, spec=as_spec(spec), yes=yes))
-
-    async def status(self) -> dict[str, Any]:
-        return (await self._channel.in_thread(ModelStatus.read)).to_dict()
-
-    async def delete(self) -> None:
-        self._publisher.spec = None
-        await self._channel.in_thread(catalog.delete)
-
-    async def learn(self, x: Features, y: object = None) -> None:
-        await self._publisher.learn(x, y)
-
-    async def learn_many(self, rows: Table) -> int:
-        return await self._publisher.learn_many(rows)
-
-    async def label(self, id: str | int, label: object) -> None:
-        await self._publisher.label(id, label)
-
-    async def forget(self, id: str | int) -> None:
-        await self._publisher.forget(id)
-
-    async def wait(self, timeout: float | None = None) -> RejectedRows:
-        return await self._publisher.wait(timeout)
-
-    async def predict(
-        self,
-        x: Features,
-        *,
-        explain: bool = False,
-        timeout: float | None = None,
-        top: int | None = None,
-        keep: bool = True,
-        context: str | None = None,
-    ) -> Prediction:
-        return await self._batcher.predict(
-            x, RequestOptions.of(explain, timeout, self.timeout, top, keep, context)
-        )
-
-    async def predict_many(
-        self,
-        rows: Table,
-        *,
-        explain: bool = False,
-        timeout: float | None = None,
-        top: int | None = None,
-        keep: bool = True,
-        context: str | None = None,
-    ) -> Predictions:
-        options = RequestOptions.of(explain, timeout, self.timeout, top, keep, context)
-        return await self._caller.predict_many(rows, options)
-
-    def _bind(self, store: Store) -> None:
-        super()._bind(store)
-        self._batcher = Batcher(self._caller)
-
-    def _open_channel(self) -> "AsyncChannel":
-        self._channel = AsyncChannel(self._store, self._transport)
-        return self._channel
-
-    @cached_property
-    def _transport(self) -> "AsyncTransport":
-        return AsyncTransport(self._store.database.address)
-
-
-class Batcher:
+class BatchingCaller(Caller):
     """Rows that are asked about in the same turn of the event loop travel together."""
 
-    def __init__(self, caller: Caller) -> None:
-        self._caller = caller
+    def __init__(self, channel: Channel, max_backlog: float) -> None:
+        super().__init__(channel, max_backlog)
         self._open: dict[RequestOptions, _Batch] = {}
 
     async def predict(self, x: Features, options: RequestOptions) -> Prediction:
@@ -141,7 +49,7 @@ class Batcher:
         row, shared = as_row(x), options._replace(context=None)
         codec.pack([row])  # a row that cannot be sent must fail alone
         if (batch := self._open.get(shared)) is None or batch.task.done():
-            batch = self._open[shared] = _Batch(partial(self._send, shared))
+            batch = self._open[shared] = _Batch(partial(self._ask_together, shared))
         at = len(batch.rows)
         batch.rows.append(row)
         batch.callers += 1
@@ -154,11 +62,13 @@ class Batcher:
             del batch  # or an error's traceback would make a cycle, which keeps the rows
         return answer if options.context is None else replace(answer, context=options.context)
 
-    async def _send(self, options: RequestOptions, rows: list[Features]) -> list[Prediction]:
+    async def _ask_together(
+        self, options: RequestOptions, rows: list[Features]
+    ) -> list[Prediction]:
         await asyncio.sleep(0)  # for callers that have just been woken
         if not self._open.pop(options).callers:
             return []
-        return list(await self._caller.predict_few(rows, options))
+        return list(await self.predict_few(rows, options))
 
 
 class _Batch:
@@ -204,7 +114,6 @@ class AsyncChannel(Channel):
         self.transport.start(work)
 
     async def in_thread(self, work: Callable[[Store], T]) -> T:
-        """Run a rare job that is written for the synchronous link."""
         return await self.transport.in_thread(lambda: work(self.store))
 
     async def _resolve(

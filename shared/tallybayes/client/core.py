@@ -1,11 +1,10 @@
 """What both clients and the HTTP front do: send events, wait for their commit, and ask.
 
-The logic is written once, as coroutines that wait only through a `Channel`. Those of a
-`BlockingChannel` never suspend, so `run_blocking` can run them with no event loop.
+The logic is written once, as coroutines that wait only through a `Channel`. A plain one
+blocks and never suspends, so `run_blocking` can run them with no event loop.
 """
 
 import asyncio
-import copy
 import itertools
 import json
 import math
@@ -13,19 +12,18 @@ import os
 import secrets
 import threading
 import time
-from abc import ABC, abstractmethod
 from array import array
 from bisect import bisect_right
 from collections import Counter, deque
-from collections.abc import Coroutine, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from numbers import Real
-from typing import Any, NamedTuple, Self, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 from tallybayes import limits
-from tallybayes.data.schema import Features, Frame, Table, as_row, with_label
+from tallybayes.data.schema import Features, Frame, Table, as_row
 from tallybayes.errors import (
     BacklogFull,
     InputError,
@@ -36,10 +34,10 @@ from tallybayes.errors import (
     Timeout,
     Unavailable,
 )
-from tallybayes.learning.prediction import Answers, Prediction, Predictions, check_top
+from tallybayes.learning.prediction import Answers, Prediction, Predictions
 from tallybayes.spec import LABEL_ALIAS, Spec
 from tallybayes.store.connection import LONGEST_BLOCK_S, Command
-from tallybayes.store.database import PREFIX, REJECTIONS, Store
+from tallybayes.store.database import REJECTIONS, Store
 from tallybayes.store.rows import any_deferred, deferred_span
 from tallybayes.store.streams import (
     Backlog,
@@ -57,11 +55,10 @@ from tallybayes.wire.entries import (
     Message,
     Payload,
     Position,
-    check_context,
     payloads,
     position,
 )
-from tallybayes.wire.replies import decode_reply
+from tallybayes.wire.replies import TOO_LARGE, decode_reply
 
 T = TypeVar("T")
 Fields = tuple[str | bytes, ...]
@@ -69,15 +66,15 @@ Fields = tuple[str | bytes, ...]
 MAX_BACKLOG = 1_000_000  # rows
 LEAST_BLOCK_S = 0.01  # that BLPOP can be told to wait: 0 is for ever
 
-_ANY_SPEC = {"label": "y", "features": {"x": "categorical"}}  # enough to count rows
+_ANY_SPEC = Spec.of({"label": "y", "features": {"x": "categorical"}})  # enough to count rows
 _REMEMBERED_ENTRIES = 100_000  # by a client that has not waited for them
 _ROWS_FOR_ANY_SPEC = 500  # so many fit an entry and a reply, at the most features and classes
 _REQUEST_TEXT_BYTES = 2**15  # so little that each reply comes well within the timeout
 _IN_FLIGHT = 4  # requests of one table
 
 
-class Channel(ABC):
-    """The way to one model's keys."""
+class Channel:
+    """The way to one model's keys, and to wait. This one blocks; `AsyncChannel` suspends."""
 
     def __init__(self, store: Store) -> None:
         self.store = store
@@ -85,11 +82,9 @@ class Channel(ABC):
     async def run(self, command: Command) -> Any:
         return (await self.pipeline([command]))[0]
 
-    @abstractmethod
     async def pipeline(self, commands: Sequence[Command]) -> list[Any]:
-        """As `Link.pipeline`."""
+        return self.store.link.pipeline(commands)
 
-    @abstractmethod
     async def pop(
         self, before: list[Command], key: str, block_s: float, waited_s: float
     ) -> list[Any]:
@@ -97,84 +92,35 @@ class Channel(ABC):
 
         `waited_s` is how long the caller has waited for that item already.
         """
-
-    @abstractmethod
-    async def sleep(self, seconds: float) -> None: ...
-
-    @abstractmethod
-    async def next(self, items: Iterator[T]) -> T | None:
-        """The next item of an iterator that may take long to give it."""
-
-    @abstractmethod
-    async def shield(self, work: Coroutine[Any, Any, T]) -> T:
-        """The result of work that goes on to its end, even if its caller is cancelled."""
-
-    @abstractmethod
-    def detach(self, work: Coroutine[Any, Any, Any]) -> object:
-        """Have work done whose result no one needs."""
-
-
-class BlockingChannel(Channel):
-    async def pipeline(self, commands: Sequence[Command]) -> list[Any]:
-        return self.store.link.pipeline(commands)
-
-    async def pop(
-        self, before: list[Command], key: str, block_s: float, waited_s: float
-    ) -> list[Any]:
         return self.store.link.pipeline([*before, ("BLPOP", key, block_s)])
 
     async def sleep(self, seconds: float) -> None:
         time.sleep(seconds)
 
     async def next(self, items: Iterator[T]) -> T | None:
+        """The next item of an iterator that may take long to give it."""
         return next(items, None)
 
     async def shield(self, work: Coroutine[Any, Any, T]) -> T:
+        """The result of work that goes on to its end, even if its caller is cancelled."""
         return await work
 
     def detach(self, work: Coroutine[Any, Any, Any]) -> None:
+        """Have work done whose result no one needs."""
         run_blocking(work)
+
+    async def in_thread(self, work: Callable[[Store], T]) -> T:
+        """Run a rare job that blocks, in a thread that may: here, the caller's."""
+        return work(self.store)
 
 
 def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
-    """The result of a coroutine that waits only through a `BlockingChannel`."""
+    """The result of a coroutine that waits only through a plain `Channel`."""
     try:
         coroutine.send(None)
     except StopIteration as end:
         return cast(T, end.value)
     raise RuntimeError("a blocking call tried to wait on an event loop")
-
-
-class BaseClient(ABC):
-    def __init__(
-        self,
-        url: str,
-        model: str,
-        *,
-        timeout: float = 5.0,
-        prefix: str = PREFIX,
-        max_backlog: int = MAX_BACKLOG,
-    ) -> None:
-        self.timeout = check_number("timeout", timeout, least=0)
-        self._max_backlog = check_number("max_backlog", max_backlog, least=1)
-        self._owns_connections = True
-        self._bind(Store.open(url, model, prefix))
-
-    def for_model(self, name: str) -> Self:
-        """A client for another model, on this one's connections. It needs no closing."""
-        other = copy.copy(self)
-        other._owns_connections = False
-        other._bind(Store(self._store.database, name))
-        return other
-
-    def _bind(self, store: Store) -> None:
-        self._store = store
-        channel = self._open_channel()
-        self._publisher = Publisher(channel, self._max_backlog)
-        self._caller = Caller(channel, self._max_backlog)
-
-    @abstractmethod
-    def _open_channel(self) -> Channel: ...
 
 
 # Sending events.
@@ -227,24 +173,19 @@ class SentEntries:
         }
         if not entries:
             return RejectedRows()
-        first = earliest or min(entries)
-        await _await_commit(BacklogPoll(channel, timeout, while_moving), first, max(entries))
+        first, last = earliest or min(entries), max(entries)
+
+        async def is_committed(backlog: Backlog) -> bool:
+            return backlog.has_passed(last) and not any_deferred(
+                await channel.run(deferred_span(channel.store)), first, last
+            )
+
+        await _await_backlog(channel, is_committed, timeout, while_moving)
         rejected = await _read_rejected(channel, entries, first)
         with self._lock:  # other threads may have sent more, or waited too
             del self._log[: 4 * bisect_right(self._log[3::4], stop)]
             self._waited_rows, self._earliest = max(self._waited_rows, stop), None
         return rejected
-
-
-async def _await_commit(poll: "BacklogPoll", first: Position, last: Position) -> None:
-    channel = poll.channel
-    while True:
-        backlog = await read_backlog(channel)
-        if backlog.has_passed(last):
-            deferred = await channel.run(deferred_span(channel.store))
-            if not any_deferred(deferred, first, last):
-                return
-        await poll.pause(backlog)
 
 
 async def _read_rejected(
@@ -269,23 +210,8 @@ class Publisher:
 
     def __init__(self, channel: Channel, max_backlog: float = MAX_BACKLOG) -> None:
         self.channel, self.max_backlog = channel, max_backlog
-        self.spec: Spec | None = None  # as last read
         self._events = channel.store.key("events")
         self._sent = SentEntries()
-
-    async def learn(self, x: Features, y: object) -> None:
-        await self.send(("_msgpack", one_row(x if y is None else with_label(x, y))))
-
-    async def learn_many(self, rows: Table) -> int:
-        bulk = Bulk(self)
-        await bulk.send(check_table(rows))
-        return bulk.sent
-
-    async def label(self, id: str | int, label: object) -> None:
-        await self.send(label_fields(await self._id_field(), id, label))
-
-    async def forget(self, id: str | int) -> None:
-        await self.send(forget_fields(await self._id_field(), id))
 
     async def send(self, fields: Fields, rows: int = 1) -> Position:
         entry = position(await self.channel.run(("XADD", self._events, "*", *fields)))
@@ -295,13 +221,6 @@ class Publisher:
     async def wait(self, timeout: float | None) -> RejectedRows:
         seconds = 30.0 if timeout is None else check_number("timeout", timeout)
         return await self._sent.wait(self.channel, seconds, while_moving=timeout is None)
-
-    async def _id_field(self) -> str:
-        if not (self.spec and self.spec.id_field):
-            self.spec = await read_spec(self.channel)
-        if not self.spec:
-            raise self.channel.store.absent()
-        return id_field(self.spec, self.channel.store.model)
 
 
 class Bulk:
@@ -353,16 +272,14 @@ class Bulk:
         return False
 
     async def _await_room(self, rows: int) -> None:
-        poll = BacklogPoll(self._channel, self._stall_s, while_moving=True)
-        while True:
-            backlog = await read_backlog(self._channel)
+        async def has_room(backlog: Backlog) -> bool:
             self._last = self._last or (backlog.now_ms - 1, 2**63)
             waiting = await self._counter.rows_in(backlog, self._spec)
             # Other producers add to it too, so look again well before it could be full.
             self._room = min(self._publisher.max_backlog - waiting, 100_000)
-            if self._room >= rows or not waiting:
-                return
-            await poll.pause(backlog)
+            return self._room >= rows or not waiting
+
+        await _await_backlog(self._channel, has_room, self._stall_s, moving=True)
 
 
 def entry_rows(spec: Spec | None, max_backlog: float) -> int:
@@ -400,37 +317,12 @@ class RequestOptions(NamedTuple):
     keep: bool = True
     context: str | None = None
 
-    @classmethod
-    def of(
-        cls,
-        explain: bool,
-        timeout: float | None,
-        default_timeout: float,
-        top: int | None = None,
-        keep: bool = True,
-        context: str | None = None,
-    ) -> "RequestOptions":
-        timeout = default_timeout if timeout is None else check_number("timeout", timeout)
-        context = None if context is None else check_context(context)
-        return cls(bool(explain), timeout, check_top(top), bool(keep), context)
-
     @property
     def fields(self) -> Command:
         fields: Command = ("_explain", 1) if self.explain else ()
         fields += ("_top", self.top) if self.top else ()
         fields += () if self.context is None else ("_context", self.context)
         return fields if self.keep else (*fields, "_keep", 0)
-
-
-def request_rows(spec: Spec | None, options: RequestOptions) -> int:
-    """How many rows to put in one request, so that both it and its reply are within the limits."""
-    if spec is None:
-        return _ROWS_FOR_ANY_SPEC
-    return min(
-        limits.EXPLAINED_ROWS // 4 if options.explain else 5000,
-        limits.ENTRY_VALUES // len(spec.features),
-        limits.REPLY_PROBABILITIES // spec.max_classes,
-    )
 
 
 @dataclass(slots=True)
@@ -441,6 +333,9 @@ class _Request:
     form: bytes = b"_msgpack"
     entry: bytes | None = None  # its id, once Redis has it
     is_abandoned: bool = False
+
+    def decode(self, spec: Spec) -> Message:
+        return Decoder(spec, requests=True).decode((self.entry, [self.form, self.payload.data]))
 
 
 class Caller:
@@ -456,6 +351,7 @@ class Caller:
         self._nonce = secrets.token_hex(8).encode()
         self._serial = itertools.count()
         self._unanswered: RowCounter | None = None  # those left in Redis since the last answer
+        self._most_rows = 5000  # in one request
 
     async def predict(self, x: Features, options: RequestOptions) -> Prediction:
         return (await self._answers(await self._request(Payload(one_row(x), 1), options)))[0]
@@ -465,10 +361,7 @@ class Caller:
         return await self._reply(await self._request(Payload(json, 1), options, b"_json"))
 
     async def predict_many(self, rows: Table, options: RequestOptions) -> Predictions:
-        table, spec = check_table(rows), None
-        with suppress(SetupError):  # asking needs no right to read the spec
-            spec = await read_spec(self._channel)
-        parts = payloads(table, request_rows(spec, options), _REQUEST_TEXT_BYTES)
+        parts = payloads(check_table(rows), await self._request_rows(options), _REQUEST_TEXT_BYTES)
         answers, waiting = [], deque[_Request]()
         try:
             while payload := await self._channel.next(parts):
@@ -492,6 +385,17 @@ class Caller:
             if payload.rows == len(rows):
                 return Predictions([await self._answers(await self._request(payload, options))])
         return await self.predict_many(rows, options)
+
+    async def _request_rows(self, options: RequestOptions) -> int:
+        """How many to put in one request, so that both it and its reply are within the limits."""
+        with suppress(SetupError):  # asking needs no right to read the spec
+            if spec := await read_spec(self._channel):
+                return min(
+                    limits.EXPLAINED_ROWS // 4 if options.explain else self._most_rows,
+                    limits.ENTRY_VALUES // len(spec.features),
+                    limits.REPLY_PROBABILITIES // spec.max_classes,
+                )
+        return _ROWS_FOR_ANY_SPEC
 
     async def _request(
         self, payload: Payload, options: RequestOptions, form: bytes = b"_msgpack"
@@ -517,7 +421,14 @@ class Caller:
 
     async def _answers(self, request: _Request) -> list[Prediction] | Answers:
         answer = decode_reply(await self._reply(request))
-        return [answer] * request.payload.rows if isinstance(answer, Prediction) else answer
+        if not isinstance(answer, Prediction):
+            return answer
+        if request.payload.rows > _ROWS_FOR_ANY_SPEC and str(answer.error).endswith(TOO_LARGE):
+            # The model has more classes than `max_classes`, as when that was lowered.
+            self._most_rows, rows = _ROWS_FOR_ANY_SPEC, request.decode(_ANY_SPEC).rows
+            table = rows.columns if isinstance(rows, Frame) else rows
+            return list(await self.predict_many(table, request.options))
+        return [answer] * request.payload.rows
 
     async def _reply(self, request: _Request) -> bytes:
         try:
@@ -542,24 +453,20 @@ class Caller:
                 raise await too_slow(channel, "requests", timeout)
 
     async def _give_up(self, *requests: _Request) -> None:
+        channel = self._channel
         with suppress(TallybayesError):
-            spec = await read_spec(self._channel) or Spec.of(_ANY_SPEC)
+            spec = await read_spec(channel) or _ANY_SPEC
             for request in requests:
                 if not request.entry:
                     continue
-                fields = [request.form, request.payload.data]
-                message = Decoder(spec, requests=True).decode((request.entry, fields))
+                message = request.decode(spec)
                 must_stay = request.options.keep and _may_have_ids(message, spec)
-                if must_stay or not await self._withdraw(request.entry):
-                    counter = self._unanswered or RowCounter(
-                        self._channel, self._max_backlog, "requests"
-                    )
+                # It also stays if this user may not delete entries.
+                withdraw = channel.store.script("withdraw", [request.entry])
+                if must_stay or not await channel.run(withdraw):
+                    counter = self._unanswered or RowCounter(channel, self._max_backlog, "requests")
                     counter.add(position(request.entry), len(message.rows))
                     self._unanswered = counter
-
-    async def _withdraw(self, entry: bytes) -> bool:
-        """False if the request stays because this user may not delete entries."""
-        return bool(await self._channel.run(self._channel.store.script("withdraw", [entry])))
 
 
 def _may_have_ids(message: Message, spec: Spec) -> bool:
@@ -585,7 +492,6 @@ def _known_spec(data: bytes) -> Spec:
         return Spec.of_known(stored)
     except SpecError:  # a later release's kind of feature, or value of a setting
         names = {key: stored.get(key) for key in ("label", "id_field", "payload_field")}
-        names["max_classes"] = limits.REPLY_PROBABILITIES // _ROWS_FOR_ANY_SPEC
         return Spec.of(names | {"features": dict.fromkeys(stored["features"], "categorical")})
 
 
@@ -593,23 +499,22 @@ async def read_backlog(channel: Channel, stream: Stream = "events") -> Backlog:
     return Backlog(*await channel.run(Backlog.command(channel.store, stream)))
 
 
-class BacklogPoll:
-    """Paces repeated looks at the events' backlog: more slowly the longer it takes."""
+async def _await_backlog(
+    channel: Channel, is_ready: Callable[[Backlog], Awaitable[bool]], timeout: float, moving: bool
+) -> None:
+    """Look at the events' backlog until it is ready: more seldom the longer that takes.
 
-    def __init__(self, channel: Channel, timeout: float, while_moving: bool) -> None:
-        """`while_moving` restarts the clock whenever the trainers make progress."""
-        self.channel, self._timeout, self._while_moving = channel, timeout, while_moving
-        self._started = self._since = time.monotonic()
-        self._oldest = b""
-
-    async def pause(self, backlog: Backlog) -> None:
-        """Wait until the next look is due, or raise if the time is up."""
+    With `moving`, the timeout starts again whenever the trainers make progress.
+    """
+    started = since = time.monotonic()
+    oldest = b""
+    while not await is_ready(backlog := await read_backlog(channel)):
         now = time.monotonic()
-        if self._while_moving and backlog.oldest != self._oldest:
-            self._since, self._oldest = now, backlog.oldest
-        if now - self._since >= self._timeout:
-            raise await too_slow(self.channel, "events", self._timeout)
-        await self.channel.sleep(min(max((now - self._started) / 20, 0.001), 0.05))
+        if moving and backlog.oldest != oldest:
+            since, oldest = now, backlog.oldest
+        if now - since >= timeout:
+            raise await too_slow(channel, "events", timeout)
+        await channel.sleep(min(max((now - started) / 20, 0.001), 0.05))
 
 
 @dataclass(slots=True)
@@ -645,7 +550,7 @@ class RowCounter:
         others = backlog.unread + backlog.pending - sum(run.entries for run in runs)
         if others <= 0 or (runs and runs[0].first <= position(backlog.oldest)):
             return rows + max(others, 0)
-        decoder = Decoder(spec or Spec.of(_ANY_SPEC))
+        decoder = Decoder(spec or _ANY_SPEC)
         oldest = await self._channel.run(("XRANGE", self._key, backlog.oldest, backlog.oldest))
         return rows + others * max([1, *(len(decoder.decode(entry).rows) for entry in oldest)])
 
@@ -688,12 +593,6 @@ def check_table(rows: Table) -> Table:
             f"{quote(rows)} is no table: pass rows, a dict of columns or a DataFrame", "malformed"
         )
     return rows
-
-
-def as_spec(spec: Spec | Mapping[str, Any]) -> Spec:
-    if not isinstance(spec, Spec | Mapping):
-        raise SpecError(f"{quote(spec)} is no spec: pass a mapping, or Spec.load(path)")
-    return Spec.of(spec)
 
 
 def one_row(x: Features) -> bytes:

@@ -1,88 +1,142 @@
-"""The client for producers and callers."""
+"""The two clients. Each method is written once, for `AsyncClient`; `Client` runs it blocking."""
 
-from collections.abc import Mapping
-from typing import Any, Self
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Coroutine, Mapping
+from functools import cached_property, partial, wraps
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
-from tallybayes.client.core import (
-    BaseClient,
-    BlockingChannel,
-    RejectedRows,
-    RequestOptions,
-    as_spec,
-    run_blocking,
-)
-from tallybayes.data.schema import Features, Table
-from tallybayes.learning.prediction import Prediction, Predictions
+from tallybayes.client import core
+from tallybayes.client.asynchronous import AsyncChannel, AsyncTransport, BatchingCaller
+from tallybayes.client.core import Caller, Channel, RejectedRows, RequestOptions, check_number
+from tallybayes.data.schema import Features, Table, with_label
+from tallybayes.errors import SpecError
+from tallybayes.learning.prediction import Prediction, Predictions, check_top
 from tallybayes.spec import Spec
 from tallybayes.store import catalog
+from tallybayes.store.database import PREFIX, Store
 from tallybayes.store.status import ModelStatus
+from tallybayes.values import quote
+from tallybayes.wire.entries import check_context
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
-class Client(BaseClient):
-    """Sends events to one model and asks it questions. Safe to share between threads.
+class BaseClient(ABC):
+    def __init__(
+        self,
+        url: str,
+        model: str,
+        *,
+        timeout: float = 5.0,
+        prefix: str = PREFIX,
+        max_backlog: int = core.MAX_BACKLOG,
+    ) -> None:
+        self.timeout = check_number("timeout", timeout, least=0)
+        self._max_backlog = check_number("max_backlog", max_backlog, least=1)
+        self._is_borrowing = False  # another client's connections
+        self._bind(Store.open(url, model, prefix))
 
-    `timeout` is how long to wait for an answer. A bulk send holds back while over `max_backlog`
-    rows wait for a trainer. No write is ever retried unseen: see `Unavailable.in_doubt`.
+    def for_model(self, name: str) -> Self:
+        """A client for another model, on this one's connections. It needs no closing."""
+        other = copy.copy(self)
+        other._is_borrowing = True
+        other._bind(Store(self._store.database, name))
+        return other
+
+    def _bind(self, store: Store) -> None:
+        self._store = store
+        self._spec: Spec | None = None  # as last read
+        self._channel, self._caller = self._connect()
+        self._publisher = core.Publisher(self._channel, self._max_backlog)
+
+    @abstractmethod
+    def _connect(self) -> tuple[Channel, Caller]: ...
+
+    async def _id_field(self) -> str:
+        if not (self._spec and self._spec.id_field):
+            self._spec = await core.read_spec(self._channel)
+        if not self._spec:
+            raise self._store.absent()
+        return core.id_field(self._spec, self._store.model)
+
+    def _options(
+        self, explain: bool, timeout: float | None, top: int | None, keep: bool, context: str | None
+    ) -> RequestOptions:
+        timeout = self.timeout if timeout is None else check_number("timeout", timeout)
+        context = None if context is None else check_context(context)
+        return RequestOptions(bool(explain), timeout, check_top(top), bool(keep), context)
+
+
+class AsyncClient(BaseClient):
+    """The methods of `Client`, awaitable, for use on one event loop at a time.
+
+    However many calls wait, it needs only a few connections, and no wait holds up another call.
     """
 
-    def __enter__(self) -> Self:
+    async def __aenter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
 
-    def close(self) -> None:
-        if self._owns_connections:
+    async def close(self) -> None:
+        if not self._is_borrowing:
+            await self._transport.close()
             self._store.database.close()
 
-    def create(self, spec: Spec | Mapping[str, Any]) -> bool:
+    async def create(self, spec: Spec | Mapping[str, Any]) -> bool:
         """Create the model. Returns False if it exists with this spec; another spec is an error."""
-        self._publisher.spec = None
-        return catalog.create(self._store, as_spec(spec))[1]
+        self._spec = None
+        return (await self._channel.in_thread(partial(catalog.create, spec=_as_spec(spec))))[1]
 
-    def update(self, spec: Spec | Mapping[str, Any], *, yes: bool = False) -> list[str]:
+    async def update(self, spec: Spec | Mapping[str, Any], *, yes: bool = False) -> list[str]:
         """Change the spec of the live model, where that needs no recount. Returns the changes.
 
         One that deletes something stored, such as a shorter `history`, needs `yes=True`.
         """
-        return catalog.update(self._store, as_spec(spec), yes=yes)
+        return await self._channel.in_thread(partial(catalog.update, spec=_as_spec(spec), yes=yes))
 
-    def status(self) -> dict[str, Any]:
+    async def status(self) -> dict[str, Any]:
         """Counts, accuracy and backlog, under the keys of `tallybayes status --json`."""
-        return ModelStatus.read(self._store).to_dict()
+        return (await self._channel.in_thread(ModelStatus.read)).to_dict()
 
-    def delete(self) -> None:
+    async def delete(self) -> None:
         """Remove the model, with its streams and all that it has learned."""
-        self._publisher.spec = None
-        catalog.delete(self._store)
+        self._spec = None
+        await self._channel.in_thread(catalog.delete)
 
-    def learn(self, x: Features, y: object = None) -> None:
-        """Send one event. Without `y`, the row holds its own label."""
-        run_blocking(self._publisher.learn(x, y))
+    async def learn(self, x: Features, y: object = None) -> None:
+        """Send one event. Without `y`, the label is in the row."""
+        row = x if y is None else with_label(x, y)
+        await self._publisher.send(("_msgpack", core.one_row(row)))
 
-    def learn_many(self, rows: Table) -> int:
+    async def learn_many(self, rows: Table) -> int:
         """Send rows, tuples, a dict of columns or a DataFrame, labels included.
 
         Returns how many rows went. If it stops early, `PublishError` says how many arrived.
         """
-        return run_blocking(self._publisher.learn_many(rows))
+        bulk = core.Bulk(self._publisher)
+        await bulk.send(core.check_table(rows))
+        return bulk.sent
 
-    def label(self, id: str | int, label: object) -> None:
+    async def label(self, id: str | int, label: object) -> None:
         """Give the truth for an id that was predicted or learned. A second label corrects."""
-        run_blocking(self._publisher.label(id, label))
+        await self._publisher.send(core.label_fields(await self._id_field(), id, label))
 
-    def forget(self, id: str | int) -> None:
+    async def forget(self, id: str | int) -> None:
         """Take out the row learned under that id, and erase it."""
-        run_blocking(self._publisher.forget(id))
+        await self._publisher.send(core.forget_fields(await self._id_field(), id))
 
-    def wait(self, timeout: float | None = None) -> RejectedRows:
+    async def wait(self, timeout: float | None = None) -> RejectedRows:
         """Wait until all that this client has sent is committed. Returns the rows rejected.
 
         With no `timeout`, it waits for as long as the trainers make progress, and 30 s more.
         """
-        return run_blocking(self._publisher.wait(timeout))
+        return await self._publisher.wait(timeout)
 
-    def predict(
+    async def predict(
         self,
         x: Features,
         *,
@@ -97,10 +151,9 @@ class Client(BaseClient):
         `top` gives only so many classes, likeliest first. `keep=False` records no id as served.
         `context` comes back in the answer.
         """
-        options = RequestOptions.of(explain, timeout, self.timeout, top, keep, context)
-        return run_blocking(self._caller.predict(x, options))
+        return await self._caller.predict(x, self._options(explain, timeout, top, keep, context))
 
-    def predict_many(
+    async def predict_many(
         self,
         rows: Table,
         *,
@@ -111,8 +164,66 @@ class Client(BaseClient):
         context: str | None = None,
     ) -> Predictions:
         """Classify rows, tuples, a dict of columns or a DataFrame, in order."""
-        options = RequestOptions.of(explain, timeout, self.timeout, top, keep, context)
-        return run_blocking(self._caller.predict_many(rows, options))
+        options = self._options(explain, timeout, top, keep, context)
+        return await self._caller.predict_many(rows, options)
 
-    def _open_channel(self) -> BlockingChannel:
-        return BlockingChannel(self._store)
+    def _connect(self) -> tuple[Channel, Caller]:
+        channel = AsyncChannel(self._store, self._transport)
+        return channel, BatchingCaller(channel, self._max_backlog)
+
+    @cached_property
+    def _transport(self) -> AsyncTransport:
+        return AsyncTransport(self._store.database.address)
+
+
+def _blocking(
+    method: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]],
+) -> Callable[Concatenate[Any, P], T]:
+    """That method, with its signature and docstring. It may use only what `BaseClient` has."""
+
+    @wraps(method, assigned=("__name__", "__doc__", "__annotations__"))
+    def run(*args: Any, **kwargs: Any) -> T:
+        return core.run_blocking(method(*args, **kwargs))
+
+    run.__qualname__ = f"Client.{method.__name__}"
+    return run
+
+
+class Client(BaseClient):
+    """Sends events to one model and asks it questions. Safe to share between threads.
+
+    `timeout` is how long to wait for an answer. A bulk send holds back while over `max_backlog`
+    rows wait for a trainer. No write is ever retried unseen: see `Unavailable.in_doubt`.
+    """
+
+    create = _blocking(AsyncClient.create)
+    update = _blocking(AsyncClient.update)
+    status = _blocking(AsyncClient.status)
+    delete = _blocking(AsyncClient.delete)
+    learn = _blocking(AsyncClient.learn)
+    learn_many = _blocking(AsyncClient.learn_many)
+    label = _blocking(AsyncClient.label)
+    forget = _blocking(AsyncClient.forget)
+    wait = _blocking(AsyncClient.wait)
+    predict = _blocking(AsyncClient.predict)
+    predict_many = _blocking(AsyncClient.predict_many)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        if not self._is_borrowing:
+            self._store.database.close()
+
+    def _connect(self) -> tuple[Channel, Caller]:
+        channel = Channel(self._store)
+        return channel, Caller(channel, self._max_backlog)
+
+
+def _as_spec(spec: Spec | Mapping[str, Any]) -> Spec:
+    if not isinstance(spec, Spec | Mapping):
+        raise SpecError(f"{quote(spec)} is no spec: pass a mapping, or Spec.load(path)")
+    return Spec.of(spec)

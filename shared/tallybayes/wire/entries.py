@@ -63,12 +63,12 @@ _CODES: dict[str, np.dtype[Any]] = {
     "u16": np.dtype("<u2"),
     "u32": np.dtype("<u4"),
 }
-_FLOATS = np.dtype("<f8")
+FLOATS = np.dtype("<f8")
 
 
 def pack_column(column: RawColumn) -> object:
     if isinstance(column, Numbers):
-        return {"f64": column.values.astype(_FLOATS, copy=False).tobytes()}
+        return {"f64": column.values.astype(FLOATS, copy=False).tobytes()}
     if isinstance(column, DictionaryColumn):
         values, codes = column.values, column.codes
         if not column.present.all():
@@ -82,8 +82,8 @@ def unpack_column(name: object, column: Any) -> RawColumn:
     match column:
         case list():
             return column
-        case {"f64": bytes(data)} if len(data) % _FLOATS.itemsize == 0:
-            floats = np.frombuffer(data, _FLOATS)
+        case {"f64": bytes(data)} if len(data) % FLOATS.itemsize == 0:
+            floats = np.frombuffer(data, FLOATS)
             return Numbers(np.where(np.isnan(floats), np.nan, floats))  # no signalling NaNs
         case {"values": list(values)} if len(column) == 2:
             for width, dtype in _CODES.items():

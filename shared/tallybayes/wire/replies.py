@@ -8,14 +8,16 @@ import msgpack
 import numpy as np
 from pydantic_core import to_json
 
+from tallybayes import limits
 from tallybayes.data.columns import DictionaryColumn
 from tallybayes.learning.prediction import Answers, Prediction, likeliest
 from tallybayes.wire import codec
-from tallybayes.wire.entries import Message, pack_column, unpack_column
+from tallybayes.wire.entries import FLOATS, Message, pack_column, unpack_column
 
 Explanations = Iterator[dict[str, Any]]  # one for each row that has a label
 
-_FLOATS = np.dtype("<f8")
+# How the error ends, where a request has too many rows for the model's number of classes.
+TOO_LARGE = f"over the limit of {limits.REPLY_PROBABILITIES:,} probabilities"
 
 
 def encode(
@@ -68,7 +70,7 @@ def _pack_answers(answers: Answers) -> dict[str, Any]:
     return {
         "_columns": {name: pack_column(c) for name, c in columns.items() if c.present.any()},
         "classes": answers.classes,
-        "probabilities": answers.probabilities.astype(_FLOATS, copy=False).tobytes(),
+        "probabilities": answers.probabilities.astype(FLOATS, copy=False).tobytes(),
         "events": answers.events,
     }
 
@@ -78,7 +80,7 @@ def _unpack_answers(reply: dict[str, Any]) -> Answers:
     rows, classes = len(columns.get("status", ())), reply["classes"]
     return Answers(
         classes,
-        np.frombuffer(reply["probabilities"], _FLOATS).reshape(rows, len(classes)),
+        np.frombuffer(reply["probabilities"], FLOATS).reshape(rows, len(classes)),
         reply["events"],
         context=reply.get("context"),
         **{

@@ -10,7 +10,7 @@ from typing import Annotated
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 from typer import Argument, BadParameter, Option
 
-from tallybayes.client.core import BlockingChannel, Bulk, Publisher, RejectedRows, run_blocking
+from tallybayes.client.core import Bulk, Channel, Publisher, RejectedRows, run_blocking
 from tallybayes.client.several import model_names, share_out
 from tallybayes.data.parsers import NO_LIMITS
 from tallybayes.data.schema import Schema
@@ -36,7 +36,7 @@ class _Upload:
 
     def __init__(self, store: Store, spec: Spec | None, skip: int) -> None:
         self.model, self.spec, self.skip = store.model, spec, skip
-        self.publisher, self.rejects = Publisher(BlockingChannel(store)), Rejects()
+        self.publisher, self.rejects = Publisher(Channel(store)), Rejects()
         self.bulk = Bulk(self.publisher)
         self.unreadable = 0  # lines that are no rows, and so are not sent
         self._to_skip = skip

@@ -29,7 +29,7 @@ from tallybayes.rows.records import DROPPED, Answer, Layout, Row, Served
 from tallybayes.spec import Spec
 from tallybayes.store.streams import Reply, delivery
 from tallybayes.wire.entries import Message, raw_columns, sent_ms
-from tallybayes.wire.replies import Explanations, encode
+from tallybayes.wire.replies import TOO_LARGE, Explanations, encode
 from tallybayes_worker.runtime.handle import ModelHandle, State
 from tallybayes_worker.runtime.handler import Handler, Outcome
 
@@ -371,8 +371,8 @@ def _check(request: Message, classes: int) -> None:
         reason = f"explaining {rows:,} rows is over the limit of {limits.EXPLAINED_ROWS:,}"
         request.fail(InputError(reason, "limit"))
     elif rows * classes > limits.REPLY_PROBABILITIES:
-        reason = f"{rows:,} rows of {classes:,} classes is over the limit of "
-        request.fail(InputError(f"{reason}{limits.REPLY_PROBABILITIES:,} probabilities", "limit"))
+        reason = f"{rows:,} rows of {classes:,} classes is {TOO_LARGE}"
+        request.fail(InputError(reason, "limit"))
 
 
 def _needs_columns(request: Message) -> bool:

@@ -8,9 +8,8 @@ from typing import Any, TypeVar
 
 from fastapi import Response
 
-from tallybayes.client.asynchronous import AsyncChannel, AsyncTransport, Batcher
+from tallybayes.client.asynchronous import AsyncChannel, AsyncTransport, BatchingCaller
 from tallybayes.client.core import (
-    Caller,
     Fields,
     RequestOptions,
     RowCounter,
@@ -100,8 +99,7 @@ async def work_on(body: bytes, job: Callable[[], T]) -> T:
 class Gateway:
     def __init__(self, channel: AsyncChannel, spec: Spec, settings: HttpSettings) -> None:
         self.channel = channel
-        self._caller = Caller(channel, settings.http_max_backlog)
-        self._batcher = Batcher(self._caller)
+        self._caller = BatchingCaller(channel, settings.http_max_backlog)
         self._settings = settings
         self._counter = RowCounter(channel, settings.http_max_backlog)
         self._waiting = 0  # rows: those counted at the last look, and those let in since
@@ -131,7 +129,7 @@ class Gateway:
         message = await work_on(body, lambda: self.decode(body))
         try:
             if message.shape == "row":
-                answer = await self._batcher.predict(message.rows[0], options)
+                answer = await self._caller.predict(message.rows[0], options)
                 return 422 if answer.error else 200, to_json(answer.to_dict())
             answers = await self._caller.forward(body, options)
         except Timeout:
