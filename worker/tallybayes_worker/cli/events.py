@@ -145,7 +145,7 @@ def _uploads(names: list[str], skip: str | None, redis: str | None) -> list[_Upl
 
 def _send_file(file: str, layout: ReadOptions, uploads: list[_Upload]) -> None:
     specs = [upload.spec for upload in uploads if upload.spec]
-    wanted = Wanted.by_any(specs) if specs else Wanted()
+    wanted = Wanted.of(*specs) if specs else Wanted()
     with open_table(file, layout, wanted, note) as table, _progress() as progress:
         bar, parts = progress.add_task("sending", total=table.size), chunks(table)
         first = next(parts, [])

@@ -124,7 +124,7 @@ def _answer_file(
     if output and output.exists() and file != "-" and output.samefile(file):
         raise BadParameter("it would overwrite the file being read", param_hint="--output")
     rejects, stdout = Rejects(), _Screen() if sys.stdout.isatty() else _Pipe()
-    with open_table(file, layout, Wanted.by_any([*specs.values()]), note) as table:
+    with open_table(file, layout, Wanted.of(*specs.values()), note) as table:
         parts = chunks(table)
         first = next(parts, [])
         for spec in specs.values():

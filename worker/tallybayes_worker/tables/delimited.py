@@ -6,56 +6,64 @@ A workbook's sheet takes the last two steps too.
 import csv
 import re
 from collections import Counter, deque
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 from itertools import count
 from operator import itemgetter
+from statistics import mode
 from typing import NamedTuple
 
 from tallybayes import limits
 from tallybayes.values import fold, quote
-from tallybayes_worker.tables.notation import (
-    notations,
-    rewrite_dates,
-    rewrite_numbers,
-)
+from tallybayes_worker.tables.notation import in_plain_form
 from tallybayes_worker.tables.records import (
     ROW_CHARS,
-    Cells,
     FileError,
-    Note,
-    ReadOptions,
+    Reading,
     Record,
-    Wanted,
     is_decoded,
-    peek,
     too_long,
 )
+
+NO_HEADER = "if the file has no header, name its columns with --columns"
 
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"  # for a file of one column
 _COLUMNS = 100_000
 _READ_AGAIN = 20  # times a file's size, after stray quotes; more would take quadratic time
+_TITLE_LINES = 50  # the most that may stand above a header
+_ENOUGH_ROWS = 10  # to tell that a column has no values but those seen
+_NUMBER = re.compile(r"\W{0,2}\d[\d.,:/ +-]*\W?")
+_TOTALS = frozenset({"total", "totals", "grand total", "sum"})
+# What a formula that failed leaves in its cell, in a workbook and in the CSV saved from it.
+_FORMULA_ERROR = re.compile(r"\s*#(N/A|(DIV/0|NULL|NUM|REF|VALUE|SPILL|CALC|ERROR)!|NAME\?)\s*")
+_RULE = re.compile(r"\s*:?[-=]{3,}:?\s*")  # under the header, in Markdown and from SQL shells
 
 csv.field_size_limit(10 * limits.TEXT_CHARS)
 
 
-def read_delimited(
-    head: list[str], lines: Iterator[str], options: ReadOptions, wanted: Wanted, note: Note
-) -> Iterator[Record]:
+class Cells(NamedTuple):
+    """One line of a delimited file, or one row of a sheet, before it is given names."""
+
+    line: int
+    cells: list[str]
+    error: str | None = None
+
+
+def read_delimited(head: list[str], lines: Iterator[str], reading: Reading) -> Iterator[Record]:
     """The delimiter is the one that gives the best header. `head` is the start of `lines`."""
-    readings = []
-    for delimiter in [options.delimiter] if options.delimiter else _sniff(head):
-        rows = list(_split(head[: 4 * _TITLE_LINES], delimiter))
-        readings.append((find_header(rows, wanted.names, options.columns), rows, delimiter))
-    header, rows, delimiter = max(readings, key=lambda reading: reading[0].fit)
-    if len(header.names) == 1 and not options.delimiter:
+    given, head = reading.options.delimiter, head[: 4 * _TITLE_LINES]
+    grids = {each: Grid(_split(head, each), reading) for each in given or _sniff(head)}
+    delimiter, grid = max(grids.items(), key=lambda item: item[1].fit)
+    if len(grid.names) == 1 and not given:
         delimiter = _NO_DELIMITER
     else:
-        header = check_header(header, rows, wanted.names, note)
-    if titles := [row.line for row in rows if row.line <= header.line and _is_title(row, header)]:
-        note(f"what stands above the table, down to line {titles[-1]}, is left out")
-    return to_records(_split(lines, delimiter), header, delimiter, options.decimal, wanted, note)
+        grid.check_header()
+    above = [row for row in grid.head if row.line <= grid.line]
+    if titles := [row.line for row in above if _folded(row.cells) != _folded(grid.written)]:
+        reading.note(f"what stands above the table, down to line {titles[-1]}, is left out")
+    return grid.records(_split(lines, delimiter), delimiter)
 
 
 def _sniff(lines: list[str]) -> list[str]:
@@ -67,61 +75,40 @@ def _sniff(lines: list[str]) -> list[str]:
     return list(_DELIMITERS)
 
 
-class _RewindableLines:
-    """Feeds the parser lines, and can take back those that a stray quote swallowed."""
-
-    def __init__(self, lines: Iterable[str]) -> None:
-        self._lines = iter(lines)
-        self._returned: deque[str] = deque()
-        self._row_chars = 0
-        self._allowance = ROW_CHARS  # characters that may yet be read again
-        self.number = 1  # of the row's first line
-        self.taken: list[str] = []  # for this row
-
-    def __iter__(self) -> "_RewindableLines":
-        return self
-
-    def __next__(self) -> str:
-        if self._returned:
-            line = self._returned.popleft()
-        else:
-            line = next(self._lines)
-            self._allowance += _READ_AGAIN * len(line)
-        self.taken.append(line)
-        self._row_chars += len(line)
-        if self._row_chars > ROW_CHARS:
-            raise too_long(f"the row at line {self.number}")
-        return line
-
-    def next_row(self) -> None:
-        self.number, self.taken, self._row_chars = self.number + len(self.taken), [], 0
-
-    def keep_first_line(self) -> str:
-        self._allowance -= self._row_chars
-        if self._allowance < 0:
-            raise FileError(f"line {self.number}: too many quotes are opened and never closed")
-        self._returned.extendleft(reversed(self.taken[1:]))
-        del self.taken[1:]
-        return self.taken[0]
-
-
 def _split(text: Iterable[str], delimiter: str) -> Iterator[Cells]:
-    """Lines as cells. A broken quote costs one line, and never its followers."""
-    lines = _RewindableLines(text)
-    parser = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+    """Lines as cells. A broken quote costs one line: those that it swallowed are read again."""
+    unread, again, taken = iter(text), deque[str](), list[str]()
+    number, size = 1, 0  # the row's first line, and its characters so far
+    allowance = ROW_CHARS  # characters that may yet be read again
+
+    def lines() -> Iterator[str]:
+        nonlocal size
+        while (line := again.popleft() if again else next(unread, None)) is not None:
+            taken.append(line)
+            if (size := size + len(line)) > ROW_CHARS:
+                raise too_long(f"the row at line {number}")
+            yield line
+
+    parse = partial(csv.reader, delimiter=delimiter, skipinitialspace=True, strict=True)
+    parser = parse(lines())
     while True:
         try:
-            row: Cells | None = Cells(lines.number, next(parser))
+            row: Cells | None = Cells(number, next(parser))
         except StopIteration:
             return
         except csv.Error:
             row = None
-        if row is None or (delimiter == "\t" and len(lines.taken) > 1 and _each_whole(lines.taken)):
-            row = _alone(lines.number, lines.keep_first_line(), delimiter)
+        if row is None or (delimiter == "\t" and len(taken) > 1 and _each_whole(taken)):
+            if (allowance := allowance - size) < 0:
+                raise FileError(f"line {number}: too many quotes are opened and never closed")
+            again.extendleft(reversed(taken[1:]))
+            del taken[1:]
+            row, parser, size = _alone(number, taken[0], delimiter), parse(lines()), len(taken[0])
         if len(row.cells) > _COLUMNS:
-            row = Cells(row.line, [], f"it is over the limit of {_COLUMNS:,} values")
+            row = Cells(number, [], f"it is over the limit of {_COLUMNS:,} values")
         yield row
-        lines.next_row()
+        number, size, allowance = number + len(taken), 0, allowance + _READ_AGAIN * size
+        taken.clear()
 
 
 def _each_whole(lines: list[str]) -> bool:
@@ -140,124 +127,133 @@ def _alone(number: int, line: str, delimiter: str) -> Cells:
         return Cells(number, [], str(error))
 
 
-_TITLE_LINES = 50  # the most that may stand above a header
-NO_HEADER = "if the file has no header, name its columns with --columns"
+class Grid:
+    """The first rows of a table, and which of them is its header."""
 
-_NUMBER = re.compile(r"\W{0,2}\d[\d.,:/ +-]*\W?")
-_ENOUGH_ROWS = 10  # to tell that a column has no values but those seen
+    def __init__(self, head: Iterable[Cells], reading: Reading) -> None:
+        self._reading = reading
+        self.head = [row for row in head if _filled(row.cells)]
+        self.fit: tuple[int, ...] = ()  # of several readings of a file, the greatest is right
+        self.line = 0  # the rows start after it
+        self.names = list(reading.options.columns or ())
+        self.written = self.names  # as the file has them, which --columns may override
+        if self.names:
+            self._place_given_names()
+        elif self.head:
+            self._find_header()
 
+    def _find_header(self) -> None:
+        """The row with the most wanted names or, failing any, the first of the usual width."""
+        wanted = {*map(fold, self._reading.wanted.names)}
+        usual = mode(_filled(row.cells) for row in self.head)
 
-class Header(NamedTuple):
-    fit: tuple[int, ...]  # of several readings of a file, the greatest is the right one
-    line: int  # the rows start after it
-    names: list[str]
-    written: list[str]  # as the file has them, which --columns may override
+        def known(row: Cells) -> int:
+            return len(wanted.intersection(map(fold, row.cells)))
 
+        header = max(self.head[:_TITLE_LINES], key=lambda r: (known(r), _filled(r.cells) >= usual))
+        self.fit, self.line = (known(header), usual > 1), header.line
+        self.names = self.written = [cell.strip() for cell in header.cells]
 
-def find_header(
-    head: list[Cells], wanted: Collection[str], given: Collection[str] | None
-) -> Header:
-    """The row that holds the most wanted names or, failing any, the first of the usual width."""
-    rows = [row for row in head if _filled(row.cells)]
-    if given:
-        return _under_given_names(rows, list(given))
-    if not rows:
-        return Header((), 0, [], [])
-    folded = {*map(fold, wanted)}
-    usual = Counter(_filled(row.cells) for row in rows).most_common(1)[0][0]
+    def _place_given_names(self) -> None:
+        fitting = [row for row in self.head if _fits(row.cells, len(self.names))]
+        self.fit = (len(fitting),)
+        for line, cells, _ in fitting[:1]:
+            if _is_header(cells, [row.cells for row in fitting if row.cells != cells], self.names):
+                self.line, self.written = line, cells
+            elif all(_filled(row.cells) == 1 for row in self.head if row.line < line):  # titles
+                self.line = line - 1
 
-    def known(row: Cells) -> int:
-        return len(folded & {*map(fold, row.cells)})
+    def cells_under(self, name: str) -> Iterator[list[str]]:
+        """For each row below the header, its cells in the columns of that name."""
+        places = [at for at, each in enumerate(self.names) if fold(each) == fold(name)]
+        below = (row.cells for row in self.head if row.line > self.line)
+        return ([cells[at] for at in places if at < len(cells)] for cells in below)
 
-    header = max(rows[:_TITLE_LINES], key=lambda row: (known(row), _filled(row.cells) >= usual))
-    names = [cell.strip() for cell in header.cells]
-    return Header((known(header), usual > 1), header.line, names, names)
-
-
-def check_header(header: Header, head: list[Cells], wanted: Collection[str], note: Note) -> Header:
-    """Refuse a header that is in doubt, and tell apart the columns that share a name."""
-    names = [name for name in header.names if name]
-    if not names:
-        raise FileError("it has no rows")
-    if header.fit == (0,):
-        raise FileError(f"no row has the {len(names)} values that --columns names")
-    if repeated := [name for name, n in Counter(names).items() if n > 1]:
-        label = next(iter(wanted), "")
-        if label and not header.fit[0]:
+    def check_header(self) -> None:
+        """Refuse a header that is in doubt, and tell apart the columns that share a name."""
+        names, label = [name for name in self.names if name], self._reading.wanted.label
+        if not names:
+            raise FileError("it has no rows")
+        if self.fit == (0,):
+            raise FileError(f"no row has the {len(names)} values that --columns names")
+        repeated = [name for name, n in Counter(names).items() if n > 1]
+        if repeated and label and not self.fit[0]:
             raise FileError(f"no line names the column {quote(label)}; {NO_HEADER}")
         for name in repeated:
-            if not label or (fold(name) == fold(label) and _differ(name, header, head)):
+            differ = (len({*map(fold, cells)}) > 1 for cells in self.cells_under(name))
+            if not label or (fold(name) == fold(label) and any(differ)):
                 raise FileError(f"two columns are named {quote(name)}; rename with --columns")
-    # A value that happens to be a wanted name has rows like its own above it, and recurs below.
-    above = [r for r in head if r.line < header.line and _filled(r.cells) == len(names)]
-    below = [r.cells for r in head if r.line > header.line and r.cells != header.written]
-    recurs = any(a == b != "" for r in below for a, b in zip(r, header.written, strict=False))
-    if recurs and (above or repeated):
-        raise FileError(f"line {header.line} looks like data, not a header; {NO_HEADER}")
-    if [*map(fold, header.written)] != [*map(fold, header.names)]:
-        note(f"line {header.line} is taken for a header, whose names --columns replaces")
-    return header._replace(names=_numbered(header.names, wanted, note))
+        # A value that happens to be a wanted name has rows like its own above it, and recurs below.
+        above = any(r.line < self.line and _filled(r.cells) == len(names) for r in self.head)
+        below = [r.cells for r in self.head if r.line > self.line and r.cells != self.written]
+        recurs = any(a == b != "" for r in below for a, b in zip(r, self.written, strict=False))
+        if recurs and (above or repeated):
+            raise FileError(f"line {self.line} looks like data, not a header; {NO_HEADER}")
+        if _folded(self.written) != _folded(self.names):
+            self._reading.note(
+                f"line {self.line} is taken for a header, whose names --columns replaces"
+            )
+        self.names = list(self._numbered())
 
-
-def _is_title(row: Cells, header: Header) -> bool:
-    return bool(_filled(row.cells)) and [*map(fold, row.cells)] != [*map(fold, header.written)]
-
-
-def is_copy(name: str, of: str) -> bool:
-    """Whether `name` is what a later column named `of` is called."""
-    return bool(re.fullmatch(rf"{re.escape(fold(of))} \(\d+\)", fold(name)))
-
-
-def _filled(cells: list[str]) -> int:
-    return sum(bool(cell.strip()) for cell in cells)
-
-
-def _fits(cells: list[str], needed: int, width: int = 0) -> bool:
-    """Whether there are enough cells, and any beyond the table's width are empty."""
-    return len(cells) >= needed and not _filled(cells[max(needed, width) :])
-
-
-def _differ(name: str, header: Header, head: list[Cells]) -> bool:
-    """Whether the columns of that name disagree in some row."""
-    rows = (zip(header.names, r.cells, strict=False) for r in head if r.line > header.line)
-    return any(len({fold(cell) for at, cell in row if at == name}) > 1 for row in rows)
-
-
-def _numbered(names: list[str], wanted: Collection[str], note: Note) -> list[str]:
-    """Sprint, Sprint (2), Sprint (3). A spec may tell two names apart by their case alone."""
-    taken, copies, result = {*map(fold, names)}, Counter[str](), []
-    spellings = Counter(map(fold, wanted))
-    for name in names:
-        twin = name if spellings[fold(name)] > 1 else fold(name)
-        copies[twin] += 1
-        if name and copies[twin] > 1:
+    def _numbered(self) -> Iterator[str]:
+        """Sprint, Sprint (2), Sprint (3). A spec may tell two names apart by their case alone."""
+        taken, copies = {*map(fold, self.names)}, Counter[str]()
+        spellings = Counter(map(fold, self._reading.wanted.names))
+        for name in self.names:
+            twin = name if spellings[fold(name)] > 1 else fold(name)
+            copies[twin] += 1
+            if not name or copies[twin] == 1:
+                yield name
+                continue
             free = (f"{name} ({n})" for n in count(copies[twin]))
             renamed = next(other for other in free if fold(other) not in taken)
             taken.add(fold(renamed))
             if copies[twin] == 2:
-                note(
+                self._reading.note(
                     f"columns share the name {quote(name)}; the second is read as {quote(renamed)}"
                 )
-            name = renamed
-        result.append(name)
-    return result
+            yield renamed
 
+    def records(self, rows: Iterable[Cells], delimiter: str = "") -> Iterator[Record]:
+        """Those of the rows that are below the header, with numbers and dates in plain form."""
+        return in_plain_form(_without_total(self._named(rows)), delimiter, self._reading)
 
-def _under_given_names(rows: list[Cells], given: list[str]) -> Header:
-    fitting = [row for row in rows if _fits(row.cells, len(given))]
-    if not fitting:
-        return Header((0,), 0, given, given)
-    first, above = fitting[0], rows[: rows.index(fitting[0])]
-    below = [row.cells for row in fitting if row.cells != first.cells]
-    if _is_header(first.cells, below, given):
-        return Header((len(fitting),), first.line, given, first.cells)
-    titles = first.line - 1 if all(_filled(row.cells) == 1 for row in above) else 0
-    return Header((len(fitting),), titles, given, given)
+    def _named(self, rows: Iterable[Cells]) -> Iterator[Record]:
+        places = [at for at, name in enumerate(self.names) if name]
+        names, width = [self.names[at] for at in places], len(self.names)
+        pick = itemgetter(*places, 0)  # with one more, so that it always gives a tuple
+        note, nameless = self._reading.note, {at for at, name in enumerate(self.names) if not name}
+        written = [cell.strip() for cell in self.written]
+        for line, cells, error in rows:
+            text = "".join(cells)
+            if line <= self.line or not (error or text.strip()):
+                continue
+            if len(cells) != width and not error and not _fits(cells, places[-1] + 1, width):
+                error = f"it has {len(cells)} values where {len(names)} columns are named"
+            elif not text.isascii() and not is_decoded(text):
+                error = (
+                    "it holds bytes that are not text; if the file is not UTF-8, pass --encoding"
+                )
+            if error:
+                yield Record(line, {}, len(text), error)
+                continue
+            if (
+                cells[places[0]].strip() == written[places[0]]
+                and [*map(str.strip, cells)] == written
+            ):
+                continue  # the header again, where files were joined end to end
+            if line == self.line + 1 and all(_RULE.fullmatch(cells[at]) for at in places):
+                continue
+            for at in nameless and [at for at in nameless if at < len(cells) and cells[at].strip()]:
+                note(f"column {at + 1} has no name, so its values (line {line}) are left out")
+                nameless.remove(at)
+            record = Record(line, dict(zip(names, pick(cells), strict=False)), len(text) + width)
+            yield _without_formula_errors(record, note) if "#" in text else record
 
 
 def _is_header(first: list[str], below: list[list[str]], given: list[str]) -> bool:
     """A header is like the rows below it in no column, and plainly unlike them in one."""
-    cells, names = [*map(fold, first)], [*map(fold, given)]
+    cells, names = _folded(first), _folded(given)
     if cells == names:
         return True
     unlike = bool({*cells} & {*names} - {""})
@@ -271,60 +267,30 @@ def _is_header(first: list[str], below: list[list[str]], given: list[str]) -> bo
     return unlike
 
 
-_TOTALS = frozenset({"total", "totals", "grand total", "sum"})
-# What a formula that failed leaves in its cell, in a workbook and in the CSV saved from it.
-_FORMULA_ERROR = re.compile(r"\s*#(N/A|(DIV/0|NULL|NUM|REF|VALUE|SPILL|CALC|ERROR)!|NAME\?)\s*")
-_RULE = re.compile(r"\s*:?[-=]{3,}:?\s*")  # under the header, in Markdown and from SQL shells
+def is_copy(name: str, of: str) -> bool:
+    """Whether `name` is what a later column named `of` is called."""
+    return bool(re.fullmatch(rf"{re.escape(fold(of))} \(\d+\)", fold(name)))
 
 
-def to_records(
-    rows: Iterable[Cells],
-    header: Header,
-    delimiter: str,
-    decimal: str | None,
-    wanted: Wanted,
-    note: Note,
-) -> Iterator[Record]:
-    """The rows below the header, with their numbers and dates in plain form."""
-    head, found = peek(_without_total(_named(rows, header, note)), lambda record: record.size)
-    found = rewrite_numbers(found, notations(head, wanted, delimiter, decimal, note))
-    return rewrite_dates(found, head, wanted) if wanted.moments else found
+def _folded(cells: list[str]) -> list[str]:
+    return list(map(fold, cells))
 
 
-def _named(rows: Iterable[Cells], header: Header, note: Note) -> Iterator[Record]:
-    places = [at for at, name in enumerate(header.names) if name]
-    names, width = [header.names[at] for at in places], len(header.names)
-    pick = itemgetter(*places, 0)  # with one more, so that it always gives a tuple
-    nameless = {at for at, name in enumerate(header.names) if not name}
-    written = [cell.strip() for cell in header.written]
-    for line, cells, error in rows:
-        text = "".join(cells)
-        if line <= header.line or not (error or text.strip()):
-            continue
-        if len(cells) != width and not error and not _fits(cells, places[-1] + 1, width):
-            error = f"it has {len(cells)} values where {len(names)} columns are named"
-        elif not text.isascii() and not is_decoded(text):
-            error = "it holds bytes that are not text; if the file is not UTF-8, pass --encoding"
-        if error:
-            yield Record(line, {}, len(text), error)
-            continue
-        if cells[places[0]].strip() == written[places[0]] and [*map(str.strip, cells)] == written:
-            continue  # the header again, where files were joined end to end
-        if line == header.line + 1 and all(_RULE.fullmatch(cells[at]) for at in places):
-            continue
-        for at in nameless and [at for at in nameless if at < len(cells) and cells[at].strip()]:
-            note(f"column {at + 1} has no name, so its values (line {line}) are left out")
-            nameless.remove(at)
-        record = Record(line, dict(zip(names, pick(cells), strict=False)), len(text) + width)
-        yield _without_formula_errors(record, note) if "#" in text else record
+def _filled(cells: list[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
 
 
-def _without_formula_errors(record: Record, note: Note) -> Record:
+def _fits(cells: list[str], needed: int, width: int = 0) -> bool:
+    """Whether there are enough cells, and any beyond the table's width are empty."""
+    return len(cells) >= needed and not _filled(cells[max(needed, width) :])
+
+
+def _without_formula_errors(record: Record, note: Callable[[str], None]) -> Record:
     failed = [name for name, cell in record.row.items() if _FORMULA_ERROR.fullmatch(cell)]
     if not failed:
         return record
     note("cells that hold a formula's error, such as #N/A, are read as missing")
-    return record._replace(row=record.row | dict.fromkeys(failed, ""), original=record.row)
+    return record.rewritten(dict.fromkeys(failed, ""))
 
 
 def _without_total(rows: Iterable[Record]) -> Iterator[Record]:
@@ -340,4 +306,4 @@ def _without_total(rows: Iterable[Record]) -> Iterator[Record]:
             last = None
             yield record
     if last:
-        yield Record(last.line, {}, last.size, "it looks like a row of totals")
+        yield last.rejected("it looks like a row of totals")

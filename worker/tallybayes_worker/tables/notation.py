@@ -9,12 +9,11 @@ import regex
 
 from tallybayes.features.datetime import COMPACT_TIME
 from tallybayes.values import fold, quote
-from tallybayes_worker.tables.records import FileError, Note, Record, StoredNumber, Wanted
+from tallybayes_worker.tables.records import FileError, Reading, Record, StoredNumber, peek
 
 _SPACES = " \u00a0\u202f'\u2019"
 _UNUSUAL = {".": re.compile(f"[,\u2212{_SPACES}]"), ",": re.compile(f"[.,\u2212{_SPACES}]")}
 _NEGATIVE = re.compile(r"\s*(?:\((.+)\)|(.+)[-\u2212])\s*")  # as accountants write it
-
 _BRACKETS = re.compile(r"\(([\d.,]+)\)")  # a spreadsheet leaves the currency outside: $ (5.00)
 
 _CURRENCY = r"[A-Z]{0,2}\p{Sc}|USD|EUR|GBP|CHF|JPY|CNY|INR|CAD|AUD|BRL|[SND][EOK]K|kr\.?|Rs\.?"
@@ -23,6 +22,7 @@ _WITH_UNIT = regex.compile(
     rf"(?P<number>[-\u2212]?[.,]?\d(?:[\d.,{_SPACES}]{{0,40}}\d)?)"
     r"(?P<minus>-)?\s?(?P<after>[%‰°\p{Sc}\p{L}][\p{L}\p{Sc}/²³.]{0,11})?"
 )
+_SERIAL = re.compile(r"\d{5}([.,]\d+)?")  # a spreadsheet's number for a date
 _MULTIPLIERS = frozenset({"k", "K", "M", "B", "bn", "mn", "million", "billion", "thousand"})
 
 
@@ -39,7 +39,7 @@ _PLAIN = {
 
 
 @dataclass(frozen=True)
-class Notation:
+class _Notation:
     """How one column writes its numbers."""
 
     mark: str  # the decimal mark, or "" if nothing so far has shown one
@@ -61,33 +61,51 @@ class Notation:
         return cell
 
 
-def notations(
-    head: list[Record], wanted: Wanted, delimiter: str, given: str | None, note: Note
-) -> dict[str, Notation]:
-    """The notation of each numeric column, judged by the first rows."""
-    columns, units = {}, {}
-    for name, cells in _candidates(head, wanted).items():
-        unit = _unit(cells.values())
-        bare = {line: _without(unit, cell) for line, cell in cells.items()} if unit else cells
-        if wanted.numeric or _mostly_numbers(bare.values()):
-            columns[name], units[name] = bare, unit
+def in_plain_form(records: Iterator[Record], delimiter: str, reading: Reading) -> Iterator[Record]:
+    """Each column's notation is judged by the first rows."""
+    head, records = peek(records, lambda record: record.size)
+    head, moments = [record for record in head if record.row], {*map(fold, reading.wanted.moments)}
+    names = list(head[0].row) if head else []
+    dates = [name for name in names if fold(name) in moments]
+    numbers = [
+        (name, notation.plain, bool if notation.unit else _UNUSUAL[notation.mark or "."].search)
+        for name, notation in _notations(names, head, delimiter, reading).items()
+    ]
+
+    def rewritten(record: Record) -> Record:
+        row = record.row
+        if changes := row and {n: plain(row[n]) for n, plain, needs in numbers if needs(row[n])}:
+            record = record.rewritten(changes)
+        for name in dates:  # those that a datetime feature would take for epoch times
+            if _SERIAL.fullmatch(cell := record.row.get(name, "").strip()):
+                error = "it looks like a spreadsheet's number for a date; write ISO 8601"
+                return record.rejected(f"{name}: {error}")
+            if COMPACT_TIME.fullmatch(cell):
+                record = record.rewritten({name: f"{cell[:8]}T{cell[8:]}"})
+        return record
+
+    return map(rewritten, records)
+
+
+def _notations(
+    names: list[str], head: list[Record], delimiter: str, reading: Reading
+) -> dict[str, _Notation]:
+    """Of each column that the spec takes for numbers or, without a spec, that looks it."""
+    wanted, given, columns, units = reading.wanted, reading.options.decimal, {}, {}
+    named = {*map(fold, wanted.names if wanted.numeric is None else wanted.numeric)}
+    for name in names:
+        if (fold(name) in named) == (wanted.numeric is None):
+            continue
+        cells = {record.line: _as_evidence(record.row[name]) for record in head}
+        if unit := _unit(cells.values()):
+            cells = {line: _without(unit, cell) for line, cell in cells.items()}
+        if wanted.numeric or _mostly_numbers(cells.values()):
+            columns[name], units[name] = cells, unit
             if unit:
-                note(f"{quote(name)} is read as numbers, without the {quote(unit)}")
+                reading.note(f"{quote(name)} is read as numbers, without the {quote(unit)}")
     usual = "," if delimiter == ";" else "."
     marks = dict.fromkeys(columns, given) if given else _decimal_marks(columns, delimiter)
-    return {name: Notation(mark, usual, units[name]) for name, mark in marks.items()}
-
-
-def rewrite_numbers(records: Iterable[Record], columns: dict[str, Notation]) -> Iterator[Record]:
-    checks = [
-        (name, notation.plain, bool if notation.unit else _UNUSUAL[notation.mark or "."].search)
-        for name, notation in columns.items()
-    ]
-    for record in records:
-        row = record.row
-        if changes := row and {n: plain(row[n]) for n, plain, needs in checks if needs(row[n])}:
-            record = record._replace(row=row | changes, original=record.original or row)
-        yield record
+    return {name: _Notation(mark, usual, units[name]) for name, mark in marks.items()}
 
 
 def _decimal_marks(columns: dict[str, dict[int, str]], delimiter: str) -> dict[str, str]:
@@ -162,34 +180,3 @@ def _mostly_numbers(cells: Iterable[str]) -> bool:
 def _as_evidence(cell: str) -> str:
     """A stored number shows that the column holds numbers, and nothing of how texts write them."""
     return "0" if isinstance(cell, StoredNumber) else cell.strip()
-
-
-def _candidates(head: list[Record], wanted: Wanted) -> dict[str, dict[int, str]]:
-    """The cells, by line, of each column that the spec takes for numbers or does not know."""
-    rows = [record for record in head if record.row]
-    named = {*map(fold, wanted.names if wanted.numeric is None else wanted.numeric)}
-    return {
-        name: {record.line: _as_evidence(record.row[name]) for record in rows}
-        for name in (rows[0].row if rows else ())
-        if (fold(name) in named) != (wanted.numeric is None)
-    }
-
-
-_SERIAL = re.compile(r"\s*\d{5}([.,]\d+)?\s*")
-
-
-def rewrite_dates(
-    records: Iterable[Record], head: list[Record], wanted: Wanted
-) -> Iterator[Record]:
-    """Deal with the dates that a datetime feature would take for epoch times."""
-    moments = {*map(fold, wanted.moments)}
-    names = [name for name in next((r.row for r in head if r.row), ()) if fold(name) in moments]
-    for record in records:
-        for name in names:
-            if _SERIAL.fullmatch(cell := record.row.get(name, "").strip()):
-                error = f"{name}: it looks like a spreadsheet's number for a date; write ISO 8601"
-                record = Record(record.line, {}, record.size, error)
-            elif COMPACT_TIME.fullmatch(cell):
-                row = record.row | {name: f"{cell[:8]}T{cell[8:]}"}
-                record = record._replace(row=row, original=record.original or record.row)
-        yield record

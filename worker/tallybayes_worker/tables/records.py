@@ -1,6 +1,5 @@
 """What every file format gives: records with their line numbers, and what reading needs to know."""
 
-import datetime
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
@@ -9,17 +8,11 @@ from typing import Any, NamedTuple, TypeVar
 from tallybayes import limits
 from tallybayes.errors import InputError
 from tallybayes.spec import Spec
-from tallybayes.values import fold, plain
+from tallybayes.values import fold
 
-Note = Callable[[str], None]  # tells the user of a choice that was made for them
 T = TypeVar("T")
 
 ROW_CHARS = limits.ENTRY_BYTES
-HEAD_ROWS = 1000  # the start of a file, by which its layout is judged
-HEAD_CHARS = 2**20
-_PLAIN = frozenset({str, int, float, bool, type(None)})
-_UNPACKED_FREELY = 64 * 2**20
-_COMPRESSION_RATIO = 200  # real tables reach about 30
 
 
 class Record(NamedTuple):
@@ -29,6 +22,12 @@ class Record(NamedTuple):
     error: str | None = None  # why the line is no row at all
     original: dict[str, Any] | None = None  # as written, where `row` had its values rewritten
 
+    def rejected(self, error: str) -> "Record":
+        return Record(self.line, {}, self.size, error)
+
+    def rewritten(self, cells: dict[str, str]) -> "Record":
+        return self._replace(row=self.row | cells, original=self.original or self.row)
+
 
 @dataclass(frozen=True)
 class ReadOptions:
@@ -36,7 +35,7 @@ class ReadOptions:
 
     encoding: str | None = None
     delimiter: str | None = None
-    columns: tuple[str, ...] | None = None
+    columns: Sequence[str] | None = None
     decimal: str | None = None
     sheet: str | None = None
 
@@ -54,82 +53,52 @@ class Wanted:
         return next(iter(self.names), "")
 
     @classmethod
-    def of(cls, spec: Spec) -> "Wanted":
-        numeric = [name for name, f in spec.features.items() if f.numeric]
-        moments = [name for name, f in spec.features.items() if f.kind == "datetime"]
-        return cls(
-            [spec.label, *spec.features, *spec.extra_fields, *filter(None, [spec.id_field])],
-            numeric,
-            moments,
-        )
-
-    @classmethod
-    def by_any(cls, specs: Sequence[Spec]) -> "Wanted":
-        each = [cls.of(spec) for spec in specs]
-        return cls(
-            list(dict.fromkeys(name for wanted in each for name in wanted.names)),
-            [name for wanted in each for name in wanted.numeric or ()],
-            [name for wanted in each for name in wanted.moments],
-        )
+    def of(cls, *specs: Spec) -> "Wanted":
+        names = [n for s in specs for n in (s.label, *s.features, *s.extra_fields, s.id_field) if n]
+        features = [item for spec in specs for item in spec.features.items()]
+        numeric = [name for name, f in features if f.numeric]
+        moments = [name for name, f in features if f.kind == "datetime"]
+        return cls(list(dict.fromkeys(names)), numeric, moments)
 
     def alone(self, records: list[Record]) -> list[Record]:
         """Records that were read for several specs, less what was rewritten only for the others."""
         rewritten = {*map(fold, [*(self.numeric or ()), *self.moments])}
 
         def restored(record: Record) -> Record:
-            if not (original := record.original):
-                return record
-            cells = record.row.items()
-            as_read = {
-                n: str(original[n]) for n, cell in cells if cell and fold(n) not in rewritten
-            }
-            return record._replace(row=record.row | as_read)
+            original = record.original or {}
+            others = [name for name in original if record.row[name] and fold(name) not in rewritten]
+            return record._replace(row=record.row | {name: str(original[name]) for name in others})
 
-        return list(map(restored, records))
+        return [restored(record) if record.original else record for record in records]
+
+
+@dataclass
+class Reading:
+    """What the reader of any format goes by."""
+
+    options: ReadOptions
+    wanted: Wanted
+    note: Callable[[str], None]  # tells the user of a choice that was made for them
 
 
 class FileError(InputError):
     """The file as a whole cannot be read. Whoever opened it adds its name."""
 
 
-def needs_extra(extra: str, what: str) -> FileError:
-    return FileError(f"{what} needs the {extra} extra: pip install 'tallybayes[{extra}]'")
-
-
 def too_long(what: str) -> FileError:
     return FileError(f"{what} is over the limit of {ROW_CHARS:,} characters")
 
 
-def check_unpacked_size(what: str, packed: int, unpacked: int) -> None:
-    """Refuse a small part of a file that would fill the memory once it is decompressed."""
-    if unpacked > max(_UNPACKED_FREELY, _COMPRESSION_RATIO * packed):
-        raise FileError(
-            f"{what} unpacks to {unpacked // 2**20:,} MiB, over the limit of "
-            f"{_COMPRESSION_RATIO} times its packed size; save the table as CSV"
-        )
-
-
 def peek(
-    items: Iterator[T],
-    size: Callable[[T], int],
-    most: int = HEAD_ROWS,
-    most_size: int = HEAD_CHARS,
+    items: Iterator[T], size: Callable[[T], int], most: int = 1000, most_size: int = 2**20
 ) -> tuple[list[T], Iterator[T]]:
-    """The first few items, and then all of them."""
+    """The first few items, and then all of them. By default, enough to judge a file's layout."""
     head = []
     for item in islice(items, most):
         head.append(item)
         if (most_size := most_size - size(item)) < 0:
             break
     return head, chain(head, items)
-
-
-class Cells(NamedTuple):
-    """One line of a delimited file, or one row of a sheet, before it is given names."""
-
-    line: int
-    cells: list[str]
-    error: str | None = None
 
 
 class StoredNumber(str):
@@ -144,19 +113,3 @@ def is_decoded(text: str) -> bool:
     except UnicodeError:
         return False
     return True
-
-
-def as_written(value: Any, moments: Collection[str] = (), name: str = "") -> Any:
-    """A typed value, or a row of them, as a CSV file would hold it.
-
-    Stored categories have midnight as a bare date. The fields in `moments` keep its offset.
-    """
-    if isinstance(value, dict):
-        return {
-            key: item if type(item) in _PLAIN else as_written(item, moments, f"{name}.{key}")
-            for key, item in value.items()
-        }
-    midnight = isinstance(value, datetime.datetime) and value.time() == datetime.time()
-    if midnight and fold(name[1:]) not in moments:
-        return value.date().isoformat()
-    return plain(value)
