@@ -59,7 +59,9 @@ def settle(classifier, rows, forget=False, learned=None):
     schema = Schema(classifier.spec, labelled=True)
     batch = schema.clean(raw := [schema.columns(rows)]).batch
     ledger = Ledger(classifier, layout, records)
-    assert not ledger.apply(batch, layout.rows(raw, batch), [forget] * len(rows), [0] * len(rows))
+    assert not ledger.apply(
+        batch, layout.rows(raw, batch), ["forget" * forget] * len(rows), [0] * len(rows)
+    )
     classifier.add(ledger.update.added)
     classifier.add(-ledger.update.removed)
     return records.learned | ledger.written

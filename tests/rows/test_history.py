@@ -156,12 +156,13 @@ def test_delete_leaves_no_key_with_every_feature_on(real_rig):
     features = {"color": "categorical", "x": "gaussian", "v": {"kind": "vector", "dimensions": 2}}
     rig = real_rig(WITH_IDS | {"features": features, "adaptive": True, "precision": 0.9})
     rig.learn([{**row, "x": 1, "v": [1, 2]} for row in T], {"color": "no label"})
-    rig.ask([{"id": 1, "color": "red"}, {"id": 2, "color": "red"}])
+    rig.ask([{"id": 1, "color": "red"}, {"id": 2, "color": "red", "stray": 1}])
     rebuild(rig, rig.spec)
     rig.add("requests", color="red")
     rig.drain(rig.predictor)
     rig.add("requests", id=3, color="red")
     rig.learn({"id": 1, "y": "A"}, {"id": 3, "y": "A"})
+    rig.client.review(reviewer="someone")
     found = {key.decode() for key in rig.store.link.call("KEYS", rig.store.key("*"))}
     assert found >= {*rig.store.keys(*{*ALL_KEYS} - {"tries", "paused", "hold"})}
     catalog.delete(rig.store)

@@ -80,12 +80,16 @@ def test_the_simulation_fails_without_the_commits_checks(real_rig, cuts, tuning)
         [simulate_events(real_rig(MIXED, tuning=tuning), seed, tamper=tamper) for seed in range(8)]
 
 
+OPERATIONS = ["request", "event", "event", "duplicate", "label", "withdraw", "forget"]
+
+
 @pytest.mark.parametrize("seed", range(8))
 def test_ids_end_as_the_final_truth_says(real_rig, seed):
     rig = real_rig(MIXED.but(id_field="id", **draw_settings(seed)))
     simulation, chance = Simulation(rig, seed), random.Random(seed)
     pool = [{k: v for k, v in row.items() if k != "y"} for row in mixed_rows(12, seed)]
     truth, asked, start = {}, set(), int(entry_at(-10_000).partition("-")[0])
+    rows = dict(enumerate(pool))  # by id, the row that awaits its label
     for time in range(1, 120):
         key, label = chance.randrange(6), chance.choice("ABC")
         features = pool[key] if chance.random() < 0.5 else chance.choice(pool)
@@ -95,18 +99,23 @@ def test_ids_end_as_the_final_truth_says(real_rig, seed):
                 stream, _json=json.dumps({**row, "id": key}), entry=f"{start + time}-0", **fields
             )
 
-        operation = chance.choice(["request", "event", "event", "duplicate", "label", "forget"])
+        operation = chance.choice(OPERATIONS)
         if operation == "request" and key not in asked and key not in truth:
             send("requests", pool[key])
             asked.add(key)
+            rows[key] = pool[key]
         elif operation == "event":
             truth[key] = {**features, "y": label}
             send("events", truth[key])
         elif operation == "duplicate" and key in truth:
             send("events", truth[key])
         elif operation == "label" and (key in truth or key in asked):
-            truth[key] = {**truth.get(key, pool[key]), "y": label}
+            truth[key] = {**truth.get(key, rows[key]), "y": label}
             send("events", {"y": label})
+        elif operation == "withdraw" and key in truth:
+            rows[key] = truth.pop(key)
+            asked.add(key)
+            send("events", {}, _op="withdraw")
         elif operation == "forget" and (key in truth or key in asked):
             truth.pop(key, None)
             asked.discard(key)
@@ -116,6 +125,7 @@ def test_ids_end_as_the_final_truth_says(real_rig, seed):
             simulation.turn()
     simulation.finish()
     rig.assert_holds(truth.values())
+    assert set(map(int, rig.queue)) <= asked - truth.keys()
     assert rig.letters == []
 
 

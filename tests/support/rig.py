@@ -191,6 +191,20 @@ class Rig:
     def assert_holds(self, rows):
         assert_same_counters(self.stored, clean_run(self.spec, rows))
 
+    @property
+    def queue(self):
+        return [row["id"] for row in self.client.review(1000)["rows"]]
+
+    def assert_queue_follows_records(self):
+        expected = set()
+        for id in map(bytes.decode, self.call("HKEYS", "served")):
+            found = self.client.get(id)
+            answer = found["answer"] or {"status": "ok", "audit": False}
+            is_reopened = self.call("HGET", "served", id).split(b" ")[0].endswith(b",r")
+            if not found["label"] and (answer["status"] != "ok" or answer["audit"] or is_reopened):
+                expected.add(id)
+        assert sorted(self.queue) == sorted(expected)
+
     @contextmanager
     def running(self, *workers):
         stop = threading.Event()

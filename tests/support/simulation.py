@@ -89,6 +89,8 @@ class Simulation:
                     worker.step()
             assert worker.model.replica.catch_up()
             assert_same_counters(worker.model.classifier, self.rig.stored)
+        if self.rig.stored.spec.id_field:
+            self.rig.assert_queue_follows_records()
 
     def _has_backlog(self):
         backlogs = (Backlog.read(self.rig.store, stream) for stream in ("events", "requests"))

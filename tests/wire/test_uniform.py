@@ -59,7 +59,7 @@ def outcome(messages, schema):
         strict=True,
     )
     letters = [DeadLetter.of(messages[at], error, 0) for at, error in sorted(rejected.items())]
-    forms = [(m.id, m.size, m.shape, m.msgpack, m.forget, m.error) for m in messages]
+    forms = [(m.id, m.size, m.shape, m.msgpack, m.op, m.error) for m in messages]
     return [row for at, row in enumerate(rows) if at not in rejected], letters, forms
 
 

@@ -291,18 +291,12 @@ def entry_rows(spec: Spec | None, max_backlog: float) -> int:
     return int(min(rows, limits.ENTRY_VALUES // len(spec.features), max_backlog))
 
 
-def id_field(spec: Spec, model: str) -> str:
-    if not spec.id_field:
-        raise SpecError(f"the model {model} has no id_field, so it keeps no ids")
-    return spec.id_field
-
-
 def label_fields(id_field: str, id: str | int, label: object) -> Fields:
     return "_msgpack", one_row({id_field: id, LABEL_ALIAS: label})
 
 
-def forget_fields(id_field: str, id: str | int) -> Fields:
-    return "_op", "forget", "_msgpack", one_row({id_field: id})
+def op_fields(op: str, id_field: str, id: str | int) -> Fields:
+    return "_op", op, "_msgpack", one_row({id_field: id})
 
 
 # Asking.

@@ -15,6 +15,8 @@ from tallybayes.learning.prediction import Prediction, Predictions, check_top
 from tallybayes.spec import Spec
 from tallybayes.store import catalog
 from tallybayes.store.database import PREFIX, Store
+from tallybayes.store.review import PAGE, QueuePage, StoredId, read_id, read_queue
+from tallybayes.store.rows import id_field
 from tallybayes.store.status import ModelStatus
 from tallybayes.values import quote
 from tallybayes.wire.entries import check_context
@@ -59,7 +61,7 @@ class BaseClient(ABC):
             self._spec = await core.read_spec(self._channel)
         if not self._spec:
             raise self._store.absent()
-        return core.id_field(self._spec, self._store.model)
+        return id_field(self._spec, self._store.model)
 
     def _options(
         self, explain: bool, timeout: float | None, top: int | None, keep: bool, context: str | None
@@ -127,7 +129,21 @@ class AsyncClient(BaseClient):
 
     async def forget(self, id: str | int) -> None:
         """Take out the row learned under that id, and erase it."""
-        await self._publisher.send(core.forget_fields(await self._id_field(), id))
+        await self._publisher.send(core.op_fields("forget", await self._id_field(), id))
+
+    async def withdraw(self, id: str | int) -> None:
+        """Take back the label of an id. Its row stays, and waits in the review queue."""
+        await self._publisher.send(core.op_fields("withdraw", await self._id_field(), id))
+
+    async def review(
+        self, limit: int = PAGE, *, cursor: str | None = None, reviewer: str | None = None
+    ) -> QueuePage:
+        """The oldest rows that wait for a label. A `reviewer` reserves them for a minute."""
+        return await self._channel.in_thread(lambda s: read_queue(s, limit, cursor, reviewer))
+
+    async def get(self, id: str | int) -> StoredId | None:
+        """An id's row, its label and the answer that was served; None if nothing is stored."""
+        return await self._channel.in_thread(partial(read_id, id=id))
 
     async def wait(self, timeout: float | None = None) -> RejectedRows:
         """Wait until all that this client has sent is committed. Returns the rows rejected.
@@ -204,6 +220,9 @@ class Client(BaseClient):
     learn_many = _blocking(AsyncClient.learn_many)
     label = _blocking(AsyncClient.label)
     forget = _blocking(AsyncClient.forget)
+    withdraw = _blocking(AsyncClient.withdraw)
+    review = _blocking(AsyncClient.review)
+    get = _blocking(AsyncClient.get)
     wait = _blocking(AsyncClient.wait)
     predict = _blocking(AsyncClient.predict)
     predict_many = _blocking(AsyncClient.predict_many)

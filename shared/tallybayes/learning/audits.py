@@ -13,13 +13,15 @@ from typing import NamedTuple
 
 from tallybayes.spec import Spec
 
-# An answer is recorded under one of these letters, or the first of `untrained` or `error`.
+# An answer is recorded under one of these letters, or the first of `error`.
 SURE = "o"
 NEGATIVE = "n"  # sure, and not the positive class, so it has no bearing on the precision
 AUDITED = "a"
 PROBE = "p"
 UNSURE = "i"
+UNTRAINED = "u"
 OK = SURE + NEGATIVE + AUDITED  # what the caller saw as `ok`
+QUEUED = (UNSURE, PROBE, AUDITED, UNTRAINED)  # these wait in the review queue for a label
 
 PROBE_SHARE = 0.05
 RECENT = ("recent_audits_asked", "recent_audits_returned")  # the fields of `stats` for `Returns`

@@ -9,10 +9,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from tallybayes.learning.audits import QUEUED
 from tallybayes.repair.session import HeldModel, Progress, held_model, no_progress
 from tallybayes.rows import history
 from tallybayes.rows.history import Change, Span, Version, Where, by_row, without
-from tallybayes.rows.records import Layout, pack_learned, unpack_learned
+from tallybayes.rows.records import Layout, Learned, pack_learned, unpack_learned
 from tallybayes.snapshot.parts import IndexedRow
 from tallybayes.spec.changes import ClassRules
 from tallybayes.store.commit import RECORD_CELLS, Commit
@@ -116,12 +117,18 @@ class Undo:
                 break
         for (name, _, (record,)), versions, *_ in some:
             change.history_edits[name] = history.repack(name, versions, record)
-        change.learned = self._id_records(some)
+        records = self._id_records(some)
+        change.learned = pack_learned(records)
+        change.reopened = {
+            id: self._layout.pack_reopened(record.row, record.answer)
+            for id, record in records.items()
+            if not record.label and record.answer and record.answer.status in QUEUED
+        }
         change.stats["undone"] = len(changes)
         model.commit(change)
         return len(some)
 
-    def _id_records(self, edits: list[_Edit]) -> dict[str, bytes]:
+    def _id_records(self, edits: list[_Edit]) -> dict[str, Learned]:
         """An id that is left with no label keeps its row, so the right one can be sent."""
         lasts = {
             id: edit.versions[-1]
@@ -129,13 +136,11 @@ class Undo:
             if edit.last_changed and (id := history.id_of(edit.row.name))
         }
         live = self._store.link.call("HMGET", self._store.key("learned"), *lasts) if lasts else []
-        return pack_learned(
-            {
-                id: unpack_learned(record)._replace(label=last.label, row=last.row)
-                for (id, last), record in zip(lasts.items(), live, strict=True)
-                if record
-            }
-        )
+        return {
+            id: unpack_learned(record)._replace(label=last.label, row=last.row)
+            for (id, last), record in zip(lasts.items(), live, strict=True)
+            if record
+        }
 
     def _count(self, edits: list[_Edit], into: Undone) -> None:
         into.superseded += sum(edit.superseded for edit in edits)

@@ -1,4 +1,4 @@
-"""Deferred events: labels and forgets that wait in Redis for their request to be answered.
+"""Deferred events: those with no row, such as a label, that wait in Redis for their request.
 
 Later events with the same id wait behind them. docs/ids.md has the rules.
 """
@@ -19,12 +19,14 @@ class DeferredEvent(NamedTuple):
     row: int
     id: str
     sent_ms: int
-    forget: bool
+    op: str
     payload: bytes  # the row as it was sent, so that it outlives a change of spec
 
     @classmethod
     def unpack(cls, record: bytes) -> Self:
-        return cls(*codec.unpack_stored(record))
+        event = cls(*codec.unpack_stored(record))
+        # Formats 1 and 2 kept whether it is a forget.
+        return event if type(event.op) is str else event._replace(op="forget" if event.op else "")
 
     @property
     def name(self) -> str:
@@ -33,8 +35,8 @@ class DeferredEvent(NamedTuple):
 
     def as_message(self) -> Message:
         rows = codec.unpack(self.payload)
-        fields = [*([b"_op", b"forget"] if self.forget else []), b"_msgpack", self.payload]
-        return Message(self.entry, fields, rows, forget=self.forget, first_row=self.row)
+        fields = [*([b"_op", self.op.encode()] if self.op else []), b"_msgpack", self.payload]
+        return Message(self.entry, fields, rows, op=self.op, first_row=self.row)
 
 
 class Queue:
@@ -53,7 +55,7 @@ class Queue:
         id = event.id or ""
         if id in self._ids:
             return True
-        if (event.has_features and not event.forget) or not self._is_unanswered(id, event.sent_ms):
+        if (event.has_features and not event.op) or not self._is_unanswered(id, event.sent_ms):
             return False
         if event.sent_ms < self._expired_ms:
             raise InputError(

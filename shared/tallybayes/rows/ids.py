@@ -1,10 +1,11 @@
-"""What is kept for an id, and what an event does to it: a first label, a repeat, a correction or
-a forget.
+"""What is kept for an id, and what an event does to it: a first label, a repeat, a correction, a
+withdrawal or a forget.
 
 The caller reads the ids' records, applies one batch here in stream order, and stores the new
 records in the same commit as the counts.
 """
 
+import hashlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -38,7 +39,7 @@ class Event(NamedTuple):
     label: str | None
     row: Row
     has_features: bool
-    forget: bool
+    op: str  # as in its `Message`
     sent_ms: int
 
 
@@ -98,6 +99,8 @@ class Ledger:
         self.update = ModelUpdate()
         self.written: dict[str, Learned] = {}
         self.consumed: dict[str, bytes] = {}  # served records to delete, as they were read
+        self.reopened: dict[str, Served] = {}  # and those to store
+        self.unscored: list[bytes] = []  # the keys of served outcomes to take out of their window
         self.deferred: list[int] = []  # positions in the batch
         self.stats = Counter[str]()
 
@@ -112,20 +115,20 @@ class Ledger:
         self._removed: list[Learned] = []
         self._corrected: list[Learned] = []
         self._sequences: dict[int, int | None] = {}  # as `Revisions` has them
-        self._scored: list[tuple[str, Answer]] = []  # labels, with the answers that were served
+        self._scored: dict[str, tuple[str, Answer]] = {}  # by id: its label and its served answer
         self._versions: dict[str, list[Version]] = {}  # those that have changed
         self._without_ids: list[Version] = []
 
     def apply(
-        self, batch: Batch, rows: list[Row], forgets: Sequence[bool], sent_ms: Sequence[int]
+        self, batch: Batch, rows: list[Row], ops: Sequence[str], sent_ms: Sequence[int]
     ) -> Rejections:
         """`rows` are the batch's. Returns the reasons for those that were rejected."""
-        if not any(forgets) and self._are_new(batch):
+        if not any(ops) and self._are_new(batch):
             self._learn_new(batch, rows)
             return {}
         self._pool = _Pool(self._layout, batch, rows, self._stored_rows())
         ids, labels, has_features = batch.ids.to_list(), batch.labels.to_list(), batch.has_features
-        events = map(Event, ids, labels, rows, has_features.tolist(), forgets, sent_ms)
+        events = map(Event, ids, labels, rows, has_features.tolist(), ops, sent_ms)
         rejected: Rejections = {}
         for at, event in enumerate(events):
             try:
@@ -158,13 +161,14 @@ class Ledger:
 
     def served_outcomes(self) -> Outcomes:
         fold, outcomes = self._spec.fold, np.zeros(len(self._scored), OUTCOME)
-        pairs = [(fold(label), fold(answer.label or "")) for label, answer in self._scored]
+        pairs = [(fold(label), fold(answer.label or "")) for label, answer in self._scored.values()]
         codes = self._classifier.codes_after(self.update)
         codes = codes.including(filter(None, chain.from_iterable(pairs)))
         outcomes["truth"] = [codes[truth] for truth, _ in pairs]
         outcomes["answer"] = [codes.get(answer, NO_CLASS) for _, answer in pairs]
         outcomes["correct"] = [truth == answer for truth, answer in pairs]
-        outcomes["inconclusive"] = [answer.status not in audits.OK for _, answer in self._scored]
+        outcomes["inconclusive"] = [a.status not in audits.OK for _, a in self._scored.values()]
+        outcomes["loss"] = list(map(_outcome_key, self._scored))
         return outcomes
 
     def _are_new(self, batch: Batch) -> bool:
@@ -198,27 +202,63 @@ class Ledger:
     def _apply(self, event: Event) -> None:
         id, records = event.id, self._records
         if id is None:
-            if event.forget:
-                raise InputError(f"{self._spec.id_field}: forget needs an id")
+            if event.op:
+                raise InputError(f"{self._spec.id_field}: {event.op} needs an id")
             self._admit(event.label or "")
             new = self._learn(Learned(event.label, event.row))
             self._without_ids.append(Version(event.label or "", event.row, new.sequence))
             return
         old, served = records.learned.get(id), records.served.get(id)
+        if event.op == "withdraw":
+            self._withdraw(id, event, old or Learned(), served)
+            return
         # Only this trainer's lag lets it see a later request, whose record must stay. With nothing
         # else to go on, it stands in for the earlier one that it may have overwritten.
         is_later = bool(served and served.answer.sent_ms > event.sent_ms)
         if is_later and (event.has_features or (old and old.label is not None)):
             served = None
-        if event.forget:
+        if event.op == "forget":
             new = self._forget(id, event, old, served)
         else:
             new = self._label(id, event, old or Learned(), served)
         if served and not is_later:
-            self.consumed[id] = records.served_bytes[id]
-            del records.served[id]
+            self._consume(id)
         if new is not old:
             records.learned[id] = self.written[id] = new
+
+    def _consume(self, id: str) -> None:
+        del self._records.served[id]
+        if not self.reopened.pop(id, None):
+            self.consumed[id] = self._records.served_bytes[id]
+
+    def _withdraw(self, id: str, event: Event, old: Learned, served: Served | None) -> None:
+        """Take out the label, its check and its score. The row awaits a label again."""
+        if served and not old.label:
+            self.stats["duplicate"] += 1
+            return
+        if old.label is None:
+            raise self._unknown(id)
+        self.stats["withdrawn"] += 1
+        # Formats 1 and 2 kept only that there had been an answer, so its score must stay.
+        new, answer = (
+            old._replace(label=""),
+            old.answer if old.answer and old.answer.status else None,
+        )
+        if old.label:
+            self._removed.append(old)
+            self._sequences[old.sequence] = None
+        if self._window:
+            self._window.corrections[len(self._new)].append(self._judge(id, "", answer))
+        if answer:
+            self._unscore(id, answer)
+            new = new._replace(answer=None)
+        if self._spec.history:
+            self._add_version(id, old, new)
+        if served:
+            self._consume(id)
+        request = served or Served(old.row, answer or Answer(None, DROPPED, event.sent_ms))
+        self._records.served[id] = self.reopened[id] = request
+        self._records.learned[id] = self.written[id] = new
 
     def _forget(self, id: str, event: Event, old: Learned | None, served: Served | None) -> Learned:
         if not old and not served and id not in self._records.versions:
@@ -249,8 +289,7 @@ class Ledger:
         self._admit(label)
         first = served if served and served.answer.status != DROPPED else None
         if first and not old.answer:
-            self._score(first.answer, label, event.sent_ms)
-            old = old._replace(answer=first.answer)
+            old = old._replace(answer=self._score(id, first.answer, label, event.sent_ms))
         new = old._replace(label=label, row=row)
         if not old.label:
             if self._window:
@@ -295,19 +334,37 @@ class Ledger:
         versions = [*versions, Version(new.label or "", new.row, new.sequence, None, corrects)]
         self._versions[id] = self._records.versions[id] = versions
 
-    def _score(self, answer: Answer, label: str, sent_ms: int) -> None:
-        self._scored.append((label, answer))
-        self.stats["label_delay_ms"] += max(sent_ms - (answer.sent_ms or sent_ms), 0)
-        if answer.status == audits.AUDITED:
-            self.stats["audits_returned"] += 1
-        if self._window and answer.status == audits.expected(self._spec):
-            self.stats["recent_audits_returned"] += 1
+    def _score(self, id: str, answer: Answer, label: str, sent_ms: int) -> Answer:
+        right = self._spec.fold(label) == self._spec.fold(answer.label or "")
+        answer = answer._replace(
+            right=right, delay_ms=max(sent_ms - (answer.sent_ms or sent_ms), 0)
+        )
+        self._scored[id] = label, answer
+        self.stats.update(self._totals(answer))
+        return answer
+
+    def _unscore(self, id: str, answer: Answer) -> None:
+        """What is subtracted is also summed apart, since a metric's counter must never fall."""
+        if not self._scored.pop(id, None):
+            self.unscored.append(_outcome_key(id).tobytes())
+        self.stats.subtract(totals := self._totals(answer))
+        self.stats.update({f"withdrawn_{name}": n for name, n in totals.items()})
+
+    def _totals(self, scored: Answer) -> dict[str, int]:
+        is_expected = bool(self._window) and scored.status == audits.expected(self._spec)
+        return {
+            "served_scored": 1,
+            "served_correct": int(scored.right),
+            "label_delay_ms": scored.delay_ms,
+            "audits_returned": int(scored.status == audits.AUDITED),
+            "recent_audits_returned": int(is_expected),
+        }
 
     def _judge(self, id: str, label: str, answer: Answer | None) -> Label:
         """What the checks must know of a label or a correction."""
         name, check = self._spec.fold(label), None
         if answer and answer.status != DROPPED:
-            given, letter, _, log_odds, weight, _ = answer
+            given, letter, _, log_odds, weight = answer[:5]
             check = served_check(self._spec, given or "", letter, log_odds, weight, label)
         served_ns = answer.sent_ms * 10**6 + answer.place if answer and answer.sent_ms else 0
         return Label(id, name, check, served_ns, self._by_default)
@@ -396,6 +453,11 @@ class _Pool:
     @cached_property
     def _clean(self) -> list[tuple[Any, ...]]:
         return list(zip(*(column.to_list() for column in self._all.features.values()), strict=True))
+
+
+def _outcome_key(id: str) -> np.float64:
+    """A served outcome has no loss. This stands there, so that a withdrawal can find it."""
+    return np.float64(int.from_bytes(hashlib.blake2b(id.encode(), digest_size=6).digest()))
 
 
 def _as_counted(column: Column, value: Any) -> Any:

@@ -24,6 +24,7 @@ from tallybayes.wire import codec
 from tallybayes.wire.entries import sent_ms
 
 DROPPED = "d"  # the status of a request that was too old to answer
+REOPENED = b"r"  # in a served record's header, in place of the status
 
 
 class Row(NamedTuple):
@@ -49,6 +50,9 @@ class Answer(NamedTuple):
     log_odds: float = 0.0  # these two make its check, where the spec has answers checked
     weight: float = 0.0
     place: int = 0  # among the answers to its request, where they are checked
+    probabilities: dict[str, float] | None = None  # of the likeliest classes
+    right: bool = False  # these two are set when a label scores it, so that they can be taken back
+    delay_ms: int = 0
 
 
 class Served(NamedTuple):
@@ -57,6 +61,7 @@ class Served(NamedTuple):
     row: Row
     answer: Answer
     scores: bytes = b""  # what the scorer wants back with the label
+    reopened: bool = False  # its label was taken back, so it is in the review queue again
 
 
 class Learned(NamedTuple):
@@ -188,7 +193,11 @@ class Layout:
         The row is portable, since a request can be answered by a model that is being replaced.
         """
         body = codec.pack((*self.portable(served.row), served.answer, served.scores))
-        return b"%b,%b %b" % (entry, served.answer.status.encode(), body)
+        status = REOPENED if served.reopened else served.answer.status.encode()
+        return b"%b,%b %b" % (entry, status, body)
+
+    def pack_reopened(self, row: Row, answer: Answer) -> bytes:
+        return self.pack_served(b"%d-0" % answer.sent_ms, Served(row, answer, reopened=True))
 
     def unpack_served(self, record: bytes, now_ms: float) -> Served:
         header, _, body = record.partition(b" ")
@@ -198,7 +207,7 @@ class Layout:
         fields, clean, (label, status, _, *rest), scores = items
         label = label and self.rules.present(label)
         answer = Answer(label, status, sent_ms(entry, now_ms) or 0, *rest)
-        return Served(self.arrange(fields, clean), answer, scores)
+        return Served(self.arrange(fields, clean), answer, scores, details == [REOPENED])
 
     def portable_served(self, record: bytes) -> bytes:
         """A served record of any format, in the one that another spec can read."""

@@ -43,7 +43,7 @@ RECORD_CELLS = 50  # an id's record, a dead letter or a deferred event
 CELL_BYTES = 14
 REFUSALS = ("spec", "pending", "order", "classes", "held", "slice")  # the verdicts other than "ok"
 
-_TYPES = {"changes": "stream", "dead": "stream", "hold": "hash"} | {
+_TYPES = {"changes": "stream", "dead": "stream", "hold": "hash", "review": "zset"} | {
     name: part.type for name, part in PARTS.items() if name not in ("checkpoint", "segments")
 }
 
@@ -90,6 +90,8 @@ class Commit:
     served_outcomes: bytes = b""
     learned: dict[str, bytes] = field(default_factory=dict)
     consumed: dict[str, bytes] = field(default_factory=dict)  # served records, as they were read
+    reopened: dict[str, bytes] = field(default_factory=dict)  # stored unless a request has come
+    unscored: list[bytes] = field(default_factory=list)  # the keys of served outcomes
     deferred: list[DeferredEvent] = field(default_factory=list)
     released: list[DeferredEvent] = field(default_factory=list)  # no longer deferred
     prunes: bool = False  # `update.removed` is what the replica holds, so that must be current
@@ -102,6 +104,7 @@ class Commit:
     def cells(self) -> int:
         """The measure of how long it holds Redis."""
         values = [*self.learned.values(), *self.consumed.values(), *self.history.values()]
+        values += [*self.reopened.values(), *self.unscored]
         values += [*self.history_edits.values(), *(event.payload for event in self.deferred)]
         records = len(values) + len(self.released) + self.stats["rejected"]
         size = sum(map(len, values)) + sum([len(letter.original) for letter in self.letters])
@@ -151,10 +154,12 @@ class Commit:
         yield _Change.of("stats", {name: n for name, n in self.stats.items() if n})
         kept = spec.window * OUTCOME.itemsize
         outcomes = self.update.outcomes[-spec.window :].tobytes()
+        yield _Change.of("served_window", dict.fromkeys(self.unscored, OUTCOME.itemsize), "strike")
         for part, data in ("window", outcomes), ("served_window", self.served_outcomes[-kept:]):
             yield _Change.of(part, {kept: data} if data else {})
         yield _Change.of("learned", self.learned)
         yield _Change.of("served", self.consumed)
+        yield _Change.of("served", self.reopened, "fill")
         yield _Change.of("history", self.history)
         yield _Change.of("history", self.history_edits, "history_edit")
         yield from self._deferrals()

@@ -23,7 +23,7 @@ REJECTIONS = "reply:/rejections"
 # Every key of a model but its replies. docs/storage.md says what each holds.
 STREAMS = ("events", "requests", "predictions", "dead")
 UNKNOWN_FIELDS = "unknown_fields"
-_CONTROL = ("meta", "changes", "workers", "tries", "paused", "hold")
+_CONTROL = ("meta", "changes", "workers", "tries", "paused", "hold", "review", "reserved")
 ALL_KEYS = (*STREAMS, REJECTIONS, UNKNOWN_FIELDS, *PARTS, *_CONTROL)
 
 _load_script = cache(Script)

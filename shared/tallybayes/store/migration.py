@@ -17,6 +17,7 @@ from tallybayes.snapshot import checkpoint
 from tallybayes.snapshot.old_formats import OLD_PARTS, read_cells
 from tallybayes.spec import FORMAT
 from tallybayes.store.database import Meta, Store, read_meta, spec_options
+from tallybayes.store.rows import reindexing
 from tallybayes.store.streams import ALIVE_MS, read_info
 
 _PAGE = 5000
@@ -41,6 +42,7 @@ def migrating(store: Store, segment_bytes: int = checkpoint.SEGMENT_BYTES) -> It
         parts = checkpoint.as_parts(state.dump(), segment_bytes)
         refuse_beside_old_workers(store)
         yield from _write(store, meta, parts["checkpoint"])
+        yield from reindexing(store)
 
 
 def refuse_beside_old_workers(store: Store) -> None:

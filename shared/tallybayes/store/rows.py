@@ -1,7 +1,7 @@
 """Reading what Redis keeps of rows: ids' records, deferred events, and the history's extent."""
 
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from tallybayes.errors import SpecError
 from tallybayes.rows import history
@@ -14,7 +14,7 @@ from tallybayes.store.connection import Command
 from tallybayes.store.database import Store
 from tallybayes.wire.entries import Position, position
 
-ID_KEYS = ("meta", "id_times", "learned", "served", "deferred_ids", "stats")  # for `touch_ids`
+ID_KEYS = ("meta", "id_times", "learned", "served", "deferred_ids", "review", "stats")
 HISTORY_KEYS = ("history", "history_times", "history_stats")
 
 
@@ -53,6 +53,29 @@ def ids_due(store: Store, until_ms: float, most: int) -> tuple[list[str], bool]:
     """Ids that were served by that time and have no label, and whether there may be more."""
     ids, more = store.run_script("due", until_us=str(int(until_ms * 1000)), most=most)
     return [id.decode() for id in ids], bool(more)
+
+
+def reindexing(store: Store) -> Iterator[None]:
+    """Fill the review queue, a page of ids at a time, if an install or a migration emptied it."""
+    page: dict[str, Any] = {
+        "index": "id_times",
+        "parts": [("served", "hash")],
+        "count": 1000,
+        "bytes": 2**22,
+    }
+    while store.run_script("reindex", **page):
+        yield
+
+
+def reindex(store: Store) -> None:
+    for _ in reindexing(store):
+        pass
+
+
+def id_field(spec: Spec, model: str) -> str:
+    if not spec.id_field:
+        raise SpecError(f"the model {model} has no id_field, so it keeps no ids")
+    return spec.id_field
 
 
 def retention(spec: Spec) -> dict[str, int]:

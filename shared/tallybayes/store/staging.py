@@ -18,6 +18,7 @@ from tallybayes.snapshot.parts import INDEXES, PARTS, IndexedRow
 from tallybayes.spec import Spec
 from tallybayes.store.connection import Command
 from tallybayes.store.database import Store, new_token, spec_options
+from tallybayes.store.rows import reindex
 
 LEASE_S = 5.0
 PAGE_ROWS = 2000
@@ -196,6 +197,7 @@ class Staging:
             )
         if verdict == b"changed":
             raise interrupted(store)
+        reindex(store)
         return verdict == b"ok"
 
     def _key(self, name: str) -> str:

@@ -25,7 +25,7 @@ from tallybayes.spec.changes import ClassRules
 from tallybayes.store import unknown_fields
 from tallybayes.store.catalog import Found
 from tallybayes.store.connection import Command
-from tallybayes.store.database import ALL_KEYS, Database, Store
+from tallybayes.store.database import ALL_KEYS, Database, Store, read_meta
 from tallybayes.store.rows import Extent
 from tallybayes.store.streams import (
     Backlog,
@@ -80,7 +80,7 @@ class Routing(NamedTuple):
             target_precision=spec.precision,
             cutoff=probability(window.cutoff) if window.cutoff < math.inf else None,
             probe_share=returns.probe_share(spec) if spec.precision else None,
-            audit_return_share=ratio(min(returns.returned, audits), audits),
+            audit_return_share=ratio(min(max(returns.returned, 0), audits), audits),
             too_few_audits=bool(audits) and returns.are_too_few(spec),
         )
 
@@ -102,6 +102,8 @@ class ModelStatus:
     cells: int
     ids: int
     deferred: int
+    review_waiting: int
+    review_age_s: float
     history: Extent
     history_since_us: int  # it holds all that was learned since; zero while it never held any
     held: bool  # a repair or an import keeps trainers from committing
@@ -166,11 +168,13 @@ class ModelStatus:
             "labelled_share": ratio(stats["served_scored"], stats["served"]),
             "label_delay_seconds": delay,
             **{name: stats[name] for name in ("duplicate", "corrected", "forgotten", "rejected")},
-            **{name: stats[name] for name in ("pruned", "evicted", "evicted_early")},
+            **{name: stats[name] for name in ("withdrawn", "pruned", "evicted", "evicted_early")},
             "lost": stats["lost_trainers"],
             "unread": events.unread,
             "pending": events.pending,
             "deferred": self.deferred,
+            "review_waiting": self.review_waiting if self.spec.id_field else None,
+            "review_age_seconds": self.review_age_s if self.spec.id_field else None,
             "paused": self.paused,
             "held": self.held,
             "history_rows": self.history.rows if self.spec.history else None,
@@ -195,6 +199,24 @@ class ModelStatus:
             ],
             "newer_defaults": changes.newer_defaults(self.spec),
         }
+
+
+def read_accuracy(store: Store) -> dict[str, Any]:
+    """The window's accuracy, in up to 50 equal parts of about ten rows or more."""
+    spec = read_meta(store).spec
+    window, classes, codes = store.link.pipeline(
+        [
+            ("GETRANGE", store.key("window"), -spec.window * OUTCOME.itemsize, -1),
+            ("HGETALL", store.key("classes")),
+            ("HGET", store.key("memory"), CODES),
+        ]
+    )
+    known = ClassCodes(as_texts(classes), (codes or b"").decode(), ClassRules(spec).folded_aliases)
+    outcomes, rows, points = np.frombuffer(window, OUTCOME), 0, []
+    for part in np.array_split(outcomes, min(len(outcomes) // 10, 50) or 1) if window else []:
+        rows += len(part)
+        points.append({"rows": rows, "accuracy": Quality.of(part, known).accuracy})
+    return {"rows": rows, "points": points}
 
 
 def read_statuses(
@@ -269,7 +291,8 @@ def _commands(store: Store, spec: Spec, exact: bool) -> list[Command]:
         *(("GETRANGE", key, tail, -1) for key in store.keys("window", "served_window")),
         ("XLEN", store.key("dead")),
         ("HGET", store.key("checkpoint"), COUNTERS),
-        *(("ZCARD", key) for key in store.keys("id_times", "deferred_order")),
+        *(("ZCARD", key) for key in store.keys("id_times", "deferred_order", "review")),
+        ("ZRANGE", store.key("review"), 0, 0, "WITHSCORES"),
         Extent.command(store),
         ("ZRANGE", store.key("history_times"), 0, 0, "WITHSCORES"),
         ("EXISTS", store.key("hold")),
@@ -304,6 +327,8 @@ def _status(store: Store, spec: Spec, replies: list[Any], size: int | None) -> M
         cells=int(reply() or 0),
         ids=reply(),
         deferred=reply(),
+        review_waiting=reply(),
+        review_age_s=max(now_ms - float(first[1]) // 1000, 0) / 1000 if (first := reply()) else 0.0,
         history=(history := Extent.of(reply())),
         history_since_us=_since(history, reply()),
         held=bool(reply()),

@@ -1,6 +1,7 @@
 """A model's input streams: their backlogs and workers, reading them, and delivering replies."""
 
 import os
+import re
 import secrets
 import socket
 from collections import Counter
@@ -8,13 +9,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any, Literal, NamedTuple
 
-from tallybayes.errors import SetupError
+from tallybayes.errors import InputError, SetupError
 from tallybayes.learning.audits import expected
+from tallybayes.rows.history import show_time
 from tallybayes.spec import FORMAT, Spec
 from tallybayes.store import unknown_fields
 from tallybayes.store.connection import Argument, BulkyCommand, Command, Link, Script
-from tallybayes.store.database import GROUPS, UNKNOWN_FIELDS, Store
+from tallybayes.store.database import GROUPS, UNKNOWN_FIELDS, Store, read_meta
 from tallybayes.store.rows import ID_KEYS, history_limits, retention
+from tallybayes.values import quote
 from tallybayes.wire.dead_letters import DeadLetter
 from tallybayes.wire.entries import Position, pairs, position, sent_ms
 
@@ -295,6 +298,24 @@ def dead_letters(store: Store) -> Iterator[DeadLetter]:
     ):
         yield from map(DeadLetter.read, page)
         start = b"(" + page[-1][0]
+
+
+def newest_letters(store: Store, limit: int, cursor: str | None) -> dict[str, Any]:
+    """A page of them, which ends early if they are large."""
+    if cursor and not re.fullmatch(r"[1-9][0-9]{0,17}-[0-9]{1,18}", cursor):
+        raise InputError(f"cursor: {quote(cursor)} is none that the dead letters gave", "malformed")
+    read_meta(store)
+    key, rows, size = store.key("dead"), list[dict[str, Any]](), 0
+    while page := store.link.call(
+        "XREVRANGE", key, f"({cursor}" if cursor else "+", "-", "COUNT", 20
+    ):
+        for letter in map(DeadLetter.read, page):
+            if len(rows) == limit or size > 2**22:
+                return {"count": store.link.call("XLEN", key), "rows": rows, "cursor": cursor}
+            at = show_time(1000 * int(letter.id.partition("-")[0]))
+            rows.append(letter.to_dict() | {"at": at})
+            cursor, size = letter.id, size + len(letter.original)
+    return {"count": store.link.call("XLEN", key), "rows": rows, "cursor": None}
 
 
 def replay(store: Store) -> tuple[int, int]:

@@ -9,6 +9,7 @@ from itertools import chain
 from typing import Any
 
 from tallybayes.errors import SpecError
+from tallybayes.learning.audits import QUEUED
 from tallybayes.rows import history
 from tallybayes.rows.deferred import DeferredEvent
 from tallybayes.rows.ids import Ledger, Records
@@ -133,7 +134,9 @@ class _Restore:
         if parts["served"]:
             record = self._old.portable_served(parts["served"])
         elif learned.answer and (not self._exported("learned", id) or self._is_news(id)):
-            request = Served(learned.row, Answer(None, DROPPED))
+            request = Served(
+                learned.row, Answer(None, DROPPED), b"", learned.answer.status in QUEUED
+            )
             record = self._old.pack_served(b"%d-0" % (row.time_us // 1000), request)
         else:
             return None

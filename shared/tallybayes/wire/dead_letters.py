@@ -77,7 +77,7 @@ class DeadLetter:
         budget = _Budget(room)
         text = json.dumps(budget.copy(original, 0))
         cut = budget.spent or len(text) > room
-        op = "forget" if message.forget else ""
+        op = message.op
         letter = cls(message.id.decode(), str(error), error.kind, text[:room], None, op, cut)
         if cut and error.kind == "internal":
             letter = replace(letter, whole=codec.pack(_event_fields(message, row)))
@@ -125,7 +125,11 @@ class DeadLetter:
 def _event_fields(message: Message, row: int | None) -> list[bytes]:
     if row is None:
         return message.fields
-    return [*([b"_op", b"forget"] if message.forget else []), b"_msgpack", pack_row(message, row)]
+    return [
+        *([b"_op", message.op.encode()] if message.op else []),
+        b"_msgpack",
+        pack_row(message, row),
+    ]
 
 
 def pack_row(message: Message, row: int) -> bytes:

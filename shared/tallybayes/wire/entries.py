@@ -124,7 +124,7 @@ class Message:
     msgpack: bool = False
     token: bytes = b""
     explain: bool = False
-    forget: bool = False
+    op: str = ""  # `forget` or `withdraw`; empty to learn
     top: int = 0  # how many classes the reply gives; zero for all
     keep: bool = True  # whether the rows' ids are recorded as served
     context: str | None = None  # which the reply repeats
@@ -230,11 +230,11 @@ class Decoder:
         if options := self._options.intersection(row):
             _read_options(message, {name: row.pop(name) for name in options})
         if (op := row.pop(b"_op", None)) is not None:
-            if op.lower() not in (b"learn", b"forget"):
-                raise InputError(f"_op: {quote(op)} is neither learn nor forget", "malformed")
-            message.forget = op.lower() == b"forget"
-            if message.forget and not self._spec.id_field:
-                raise InputError("_op: forget needs a model with an id_field", "malformed")
+            if op.lower() not in (b"learn", b"forget", b"withdraw"):
+                raise InputError(f"_op: {quote(op)} is not learn, forget or withdraw", "malformed")
+            message.op = op.lower().decode().removeprefix("learn")
+            if message.op and not self._spec.id_field:
+                raise InputError(f"_op: {message.op} needs a model with an id_field", "malformed")
         return [row.pop(name) for name in PAYLOAD_FIELDS if name in row]
 
     def _read_payload(self, message: Message, data: bytes) -> None:

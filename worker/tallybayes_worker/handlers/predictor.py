@@ -24,7 +24,7 @@ from tallybayes.errors import InputError, SetupError, Unavailable
 from tallybayes.learning.audits import AUDITED, PROBE, RECENT, Returns, Sampler
 from tallybayes.learning.classifier import Classifier
 from tallybayes.learning.cutoff import log_odds
-from tallybayes.learning.prediction import STATUSES, Answers, Prediction
+from tallybayes.learning.prediction import STATUSES, Answers, Prediction, likeliest
 from tallybayes.rows.records import DROPPED, Answer, Layout, Row, Served
 from tallybayes.spec import Spec
 from tallybayes.store.streams import Reply, delivery
@@ -38,6 +38,7 @@ _FEW_BYTES = 2**16
 _BULKY_BYTES = 2**20  # such a reply is not copied again, here or on its way to Redis
 _BATCH_PROBABILITIES = 500_000
 _EXPLANATION_SIZE = 20  # beside a row's probabilities, roughly
+_KEPT_CLASSES = 5  # whose probabilities stay with an id
 _ROWS_PER_LOOK = 32  # at how many labels come back
 _SLICE_BYTES_PER_FEATURE = 512  # at least, since each feature has a fixed cost in every slice
 
@@ -54,7 +55,8 @@ class Scored(NamedTuple):
     label: str | None
     log_odds: float
     scores: bytes
-    sent: Row  # it matters only if it has an id
+    sent: Row  # these two matter only if it has an id
+    probabilities: dict[str, float]
 
 
 class PredictionBatch:
@@ -113,7 +115,7 @@ class PredictionBatch:
     def _drop(self, requests: list[Message], slices: Slices) -> Steps:
         """Their callers have gone. The labels may yet come, so the features are kept."""
         if self._spec.id_field:
-            yield from slices([r for r in requests if r.keep and not r.forget], self._keep_features)
+            yield from slices([r for r in requests if r.keep and not r.op], self._keep_features)
         self.replies += [(r, Reply(r.id, r.token, b"", self._records[r.id])) for r in requests]
 
     def _keep_features(self, requests: list[Message]) -> None:
@@ -140,7 +142,7 @@ class PredictionBatch:
             answer, scores = self._classifier.predict_one(row)
             answers.append(answer)
             self.singles.append((row, answer))
-            if row.unknown:
+            if row.unknown and request.keep:
                 self.unknown_fields.update(row.unknown)
             if not (self._is_tracked and request.keep):
                 continue
@@ -151,7 +153,8 @@ class PredictionBatch:
                 (odds,) = self._log_odds(np.array([shares]), np.array([code]))
             if row.id:
                 sent = self._layout.row(schema.sent_one(request.rows[at]), row.values)
-            scored = Scored(row.id, answer.status, answer.label, odds, scores, sent)
+            top = likeliest(answer.probabilities, _KEPT_CLASSES)
+            scored = Scored(row.id, answer.status, answer.label, odds, scores, sent, top)
             letter = self._track(request, scored)
             answer.audit = letter == AUDITED
             if letter == PROBE:
@@ -171,7 +174,8 @@ class PredictionBatch:
         answers, scores = self._classifier.predict(batch)
         answers.fail({row: str(error) for row, error in rejected.items()})
         self.parts.append((batch, answers))
-        self.unknown_fields.update(batch.unknown_counts())
+        kept = np.repeat([r.keep for r in requests], [len(r.rows) for r in requests])
+        self.unknown_fields.update((batch if kept.all() else batch.where(kept)).unknown_counts())
         if any(request.explain for request in requests):
             asked = np.array([request.explain for request in _owners(requests)], bool)
             if (explained := asked & answers.label.present).any():
@@ -187,6 +191,7 @@ class PredictionBatch:
             self._log_odds(answers.probabilities, answers.label.codes) if checked else repeat(0.0),
             scores or repeat(b""),
             sent or repeat(Row()),
+            _likeliest(answers) if sent else repeat({}),
         )
         letters = list(map(self._track, _owners(requests), rows))
         if AUDITED in letters:
@@ -212,7 +217,7 @@ class PredictionBatch:
             self._statuses[request.id].append(letter)
             answer = Answer(row.label, letter, 0, row.log_odds, self._sampler.weight(letter), place)
         if row.id:
-            served = Served(row.sent, answer, row.scores)
+            served = Served(row.sent, answer._replace(probabilities=row.probabilities), row.scores)
             self._records[request.id] += row.id, self._layout.pack_served(request.id, served)
         return answer.status
 
@@ -365,14 +370,20 @@ class Predictor(Handler[PredictionBatch]):
 def _check(request: Message, classes: int) -> None:
     """Fail a request whose reply would be too large, or that is no request."""
     rows = len(request.rows)
-    if request.forget:
-        request.fail(InputError("_op: forget belongs in the events stream", "malformed"))
+    if request.op:
+        request.fail(InputError(f"_op: {request.op} belongs in the events stream", "malformed"))
     elif request.explain and rows > limits.EXPLAINED_ROWS:
         reason = f"explaining {rows:,} rows is over the limit of {limits.EXPLAINED_ROWS:,}"
         request.fail(InputError(reason, "limit"))
     elif rows * classes > limits.REPLY_PROBABILITIES:
         reason = f"{rows:,} rows of {classes:,} classes is {TOO_LARGE}"
         request.fail(InputError(reason, "limit"))
+
+
+def _likeliest(answers: Answers) -> Iterator[dict[str, float]]:
+    order = np.argsort(-answers.probabilities, axis=1, kind="stable")[:, :_KEPT_CLASSES]
+    shares = np.take_along_axis(answers.probabilities, order, axis=1).tolist()
+    return map(dict, map(zip, np.array(answers.classes, object)[order].tolist(), shares))
 
 
 def _needs_columns(request: Message) -> bool:

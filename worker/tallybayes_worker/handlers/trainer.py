@@ -86,9 +86,9 @@ class TrainingBatch:
 
         parsed, admission = schema.clean(self._raw), Admission(classifier)
         if schema.spec.id_field:  # whether a row may add a class is known only once its id is
-            forgets = np.repeat([m.forget for m in messages], self._sizes).astype(bool)
-            usable = admission.complete(parsed, exempt=forgets)
-            self._forgets = forgets[usable]
+            ops = np.repeat([m.op for m in messages], self._sizes)
+            usable = admission.complete(parsed, exempt=ops != "")
+            self._ops: list[str] = ops[usable].tolist()
         else:
             usable = admission.screen(parsed)
         self.rows: Batch = parsed.batch.where(usable)
@@ -102,7 +102,7 @@ class TrainingBatch:
     @property
     def needs_requests(self) -> bool:
         """Whether an event's effect depends on what an earlier request stored."""
-        return bool((self._forgets | ~self.rows.has_features).any())
+        return any(self._ops) or not self.rows.has_features.all()
 
     def learn(self, layout: Layout) -> None:
         """Fill in the commit, for a model without ids."""
@@ -136,16 +136,15 @@ class TrainingBatch:
         must_wait = None if by_default else queue.must_wait
         ledger = Ledger(self._classifier, layout, records, must_wait, by_default)
         rows = layout.rows(self._raw, self.rows, self._positions)
-        rejected = ledger.apply(self.rows, rows, self._forgets.tolist(), sent)
+        rejected = ledger.apply(self.rows, rows, self._ops, sent)
         self._rejected.update({int(self._positions[at]): error for at, error in rejected.items()})
 
-        served = ledger.served_outcomes()
-        change.update, change.served_outcomes = ledger.update, served.tobytes()
+        change.update, change.served_outcomes = ledger.update, ledger.served_outcomes().tobytes()
+        change.reopened = {id: layout.pack_reopened(*s[:2]) for id, s in ledger.reopened.items()}
+        change.unscored = ledger.unscored
         change.learned, change.consumed = pack_learned(ledger.written), ledger.consumed
         change.history = ledger.history_records(now_ms) if layout.spec.history else {}
-        change.stats.update(
-            ledger.stats, served_scored=len(served), served_correct=int(served["correct"].sum())
-        )
+        change.stats.update(ledger.stats)
         if by_default:  # also those that were rejected, or they would be due for ever
             change.consumed = records.served_bytes
             change.stats["defaulted"] = len(change.update.outcomes)
@@ -160,7 +159,7 @@ class TrainingBatch:
             if (room := room - len(payload)) < 0 and change.deferred:
                 raise TooHeavy(self._positions[row])
             change.deferred.append(
-                DeferredEvent(message.id, place, id, sent[row], message.forget, payload)
+                DeferredEvent(message.id, place, id, sent[row], message.op, payload)
             )
         self._conclude()
 
@@ -442,7 +441,7 @@ class Trainer(Handler[TrainingBatch]):
         model, meters, stats = self.model, self.model.meters, batch.commit.stats
         meters.correct += stats["correct"]
         meters.outcomes["learned"] += stats["scored"]
-        for outcome in ("duplicate", "corrected", "forgotten", "rejected"):
+        for outcome in ("duplicate", "corrected", "withdrawn", "forgotten", "rejected"):
             meters.outcomes[outcome] += stats[outcome]
         meters.letters.update(batch.kinds)
         meters.count_rows(batch.rows.where(batch.rows.has_features))

@@ -4,6 +4,7 @@ import asyncio
 import json
 import time
 from collections.abc import Callable, Sequence
+from itertools import islice
 from typing import Any, TypeVar
 
 from fastapi import Response
@@ -30,7 +31,7 @@ from tallybayes.errors import (
 from tallybayes.spec import Spec
 from tallybayes.store import catalog
 from tallybayes.store.database import Database, Store
-from tallybayes.store.status import Listing
+from tallybayes.store.status import Listing, ModelStatus
 from tallybayes.wire.entries import Decoder, Message, Position, payloads, position
 from tallybayes_worker.http.access import HttpSettings
 from tallybayes_worker.http.schemas import MAX_BODY, HttpError, reply, to_json
@@ -80,16 +81,26 @@ class Front:
     def drop_gateway(self, model: str) -> None:
         self._gateways.pop(model, None)
 
-    async def listing(self) -> Listing:
-        return await self._transport.in_thread(self._listing)
+    async def listing(
+        self, search: str, after: str, limit: int | None
+    ) -> tuple[list[ModelStatus], int]:
+        """A page of the models whose names hold that text, and how many of those there are."""
+        return await self._transport.in_thread(lambda: self._listing(search, after, limit))
 
-    def _listing(self) -> Listing:
+    def _listing(self, search: str, after: str, limit: int | None) -> tuple[list[ModelStatus], int]:
         # Only a scan of every key finds the models that are not registered, so it is seldom done.
         if time.monotonic() >= self._scan_at:
             self._scanned = catalog.scan_all(self._database).models
             self._scan_at = time.monotonic() + _RESCAN_S
         names = self._scanned | catalog.registered(self._database)
-        return Listing.read(self._database, catalog.Found(names, set()))
+        names = {name for name in names if search.lower() in name.lower()}
+        later, models = iter(sorted(name for name in names if name > after)), list[ModelStatus]()
+        total = len(names)
+        # A model that is gone or cannot be read leaves room for another.
+        while page := set(islice(later, limit and limit - len(models))):
+            found = Listing.read(self._database, catalog.Found(page, set())).models
+            models, total = models + found, total - len(page) + len(found)
+        return models, total
 
 
 async def work_on(body: bytes, job: Callable[[], T]) -> T:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
+from functools import partial
 from typing import Annotated, Any, cast
 from urllib.parse import parse_qsl, unquote_to_bytes
 
@@ -13,9 +14,8 @@ from starlette.convertors import PathConvertor, register_url_convertor
 from tallybayes.client.asynchronous import AsyncChannel
 from tallybayes.client.core import (
     RequestOptions,
-    forget_fields,
-    id_field,
     label_fields,
+    op_fields,
     read_spec,
 )
 from tallybayes.errors import NoSuchModel, SetupError, SpecError, TallybayesError
@@ -23,7 +23,11 @@ from tallybayes.factory import fit_spec
 from tallybayes.spec import Spec, changes
 from tallybayes.store import catalog
 from tallybayes.store.database import Store, read_meta
-from tallybayes.store.status import ModelStatus
+from tallybayes.store.replica import Replica
+from tallybayes.store.review import QueuePage, StoredId, read_id, read_queue
+from tallybayes.store.rows import id_field
+from tallybayes.store.status import ModelStatus, read_accuracy
+from tallybayes.store.streams import newest_letters
 from tallybayes.values import quote, to_name, to_text
 from tallybayes.wire.codec import parse_json
 from tallybayes_worker.http import schemas
@@ -80,7 +84,9 @@ Id = Annotated[str, Path(description="A value of the model's id_field, percent-e
 NoQuery = Annotated[schemas.Parameters, Query()]
 EventQuery = Annotated[schemas.EventParameters, Query()]
 IdQuery = Annotated[schemas.IdParameters, Query()]
+PageQuery = Annotated[schemas.PageParameters, Query()]
 
+_REVIEW = [Depends(Permission(Level.REVIEW))]
 _ADMIN = [Depends(Permission(Level.ADMIN))]
 
 
@@ -136,9 +142,7 @@ async def label(request: Request, model: Name, id: Id, query: EventQuery) -> Res
 @router.delete("/{model}/ids/{id:any_text}", **_sends())
 async def forget(request: Request, model: Name, id: Id, query: EventQuery) -> Response:
     """Take the row of an id out of the model, and erase it."""
-    gateway = await _front(request).gateway(model)
-    event = forget_fields(id_field(gateway.spec, model), _exact_id(request))
-    return await _send(gateway, [(event, 1)], query.wait)
+    return await _send_op(request, model, "forget", query.wait)
 
 
 @router.put("/{model}/ids", **_sends(), openapi_extra=schemas.LABEL_BODY)
@@ -151,6 +155,80 @@ async def label_by_query(request: Request, model: Name, query: IdQuery) -> Respo
 async def forget_by_query(request: Request, model: Name, query: IdQuery) -> Response:
     """Erase the row of any id, even `.` or `..`, which a path cannot hold."""
     return await forget(request, model, query.id, query)
+
+
+@router.delete("/{model}/labels/{id:any_text}", **_sends())
+async def withdraw(request: Request, model: Name, id: Id, query: EventQuery) -> Response:
+    """Take back the label of an id. Its row stays, and waits in the review queue."""
+    return await _send_op(request, model, "withdraw", query.wait)
+
+
+@router.delete("/{model}/labels", **_sends())
+async def withdraw_by_query(request: Request, model: Name, query: IdQuery) -> Response:
+    """Take back the label of any id, even `.` or `..`, which a path cannot hold."""
+    return await _send_op(request, model, "withdraw", query.wait)
+
+
+@router.get("/{model}/ids/{id:any_text}", response_model=StoredId, dependencies=_REVIEW)
+async def get_id(request: Request, model: Name, id: Id, _: NoQuery) -> Response:
+    """An id's row, its label, and the answer that was served."""
+    id = _exact_id(request)
+    if not (found := await _front(request).channel(model).in_thread(partial(read_id, id=id))):
+        raise HttpError(404, f"the model {model} holds nothing for the id {quote(id)}")
+    return reply(found)
+
+
+@router.get("/{model}/ids", response_model=StoredId, dependencies=_REVIEW)
+async def get_id_by_query(
+    request: Request, model: Name, query: Annotated[schemas.AnyId, Query()]
+) -> Response:
+    """The same for any id, even `.` or `..`, which a path cannot hold."""
+    return await get_id(request, model, query.id, query)
+
+
+@router.get("/{model}/review", response_model=QueuePage, dependencies=_REVIEW)
+async def review(request: Request, model: Name, query: PageQuery) -> Response:
+    """The rows that wait for a label, oldest first."""
+    return await _read(request, model, partial(read_queue, **dict(query)))
+
+
+@router.post("/{model}/review", response_model=QueuePage, dependencies=_REVIEW)
+async def reserve(
+    request: Request, model: Name, query: Annotated[schemas.ReserveParameters, Query()]
+) -> Response:
+    """Reserve the oldest rows that no other reviewer has, in place of this one's earlier rows."""
+    return await _read(request, model, partial(read_queue, **dict(query)))
+
+
+@router.get("/{model}/dead", response_model=schemas.DeadLetters, dependencies=_REVIEW)
+async def dead(request: Request, model: Name, query: PageQuery) -> Response:
+    """The rows that a trainer rejected, newest first."""
+    return await _read(request, model, partial(newest_letters, **dict(query)))
+
+
+@router.get("/{model}/inspect", response_model=dict[str, Any], dependencies=_REVIEW)
+async def inspect(
+    request: Request, model: Name, query: Annotated[schemas.InspectParameters, Query()]
+) -> Response:
+    """What the model has learned, as `tallybayes inspect --json` prints it."""
+
+    def describe(store: Store) -> dict[str, Any]:
+        classifier = Replica.load(store).classifier
+        return {"model": model, **classifier.describe(query.top), "spec": classifier.spec.stored()}
+
+    return await _read(request, model, describe)
+
+
+@router.get("/{model}/spec", response_model=schemas.ModelSpec)
+async def get_spec(request: Request, model: Name, _: NoQuery) -> Response:
+    """The model's spec, with every setting."""
+    return await _read(request, model, lambda store: read_meta(store).spec.stored())
+
+
+@router.get("/{model}/accuracy", response_model=schemas.Accuracy)
+async def accuracy(request: Request, model: Name, _: NoQuery) -> Response:
+    """The test-then-train accuracy of successive parts of the window, oldest first."""
+    return await _read(request, model, read_accuracy)
 
 
 @router.put(
@@ -174,7 +252,7 @@ async def create(request: Request, model: Name, _: NoQuery) -> Response:
 @router.get("/{model}", response_model=schemas.Status)
 async def status(request: Request, model: Name, _: NoQuery) -> Response:
     """A model's counts, accuracy and backlog."""
-    return reply((await _front(request).channel(model).in_thread(ModelStatus.read)).to_dict())
+    return await _read(request, model, lambda store: ModelStatus.read(store).to_dict())
 
 
 @router.delete("/{model}", response_model=schemas.Deleted, dependencies=_ADMIN)
@@ -196,9 +274,12 @@ async def delete(
 
 
 @router.get("", response_model=list[schemas.Status])
-async def list_models(request: Request, _: NoQuery) -> Response:
-    """Every model's status."""
-    return reply([each.to_dict() for each in (await _front(request).listing()).models])
+async def list_models(
+    request: Request, query: Annotated[schemas.ListParameters, Query()]
+) -> Response:
+    """The models' statuses, by name. The header `X-Total-Count` says how many match `search`."""
+    models, total = await _front(request).listing(**dict(query))
+    return reply([each.to_dict() for each in models], headers={"X-Total-Count": str(total)})
 
 
 def _front(request: Request) -> Front:
@@ -234,6 +315,16 @@ async def _keeps_ids(channel: AsyncChannel) -> bool:
 
 async def _send(gateway: Gateway, entries: list[Entry], wait: bool) -> Response:
     return reply(await gateway.send(entries, wait), 200 if wait else 202)
+
+
+async def _send_op(request: Request, model: str, op: str, wait: bool) -> Response:
+    gateway = await _front(request).gateway(model)
+    event = op_fields(op, id_field(gateway.spec, model), _exact_id(request))
+    return await _send(gateway, [(event, 1)], wait)
+
+
+async def _read(request: Request, model: str, read: Callable[[Store], object]) -> Response:
+    return await _front(request).channel(model).in_thread(lambda store: reply(read(store)))
 
 
 def _create(store: Store, spec: Spec) -> tuple[Spec, bool]:

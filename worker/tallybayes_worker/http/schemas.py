@@ -27,6 +27,7 @@ from tallybayes.errors import (
     Unavailable,
 )
 from tallybayes.spec.kinds import KINDS
+from tallybayes.store.review import LARGEST_PAGE, PAGE
 from tallybayes.values import quote
 
 JSON = "application/json"
@@ -163,8 +164,32 @@ class EventParameters(Parameters):
     wait: Flag = Field(False, description="Respond once the rows are stored; list the rejected.")
 
 
-class IdParameters(EventParameters):
+class AnyId(Parameters):
     id: str = Field(description="A value of the model's id_field. Unlike in a path, any will do.")
+
+
+class IdParameters(AnyId, EventParameters):
+    pass
+
+
+class PageParameters(Parameters):
+    limit: int = Field(PAGE, ge=0, le=LARGEST_PAGE, description="The most rows to give.")
+    cursor: str | None = Field(None, description="From an earlier response, to go on from there.")
+
+
+class ReserveParameters(PageParameters):
+    reviewer: str = Field(min_length=1, max_length=64, description="A name that no other uses.")
+    id: str | None = Field(None, min_length=1, description="Only this row, if it is free.")
+
+
+class InspectParameters(Parameters):
+    top: Count = Field(20, le=LARGEST_PAGE, description="The values to give for each feature.")
+
+
+class ListParameters(Parameters):
+    search: str = Field("", description="Only the names that hold this, in any case.")
+    after: str = Field("", description="Only the names that sort after this one.")
+    limit: Count | None = Field(None, description="The most models to give.")
 
 
 class DeleteParameters(Parameters):
@@ -238,9 +263,39 @@ class Status(TypedDict):
     dead: int
     unread: int
     pending: int
+    review_waiting: int | None
+    review_age_seconds: float | None
     paused: dict[str, str]
     trainers: int
     predictors: int
+
+
+class Letter(TypedDict):
+    """The main fields of `tallybayes dead --json`, and when the row was rejected."""
+
+    id: str
+    at: str
+    kind: Kind
+    reason: str
+    original: str
+
+
+class DeadLetters(TypedDict):
+    count: int
+    rows: list[Letter]
+    cursor: str | None
+
+
+class Point(TypedDict):
+    """The accuracy of the rows since the point before, and how many the window has up to here."""
+
+    rows: int
+    accuracy: float
+
+
+class Accuracy(TypedDict):
+    rows: int
+    points: list[Point]
 
 
 class Health(TypedDict):

@@ -1,6 +1,6 @@
 -- Acknowledges a batch of events and stores all that it changes, or does nothing.
 --
--- uses     progress, merge, log, ids, deferred, history, rejections, unknown_fields
+-- uses     progress, merge, log, ids, review, deferred, history, rejections, unknown_fields
 -- KEYS     <the stored parts that it may change>, events, dead, hold
 -- options  revision, head (false unless commits go in stream order), max_classes, dead_letters,
 --          types (of the keys, by name), changes (each with part and merge), erases (a row is
@@ -116,7 +116,7 @@ if options.head and not (head == options.head and is_oldest(ranges)) then return
 
 -- Work out every field's new value.
 
-local touched_ids, is_touched = {}, {}
+local touched_ids, is_touched, deferred_ids = {}, {}, {}
 for i = 1, #changes do
   local change = changes[i]
   if new_values[change.merge] then
@@ -126,6 +126,8 @@ for i = 1, #changes do
     local names = name_classes(change)
     if not names then return 'classes' end
     changes[#changes + 1] = names
+  elseif change.part == 'deferred_ids' then
+    deferred_ids = change.fields
   elseif change.part == 'learned' or change.part == 'served' then
     -- An export or a rebuild learns from `id_times` that a record has changed or gone.
     for _, id in ipairs(change.fields) do
@@ -145,6 +147,8 @@ end
 local position = delta and log_change('delta', delta)
 if options.erases and position then call('HSET', key.meta, 'erased', position) end
 if #touched_ids > 0 then touch_ids(touched_ids) end
+update_queue(touched_ids)
+update_queue(deferred_ids)
 if options.unknown_fields then note_unknown_fields() end
 trace_rejections(next_list())
 while cursor < #ARGV do

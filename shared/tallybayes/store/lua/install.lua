@@ -2,6 +2,7 @@
 --
 -- uses     groups, paging, deferred
 -- KEYS     <every stored part, those of old formats and the staged keys>, meta, changes, events, requests, hold
+-- KEYS     review
 -- options  format, spec, token,
 --          revision (of the model to replace; false if there must be none), holder,
 --          head (the state that the new one was worked out from; false for an import),
@@ -44,6 +45,10 @@ call('HDEL', key.meta, 'erased')
 if options.head then call('HSET', key.meta, 'succeeds', revision) else call('HDEL', key.meta, 'succeeds') end
 for _, staged in ipairs(options.staged) do
   call('UNLINK', key[staged.part])
+  if staged.part == 'served' then
+    call('UNLINK', key.review)
+    call('HSET', key.meta, 'reindex_after', 0)
+  end
   if staged.size > 0 then
     call('RENAME', key[staged.source], key[staged.part])
     call('PERSIST', key[staged.part])

@@ -17,7 +17,7 @@ if options.step == 'finish' then
   call('HDEL', key.meta, 'migrating')
   call('HSET', key.checkpoint, 'counters', items[1])
   call('HSET', key.meta, 'format', options.format, 'spec', options.spec,
-    'revision', options.token, 'head', options.token, 'offset', options.position)
+    'revision', options.token, 'head', options.token, 'offset', options.position, 'reindex_after', 0)
   return 1
 end
 

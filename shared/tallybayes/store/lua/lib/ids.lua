@@ -1,8 +1,8 @@
-local ID_TYPES = {id_times = 'zset', learned = 'hash', served = 'hash', stats = 'hash', deferred_ids = 'hash'}
+local ID_TYPES = {id_times = 'zset', learned = 'hash', served = 'hash', stats = 'hash', deferred_ids = 'hash', review = 'zset'}
 
 -- Notes a write to those ids, and evicts the oldest that are past `remember` or `max_ids`.
 -- uses     clock, defaults
--- KEYS     meta, id_times, learned, served, deferred_ids, stats
+-- KEYS     meta, id_times, learned, served, deferred_ids, review, stats
 -- options  remember_us, max_ids, default_after_us (if the model has a default label)
 local function touch_ids(ids)
   local now, scored = now_us(), {}
@@ -25,6 +25,7 @@ local function touch_ids(ids)
   end
   call_with('HDEL', key.learned, oldest)
   call_with('HDEL', key.served, oldest)
+  call_with('ZREM', key.review, oldest)
   call('ZREMRANGEBYRANK', key.id_times, 0, excess - 1)
   call('HINCRBY', key.stats, 'evicted', excess)
   if early > 0 then call('HINCRBY', key.stats, 'evicted_early', early) end

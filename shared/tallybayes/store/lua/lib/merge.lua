@@ -59,6 +59,22 @@ function write.append(target, fields, values)
   end
 end
 
+function write.fill(target, fields, values)
+  for i, field in ipairs(fields) do
+    if call('HEXISTS', target, field) == 0 then call('HSET', target, field, values[i]) end
+  end
+end
+
+-- Takes out the records that have one of those keys in bytes 9 to 16. A value is a record's size.
+function write.strike(target, keys, sizes)
+  local data, size, struck, kept = call('GETRANGE', target, 0, -1), tonumber(sizes[1]), {}, {}
+  for _, each in ipairs(keys) do struck[each] = true end
+  for at = 1, #data, size do
+    if not struck[string.sub(data, at + 8, at + 15)] then kept[#kept + 1] = string.sub(data, at, at + size - 1) end
+  end
+  if #kept * size < #data then call('SET', target, table.concat(kept)) end
+end
+
 function write.score(target, members, scores)
   for i, member in ipairs(members) do
     if scores[i] == GONE then call('ZREM', target, member) else call('ZADD', target, scores[i], member) end

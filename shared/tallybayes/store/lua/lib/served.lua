@@ -1,7 +1,9 @@
 -- What an answer leaves behind, where the spec has ids or has answers checked.
--- uses     ids
+-- uses     ids, review
 
 local RECENT = 400 -- past this, both recent counts are halved
+
+local requeued = {} -- the ids that may join or leave the review queue
 
 local function store_records(entry, request, ids)
   for i = 5, #request, 2 do
@@ -10,6 +12,7 @@ local function store_records(entry, request, ids)
     if not (old and id_before(entry, old)) then
       call('HSET', key.served, request[i], request[i + 1])
       ids[#ids + 1] = request[i]
+      if old or asks_for_label(request[i + 1]) then requeued[#requeued + 1] = request[i] end
     end
   end
 end
@@ -34,4 +37,5 @@ end
 local function count_served(ids, answered)
   call('HINCRBY', key.stats, 'served', answered)
   touch_ids(ids)
+  update_queue(requeued)
 end
