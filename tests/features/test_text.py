@@ -130,7 +130,7 @@ def test_the_score_with_damping_is_the_documented_formula():
 
     rows, text = TICKETS + TICKETS[:1] * 60, "my app was charged"
     model = clean_run({"features": {"text": WEIGHTED}}, rows)
-    terms, _ = model.features["text"].terms_one(text, model.classes)
+    terms, _ = model.features["text"].score_one(text, model.classes)
     for found, strict in zip(terms, [False, True], strict=True):
         expected = documented_term(rows, text, strict, damp)
         assert dict(zip(model.classes, found, strict=True)) == pytest.approx(expected, rel=1e-5)

@@ -29,9 +29,13 @@ FEW_CLASSES = 48  # up to here, plain Python is quicker than NumPy for a single 
 class Evidence(NamedTuple):
     log_likelihood: Floats  # by class and row; zero where the feature is skipped
     given: Mask  # by row: the feature was not skipped
-    unseen: Mask  # by row: it held a value that the model had never met
+    unseen: Mask  # by row: it had a value that the model had never met
     novelty: Floats | None = None  # by row, from a kind that measures it; NaN where it cannot
     terms: Floats | None = None  # by `Feature.term_names`, class and row
+
+
+# `Evidence` of one row: the scores by class of each term, or no terms if skipped; and `unseen`.
+RowEvidence = tuple[list[Any], bool]
 
 
 class Feature(ABC, Generic[C]):
@@ -84,21 +88,13 @@ class Feature(ABC, Generic[C]):
         """`tally` for a single row. Override it for speed."""
         self.tally(self.column_of([value]), Timeline([label], np.zeros(1, np.intp)), into)
 
-    def score_one(self, value: Any, classes: list[str]) -> tuple[Sequence[float] | None, bool]:
-        """`score` for a single row: the log likelihoods, if given, and whether it was unseen."""
-        with np.errstate(all="ignore"):
-            scores, given, unseen, *_ = self.score(
-                self.column_of([value]), Timeline.fixed(classes, 1)
-            )
-        return as_row_scores(scores[:, 0]) if given[0] else None, bool(unseen[0])
-
-    def terms_one(self, value: Any, classes: list[str]) -> tuple[Sequence[Any] | None, bool]:
-        """`score_one` with a row of scores for each of `term_names`. Override it for speed."""
+    def score_one(self, value: Any, classes: list[str]) -> RowEvidence:
+        """`score` for a single row. Override it for speed."""
         with np.errstate(all="ignore"):
             found = self.score(self.column_of([value]), Timeline.fixed(classes, 1))
-        assert found.terms is not None
-        terms = [*map(as_row_scores, found.terms[:, :, 0])] if found.given[0] else None
-        return terms, bool(found.unseen[0])
+        terms = found.log_likelihood[None] if found.terms is None else found.terms
+        scores = [*map(as_row_scores, terms[:, :, 0])] if found.given[0] else []
+        return scores, bool(found.unseen[0])
 
     def novelty_one(self, value: Any, classes: list[str]) -> float | None:
         """`Evidence.novelty` for a single row."""
@@ -150,10 +146,10 @@ class Counted(Feature[C]):
         self.counts = self.tables[name] = self.table()
 
     def configure(self, spec: Spec) -> None:
-        own = spec.features[self.name]
-        alpha: float | None = getattr(own, "alpha", None)
+        options = spec.features[self.name]
+        alpha: float | None = getattr(options, "alpha", None)
         self.alpha = spec.alpha if alpha is None else alpha
-        self.max_values: int | None = getattr(own, "max_values", None)
+        self.max_values: int | None = getattr(options, "max_values", None)
 
     def scratch(self) -> Self:
         other = super().scratch()
@@ -168,9 +164,11 @@ class Counted(Feature[C]):
 
     def probabilities(self, values: list[str], classes: list[str]) -> Floats:
         """P(value | class), by class and value."""
-        size = self.counts.distinct
         counts, totals = self.counts.block(values, classes), self.counts.totals(classes)
-        return smoothed(counts[:, :-1], totals[:, None], self.alpha, size, size)
+        return self._smoothed(counts[:, :-1], totals[:, None], self.counts.distinct)
+
+    def _smoothed(self, counts: Floats, totals: Floats, known: Floats | float) -> Floats:
+        return smoothed(counts, totals, self.alpha, known, known)
 
     def describe(self, classes: list[str], top: int) -> dict[str, Any]:
         totals = self.counts.value_totals()

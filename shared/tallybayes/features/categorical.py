@@ -1,6 +1,5 @@
 """A feature that takes one of an open set of values."""
 
-import math
 from typing import Any, Literal
 
 import numpy as np
@@ -9,22 +8,16 @@ from tallybayes import limits
 from tallybayes.counts.keys import key_of
 from tallybayes.counts.running import Timeline
 from tallybayes.counts.tally import Cells, Tally
-from tallybayes.data.columns import DictionaryColumn, Floats, Ints
+from tallybayes.data.columns import DictionaryColumn, Floats
 from tallybayes.data.parsers import ARRAYS, CategoryField
-from tallybayes.features.base import (
-    FEW_CLASSES,
-    Counted,
-    CountedSpec,
-    Evidence,
-    PrunedSpec,
-    smoothed,
-)
+from tallybayes.features import base
+from tallybayes.features.base import Counted, CountedSpec, Evidence, PrunedSpec, RowEvidence
 from tallybayes.spec import Spec, register
 from tallybayes.values import fold, to_text
 
 MISSING_NAME = "(missing)"
 
-_REMEMBERED_SCORES = 10_000
+_CACHED_SCORES = 10_000
 _ZERO, _ONE = np.array([[0], [1]])
 
 
@@ -36,9 +29,8 @@ class CategoricalSpec(PrunedSpec):
     discrete = True
 
     def parser(self, name: str, spec: Spec) -> CategoryField:
-        return CategoryField(name, spec).counting_missing(
-            MISSING_NAME if self.count_missing else None
-        )
+        stand_in = MISSING_NAME if self.count_missing else None
+        return CategoryField(name, spec).counting_missing(stand_in)
 
     def statistics(self, name: str, spec: Spec) -> "Categorical":
         return Categorical(name, spec)
@@ -77,7 +69,7 @@ class Categorical(Counted[Any]):
         self._width = len(spec.enabled) if spec.smoothing == "feature_count" else None
 
     def changed(self) -> None:
-        self._scored: dict[str, list[float]] = {}  # by value
+        self._scored: dict[str, RowEvidence] = {}  # by value
         self._scored_for: list[str] | None = None
 
     def categories(self, column: Any) -> DictionaryColumn[str]:
@@ -88,9 +80,8 @@ class Categorical(Counted[Any]):
         return str(value)
 
     def tally(self, column: Any, timeline: Timeline, into: Tally) -> None:
-        into.count(
-            self.name, self.count(self.categories(column), timeline.labels, timeline.classes)
-        )
+        categories = self.categories(column)
+        into.count(self.name, self.count(categories, timeline.labels, timeline.classes))
 
     def tally_one(self, value: Any, label: str, into: Tally) -> None:
         key = key_of(category := self.category(value))
@@ -104,38 +95,24 @@ class Categorical(Counted[Any]):
         totals = timeline.running(self.counts.totals(timeline.classes), items.present)
         given = np.asarray(counts.any(axis=0))
         unseen = items.present & ~given
-        scores = np.log(self._smoothed(counts, totals, timeline, np.flatnonzero(unseen)))
+        known = self.fixed_size or timeline.vocabulary(self.counts.distinct, np.flatnonzero(unseen))
+        scores = np.log(self._smoothed(counts, totals, known))
         scores[:, ~given] = 0
         return Evidence(scores, given, unseen)
 
-    def score_one(self, value: Any, classes: list[str]) -> tuple[list[float] | None, bool]:
+    def score_one(self, value: Any, classes: list[str]) -> RowEvidence:
         category = self.category(value)
-        if classes != self._scored_for or len(self._scored) * len(classes) > _REMEMBERED_SCORES:
+        if classes != self._scored_for or len(self._scored) * len(classes) > _CACHED_SCORES:
             self._scored, self._scored_for = {}, classes
         if category not in self._scored:
             if not any(counts := self.counts.of_value(category, classes)):
-                return None, True
-            self._scored[category] = self._log_shares(counts, classes)
-        return self._scored[category], False
-
-    def probabilities(self, values: list[str], classes: list[str]) -> Floats:
-        size = self.fixed_size or self.counts.distinct
-        counts, totals = self.counts.block(values, classes), self.counts.totals(classes)
-        return smoothed(counts[:, :-1], totals[:, None], self.alpha, self._width or size, size)
-
-    def _log_shares(self, counts: list[int], classes: list[str]) -> Any:
-        size = self.fixed_size or self.counts.distinct
-        if len(classes) > FEW_CLASSES:
-            totals, width = self.counts.totals(classes), self._width or size
+                return [], True
             with np.errstate(all="ignore"):
-                return np.log(smoothed(np.array(counts, float), totals, self.alpha, width, size))
-        scores, extra = [], self.alpha * (self._width or size)
-        for count, label in zip(counts, classes, strict=True):
-            total = self.counts.class_totals.get(label, 0) + extra
-            share = (count + self.alpha) / total if total else 1 / size
-            scores.append(math.log(share) if share else -math.inf)
-        return scores
+                totals = self.counts.totals(classes)
+                shares = self._smoothed(np.array(counts, float), totals, self.counts.distinct)
+                self._scored[category] = [base.as_row_scores(np.log(shares))], False
+        return self._scored[category]
 
-    def _smoothed(self, counts: Floats, totals: Floats, timeline: Timeline, unseen: Ints) -> Floats:
-        size = self.fixed_size or timeline.vocabulary(self.counts.distinct, unseen)
-        return smoothed(counts, totals, self.alpha, self._width or size, size)
+    def _smoothed(self, counts: Floats, totals: Floats, known: Floats | float) -> Floats:
+        size = self.fixed_size or known
+        return base.smoothed(counts, totals, self.alpha, self._width or size, size)

@@ -1,4 +1,4 @@
-"""A number, modelled by a normal density for each class."""
+"""The kinds for a number: a normal density for each class, or counts by bin."""
 
 import math
 from bisect import bisect_right
@@ -14,16 +14,17 @@ from tallybayes.counts.tally import Moments, Tally
 from tallybayes.data.columns import MISSING, DictionaryColumn, Floats, Ints, Mask, Numbers
 from tallybayes.data.parsers import NumberField
 from tallybayes.errors import SpecError
-from tallybayes.features.base import CountedSpec, Evidence, Feature
+from tallybayes.features.base import CountedSpec, Evidence, Feature, RowEvidence
 from tallybayes.features.categorical import MISSING_NAME, Categorical
 from tallybayes.spec import FeatureSpec, Live, Name, Spec, register
 
 # Moments are kept apart by band of magnitude (binary exponent // 8), so that taking a wild
-# outlier out again leaves the others' variance intact. Zero has no exponent, so its own band.
+# outlier out again leaves the others' variance intact. Zero has no exponent, and a band apart.
 _ZERO_BAND = -136
 _FLOOR = 1e-9  # of the overall variance, for a class whose values are all alike
 _CONSTANT = 1e-26  # a variance under this share of the squared mean is only rounding
 _TINY = 1e-290
+_KMEANS_POINTS = 2000  # the exact search for bins is quadratic
 
 
 @register
@@ -80,16 +81,17 @@ class Gaussian(Feature[Numbers]):
         scores[:, ~given] = 0
         return Evidence(scores, given, np.zeros(len(column), bool))
 
-    def score_one(self, value: float, classes: list[str]) -> tuple[list[float] | None, bool]:
+    def score_one(self, value: float, classes: list[str]) -> RowEvidence:
         if self._curves is None or self._curves[0] != classes:
             with np.errstate(all="ignore"):
                 mean, variance, varies = self._normals(*self._stored(classes)[:, :, None])
                 curves = np.hstack([mean, variance, np.log(math.tau * variance)])
             self._curves = classes, curves.tolist() if varies[0] else []
-        return [
+        scores = [
             -0.5 * ((value - mean) * (value - mean) / variance + scale)
             for mean, variance, scale in self._curves[1]
-        ] or None, False
+        ]
+        return [scores] if scores else [], False
 
     def describe(self, classes: list[str], top: int) -> dict[str, Any]:
         n, means, m2 = self._stored(classes)
@@ -97,9 +99,7 @@ class Gaussian(Feature[Numbers]):
         deviations = np.sqrt(variance[:, 0]) if varies[0] else np.zeros(len(classes))
         return {
             "counts": n.astype(int).tolist(),
-            "means": [
-                mean if count else None for count, mean in zip(n, means.tolist(), strict=True)
-            ],
+            "means": np.where(n > 0, means, np.array(None)).tolist(),
             "deviations": deviations.tolist(),
         }
 
@@ -148,9 +148,6 @@ class Gaussian(Feature[Numbers]):
             mean = np.where(n > 0, mean, centre)
             variance = np.where(n > 1, variance, overall)
         return mean, variance, overall > _CONSTANT * centre * centre + _TINY
-
-
-# A number, counted by the bin that it falls in.
 
 
 @register
@@ -207,18 +204,18 @@ class Binned(Categorical):
 
     def configure(self, spec: Spec) -> None:
         super().configure(spec)
-        own = spec.features[self.name]
-        if not isinstance(own, BinnedSpec) or own.edges is None:
+        options = spec.features[self.name]
+        if not isinstance(options, BinnedSpec) or options.edges is None:
             raise SpecError(
                 f"features.{self.name} has no bin edges: give edges, or a sample to fit them on"
             )
         # A missing number that is counted comes as minus infinity, and gets the first bin.
-        self._extra = int(own.count_missing)
-        self._edges = (np.finfo(float).min,) * self._extra + own.edges
+        self._extra = int(options.count_missing)
+        self._edges = (np.finfo(float).min,) * self._extra + options.edges
         self.fixed_size = len(self._edges) + 1
         self._bins = [str(position) for position in range(self.fixed_size)]
-        bounds = pairwise(["-inf", *(f"{edge:.10g}" for edge in own.edges), "inf"])
-        names = own.names or tuple(f"[{low}, {high})" for low, high in bounds)
+        bounds = pairwise(["-inf", *(f"{edge:.10g}" for edge in options.edges), "inf"])
+        names = options.names or tuple(f"[{low}, {high})" for low, high in bounds)
         self._shown = dict(zip(self._bins, (MISSING_NAME,) * self._extra + names, strict=True))
 
     def categories(self, column: Numbers) -> DictionaryColumn[str]:
@@ -233,20 +230,11 @@ class Binned(Categorical):
         found["values"].sort(key=lambda item: int(item["value"]))
         for item in found["values"] + found["telling"]:
             item["value"] = self._shown[item["value"]]
-        return {
-            **found,
-            "telling": found["telling"][:top],
-            "edges": list(self._edges[self._extra :]),
-        }
-
-
-# Fitting bin edges to a sample. No bin comes out empty, so there may be fewer than asked for.
-
-
-_KMEANS_POINTS = 2000  # the exact search is quadratic
+        return found | {"telling": found["telling"][:top], "edges": [*self._edges[self._extra :]]}
 
 
 def fit_edges(sample: Floats, strategy: str, bins: int) -> tuple[float, ...]:
+    """No bin comes out empty, so there may be fewer than asked for."""
     values, counts = np.unique(sample, return_counts=True)
     if strategy == "equal_width":
         edges = np.linspace(values[0], values[-1], bins + 1)[1:-1]
@@ -295,5 +283,5 @@ def _kmeans(values: Floats, counts: Ints, bins: int) -> Ints:
 
 
 def _tidy(edge: float, below: float, above: float) -> float:
-    """Drop rounding noise from an edge, as long as it still parts the same two values."""
+    """Drop rounding noise from an edge, as long as it parts the same two values."""
     return float(next(e for e in (float(f"{edge:.12g}"), edge, above) if below < e <= above))

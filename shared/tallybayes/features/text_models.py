@@ -6,7 +6,7 @@ known tokens had a count of zero there, and a correction for each count that the
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -19,6 +19,7 @@ from tallybayes.data.columns import MISSING, Floats, Ints
 from tallybayes.features.base import (
     Counted,
     Evidence,
+    RowEvidence,
     as_row_scores,
     side_table,
     smoothed,
@@ -75,12 +76,12 @@ class TokenModel(Counted[Texts]):
         )
         return self._evidence(column, timeline, running, standing)
 
-    def score_one(self, value: Any, classes: list[str]) -> tuple[Sequence[float] | None, bool]:
+    def score_one(self, value: Any, classes: list[str]) -> RowEvidence:
         met, standing = self._meet(Counter(self.tokens(value)), classes)
         if not len(met.counts):
-            return None, True
+            return [], True
         with np.errstate(all="ignore"):
-            return as_row_scores(self._score([met], standing)[:, 0]), False
+            return [as_row_scores(self._score([met], standing)[:, 0])], False
 
     def contributions(self, value: Any, classes: list[str]) -> Iterator[tuple[str, Floats]]:
         """What each known token adds to the score of a text that holds it."""
@@ -196,7 +197,7 @@ class Bernoulli(TokenModel):
         texts = np.where(column.present, 0, MISSING)
         into.count(self._texts, sum_cells(keys_of([""]), texts, timeline.labels, timeline.classes))
 
-    def score_one(self, value: Any, classes: list[str]) -> tuple[Sequence[float] | None, bool]:
+    def score_one(self, value: Any, classes: list[str]) -> RowEvidence:
         if not (self.alpha and self.counts.distinct):
             return Counted.score_one(self, value, classes)
         if self._empty is None or self._empty[0] != classes:
@@ -205,7 +206,7 @@ class Bernoulli(TokenModel):
             self._empty = classes, empty.log_likelihood
         met, standing = self._meet(Counter(self.tokens(value)), classes)
         swaps = self._score([met], standing._replace(totals=self._text_counts(classes)[:, None]))
-        return as_row_scores((self._empty[1] + swaps)[:, 0]), not len(met.counts)
+        return [as_row_scores((self._empty[1] + swaps)[:, 0])], not len(met.counts)
 
     def probabilities(self, values: list[str], classes: list[str]) -> Floats:
         counts, texts = self.counts.block(values, classes), self._text_counts(classes)

@@ -34,7 +34,7 @@ from tallybayes.counts.tally import Cells, Tally
 from tallybayes.data.columns import Floats, Ints
 from tallybayes.data.parsers import ARRAYS, Field, RawColumn, Rejections, distinct_values
 from tallybayes.errors import InputError
-from tallybayes.features.base import Evidence, Feature, side_table
+from tallybayes.features.base import Evidence, Feature, RowEvidence, side_table
 from tallybayes.features.tokens import GRAM, Text, TextField, Texts, Tokenizer, check_size, size_of
 from tallybayes.features.weighted_text import Weighted
 from tallybayes.spec import FeatureSpec, Spec, register
@@ -51,7 +51,7 @@ _TOKENS_WEIGHT = 0.8
 _MEANS_WEIGHT = 3.0
 _MEANS_ALONE_WEIGHT = 12.0  # where there are too few dimensions for regions
 _USUAL_SPREAD, _USUAL_ROWS = 0.5, 10  # what the spread starts from, and how firmly
-_STRIDE = 256  # rows whose products with each other are held at once
+_STRIDE = 256  # rows whose products with each other are computed at once
 # Packed floats are never all printable, unless there are only a few of them.
 _WRITTEN = re.compile(rb"\s*\[[ -~\s]*|[ -~\s]{33,}")
 _NUMBERS = (int, float, np.integer, np.floating, type(None))
@@ -103,7 +103,7 @@ def regions(vector: bytes) -> list[str]:
 
 @lru_cache(8)
 def _directions(dimensions: int) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
-    """Each hash flips its own signs, and all share the axes. The stored format covers them."""
+    """Each hash flips other signs, and all share the axes. The stored format covers them."""
     noise = hashlib.shake_256(b"tallybayes").digest((HASHES + _AXES) * dimensions)
     rows = np.frombuffer(noise, np.int8).reshape(-1, dimensions) + 0.5
     axes = rows[HASHES:] * (_AXIS_LENGTH / np.linalg.norm(rows[HASHES:], axis=1, keepdims=True))
@@ -167,7 +167,7 @@ class VectorField(_EmbeddingField):
         if len(array) != self._dimensions:
             raise InputError(f"the vector has {len(array):,} numbers, not {self._dimensions:,}")
         types = {*map(type, array)}
-        if bool not in types and all(issubclass(own, _NUMBERS) for own in types):
+        if bool not in types and all(issubclass(kind, _NUMBERS) for kind in types):
             with suppress(OverflowError):
                 return np.array(array, float)
         raise InputError("a vector must hold numbers, and nothing else")
@@ -236,7 +236,7 @@ class Vector(Weighted):
 
     def changed(self) -> None:
         super().changed()
-        self._stacked: tuple[list[str], Floats, Floats] | None = None
+        self._stacked: tuple[object, Floats, Floats] | None = None
 
     def tokens(self, value: Embedding) -> list[str]:
         return [*super().tokens(value[0]), *regions(value[1])]
@@ -259,7 +259,7 @@ class Vector(Weighted):
         scores = _TOKENS_WEIGHT * counted.log_likelihood + self.scale * weight * means
         return Evidence(scores, given, column.present & ~given, novelty)
 
-    def score_one(self, value: Any, classes: list[str]) -> tuple[Sequence[float] | None, bool]:
+    def score_one(self, value: Any, classes: list[str]) -> RowEvidence:
         return Feature.score_one(self, value, classes)
 
     def novelty_one(self, value: Embedding, classes: list[str]) -> float | None:
@@ -282,9 +282,9 @@ class Vector(Weighted):
         sums, squares = self._stack(timeline.classes, column.dimensions)
         dots, lengths = _running_dots(sums[:, 1:], column, timeline)
         # Learning x adds 2·x·S + |x|² to the squared length of its class's sum S.
-        own = dots[timeline.labels, np.arange(len(column))]
+        with_label = dots[timeline.labels, np.arange(len(column))]
         n = timeline.running(sums[:, 0], column.present)
-        running = timeline.running(squares, 2 * own + lengths)
+        running = timeline.running(squares, 2 * with_label + lengths)
         rows, met, some = n.sum(axis=0), np.count_nonzero(n, axis=0), np.maximum(n, 1)
         scatter = np.maximum(rows - (running / some).sum(axis=0), 0)
         spread = (scatter + _USUAL_SPREAD * _USUAL_ROWS) / (rows - met + _USUAL_ROWS)
@@ -293,15 +293,11 @@ class Vector(Weighted):
 
     def _stack(self, classes: list[str], dimensions: int) -> tuple[Floats, Floats]:
         """By class: its count and its sum of unit vectors, and that sum's squared length."""
-        if (
-            self._stacked is None
-            or self._stacked[0] != classes
-            or self._stacked[1].shape[1] != dimensions + 1
-        ):
+        if self._stacked is None or self._stacked[0] != (classes, dimensions):
             keys = np.arange(dimensions + 1, dtype=np.uint64)
             sums = self.tables[self._sums].block_of_keys(keys, classes)[:, :-1]
             sums[:, 1:] = (sums[:, 1:] - (LENGTH + 1) * sums[:, :1]) / LENGTH
-            self._stacked = classes, sums, np.square(sums[:, 1:]).sum(axis=1)
+            self._stacked = (classes, dimensions), sums, np.square(sums[:, 1:]).sum(axis=1)
         return self._stacked[1:]
 
 

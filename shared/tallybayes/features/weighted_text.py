@@ -25,7 +25,7 @@ from tallybayes.counts.running import Met, RunningCounts, Timeline
 from tallybayes.counts.table import Counts
 from tallybayes.counts.tally import Cells
 from tallybayes.data.columns import Floats, Ints
-from tallybayes.features.base import Evidence, as_row_scores, smoothed
+from tallybayes.features.base import Evidence, RowEvidence, as_row_scores, smoothed
 from tallybayes.features.text_models import EXPLAINED_AT_ONCE, LEAST_ALPHA, Standing, TokenModel
 from tallybayes.features.tokens import GRAM, Texts, grams
 from tallybayes.spec import Spec
@@ -155,13 +155,11 @@ class Weighted(TokenModel):
     def changed(self) -> None:
         self._cached: tuple[list[str], Standing, _Formula] | None = None
 
-    def score_one(self, value: Any, classes: list[str]) -> tuple[Sequence[float] | None, bool]:
-        terms = self._terms_of_one(value, classes)
-        return None if terms is None else as_row_scores(terms[0]), terms is None
-
-    def terms_one(self, value: Any, classes: list[str]) -> tuple[Sequence[Any] | None, bool]:
-        terms = self._terms_of_one(value, classes)
-        return None if terms is None else list(map(as_row_scores, terms)), terms is None
+    def score_one(self, value: Any, classes: list[str]) -> RowEvidence:
+        if not len((met := self._stored(self.tokens(value), classes)).counts):
+            return [], True
+        terms = self._score_terms([met], self._at_rest(classes)[1])
+        return [*map(as_row_scores, terms[:, :, 0])], False
 
     def contributions(self, value: Any, classes: list[str]) -> Iterator[tuple[str, Floats]]:
         """By word and word pair. A word also gets its grams, so a misspelt one can appear."""
@@ -206,11 +204,6 @@ class Weighted(TokenModel):
         terms = np.where(given, self._score_terms(mets, self._formula(standing)), 0)
         several = terms if self.term_names else None
         return Evidence(terms[0], given, column.present & ~given, terms=several)
-
-    def _terms_of_one(self, value: Any, classes: list[str]) -> Floats | None:
-        if not len((met := self._stored(self.tokens(value), classes)).counts):
-            return None
-        return self._score_terms([met], self._at_rest(classes)[1])[:, :, 0]
 
     def _score_terms(self, mets: Iterable[Met], formula: _Formula) -> Floats:
         sums, weight = formula.sums((met, formula.weights(met)) for met in mets)

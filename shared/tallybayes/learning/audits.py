@@ -61,9 +61,8 @@ class Sampler(NamedTuple):
         spec = self.spec
         if status != SURE:
             return status
-        if (share := self.returns.probe_share(spec)) and is_drawn(
-            id or repr(place), share, b"probe"
-        ):
+        share = self.returns.probe_share(spec)
+        if share and is_drawn(id or repr(place), share, b"probe"):
             return PROBE
         if spec.audit and id and is_drawn(id, spec.audit, b"audit"):
             return AUDITED

@@ -253,12 +253,10 @@ class NaiveBayes:
         """The features that gave evidence, their terms, and the features with an unseen value."""
         features, names, terms, unseen = self._state.features, [], list[Any](), []
         for name, value in row.values.items():
-            feature = features[name]
-            several = feature.term_names and each_term
-            found, is_new = (feature.terms_one if several else feature.score_one)(value, classes)
-            if found is not None:
+            found, is_new = features[name].score_one(value, classes)
+            if found:
                 names.append(name)
-                terms += found if several else (found,)
+                terms += found if each_term else found[:1]
             if is_new:
                 unseen.append(name)
         return names, terms, unseen

@@ -1,9 +1,4 @@
-"""The number that stands for a class wherever a record has a fixed width.
-
-Windows, adaptive mode's recent rows and its served scores all go through here. A class's code is
-the CRC32 of its folded name. If another class has that already, it takes the next free number,
-and a parameter cell records the exception, so that no code changes when more classes come.
-"""
+"""Everything that a model has learned, cell by cell. It stores, and does not score."""
 
 import copy
 import hashlib
@@ -26,13 +21,18 @@ CODES = "codes"  # the parameter cell
 NO_CLASS = 0  # the code of the answer of a model that had no class
 
 _CODE_SPACE = 2**32
+_BYTES_PER_CLASS = 400
+_BYTES_PER_FEATURE = 3000
+_BYTES_PER_MOMENTS = 250
+_BYTES_PER_PARAMETER_CELL = 150  # beside its text
 
 
 class ClassCodes(Mapping[str, int]):
-    """Codes by folded class name. `cell` is what the parameters hold under CODES.
+    """By folded name, the number that stands for a class wherever a record has a fixed width.
 
-    Of two classes that want one code, the first given gets it. `aliases` map former names to
-    present ones: a record that was written under a former name is read as the present class.
+    It is the CRC32 of the name. If an earlier class has that already, it is the next free number,
+    and the cell CODES records the exception, so that no code changes when more classes come.
+    `aliases` map former names to present ones, as which their records are read.
     """
 
     def __init__(
@@ -41,10 +41,9 @@ class ClassCodes(Mapping[str, int]):
         self._aliases = aliases or {}
         self._classes = dict.fromkeys(classes)
         self._exceptions: dict[str, int] = json.loads(cell or "{}")
-        self._codes: dict[str, int] = {}
         taken = {NO_CLASS, *self._exceptions.values()}
-        for label in {**self._aliases, **self._classes}:
-            self._codes[label] = self._assign(label, taken)
+        labels = {**self._aliases, **self._classes}
+        self._codes = {label: self._assign(label, taken) for label in labels}
         self.cell = json.dumps(self._exceptions) if self._exceptions else ""
         self.names = sorted(self._classes)
         self.by_position = np.array([*map(self._codes.get, self.names), NO_CLASS], np.intp)
@@ -94,15 +93,6 @@ def _digest(label: str) -> str:
     return hashlib.blake2b(label.encode(), digest_size=16).hexdigest()
 
 
-# Everything that a model has learned, cell by cell. It stores, and does not score.
-
-
-_BYTES_PER_CLASS = 400
-_BYTES_PER_FEATURE = 3000
-_BYTES_PER_MOMENTS = 250
-_BYTES_PER_PARAMETER_CELL = 150  # beside its text
-
-
 class State:
     def __init__(self, spec: Spec) -> None:
         self.class_counts: dict[str, int] = {}  # by folded name
@@ -114,14 +104,14 @@ class State:
         self.configure(spec)
 
     def configure(self, spec: Spec) -> None:
-        """Adopt a spec under which the counters still hold."""
+        """Adopt a spec under which the counters stay valid."""
         self.spec, self.class_rules = spec, ClassRules(spec)
-        for name, own in spec.features.items():
+        for name, options in spec.features.items():
             if name in self.features:
                 self.features[name].configure(spec)
                 self.features[name].changed()
             else:
-                self.features[name] = own.statistics(name, spec)
+                self.features[name] = options.statistics(name, spec)
         self.version += 1
         self._classes_changed()
 
@@ -132,9 +122,8 @@ class State:
 
     @cached_property
     def codes(self) -> ClassCodes:
-        return ClassCodes(
-            self.classes, self.parameters.get(CODES, ""), self.class_rules.folded_aliases
-        )
+        cell = self.parameters.get(CODES, "")
+        return ClassCodes(self.classes, cell, self.class_rules.folded_aliases)
 
     @property
     def events(self) -> int:

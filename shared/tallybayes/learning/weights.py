@@ -1,7 +1,11 @@
-"""Fitting the weights of a sum of terms to the log loss, online, by damped Newton steps.
+"""Learned weights: how far to trust the prior and each feature.
 
-A class's score is `Σ weights[j] · terms[j]`. Rows are observed as they come, and now and then a
-step moves the weights. Feature weights and adaptive mode's blend are both fitted this way.
+    score(class) = Σ weight · term(class)       over the log prior and the log likelihoods
+
+`Newton` fits such weights to the log loss, online, by damped steps. It fits adaptive mode's blend
+too. The terms are those of test-then-train, so the counters stay sums. The fit lives in one
+parameter cell, which every commit overwrites. Of trainers side by side the last writer wins, which
+only leaves the others' rows out of the fit. See docs/arithmetic.md.
 """
 
 import copy
@@ -10,7 +14,6 @@ import math
 from binascii import a2b_base64, b2a_base64
 from collections.abc import Callable, Sequence
 from functools import cache
-from operator import mul
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -169,16 +172,6 @@ def _directions(size: int) -> Floats:
     return directions
 
 
-# Learned feature weights: how far to trust the prior and each feature.
-#
-#     score(class) = Σ weight · term(class)       over the log prior and the log likelihoods
-#
-# The terms are those of test-then-train, so the counters stay sums. The fit lives in one parameter
-# cell, which every commit overwrites. Of trainers side by side the last writer wins, which only
-# leaves the others' rows out of the fit. See docs/arithmetic.md.
-#
-
-
 WEIGHTS = "weights"  # the parameter cell
 PRIOR = LABEL_ALIAS  # what the prior's term goes by, as no feature can
 
@@ -192,7 +185,6 @@ _CAUTION = 0.5
 _LEAST_EVENTS = 5  # of a class, before its rows are fitted
 _UNLIKELY_RUN = 14.0  # nats: one label comes so often in a row once in a million, unless sorted
 _LOT_SHARE, _LOT_ROWS = 1 / 8, 8192  # of the events, and at most
-_PLAIN_PYTHON = 4  # classes, up to which NumPy is slower at weighing one row
 _ROWS_PER_STRIDE, _LONGEST_STRIDE = 4096, 16
 
 
@@ -240,12 +232,12 @@ class FeatureWeights:
 
     def __init__(self, state: State) -> None:
         self._state = state
-        sizes = {name: len(state.features[name].term_names) or 1 for name in state.spec.enabled}
-        self.places: dict[str, slice] = {}  # of the prior's and each feature's terms
-        self.size = 0
-        for name, size in ({PRIOR: 1} | sizes).items():
-            self.places[name] = slice(self.size, self.size + size)
-            self.size += size
+        self.places = {PRIOR: slice(0, 1)}  # of the prior's and each feature's terms
+        self.size = 1
+        for name in state.spec.enabled:
+            start = self.size
+            self.size += len(state.features[name].term_names) or 1
+            self.places[name] = slice(start, self.size)
         self._cell: str | None = None  # as last read
         self._fit = ""  # its last two lines, which most single rows leave as they are
         self._refresh()
@@ -273,13 +265,7 @@ class FeatureWeights:
     def score_one(self, names: Sequence[str], terms: list[Any]) -> Any:
         """`soften` and sum the terms of those features, for one row. Ask `in_use` first."""
         weights = [weight for name in names for weight in self._by_name[name]]
-        if len(terms[0]) > _PLAIN_PYTHON:
-            return as_row_scores(np.dot(weights, soften(np.array(terms, float))))
-        for at, term in enumerate(terms):
-            top = max(term)
-            if not -_WIDEST_GAP < top <= min(term) + _LINEAR_GAP:
-                terms[at] = _soften_one(term, max(top, -1e300))
-        return [sum(map(mul, weights, scores)) for scores in zip(*terms, strict=True)]
+        return as_row_scores(np.dot(weights, soften(np.array(terms, float))))
 
     def test_then_train(
         self, terms: Floats, events: Floats, timeline: Timeline, codes: ClassCodes
@@ -396,15 +382,6 @@ def after_taking_back(cell: str, rows: int, events: int) -> str:
 
 def _cell(progress: _Progress, fit: str) -> str:
     return f"{' '.join(map(str, progress))}\n{fit}"
-
-
-def _soften_one(term: list[float], top: float) -> list[float]:
-    return [
-        -gap
-        if (gap := top - score) <= _LINEAR_GAP
-        else -_LINEAR_GAP - math.log1p(min(gap, _WIDEST_GAP) - _LINEAR_GAP)
-        for score in term
-    ]
 
 
 def _is_usable(class_events: Any, events: Any, run: Any) -> Any:

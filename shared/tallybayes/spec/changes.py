@@ -1,12 +1,12 @@
-"""What a spec says about classes: former names, retirements, and the list of those allowed."""
+"""Changing a spec: renamed and retired classes, and a new spec beside the stored one."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from difflib import get_close_matches
 from typing import Any
 
 from tallybayes.errors import SpecError
-from tallybayes.spec.kinds import Settings, seconds
+from tallybayes.spec.kinds import SpecTable, seconds
 from tallybayes.spec.settings import Spec
 from tallybayes.values import quote
 
@@ -14,6 +14,8 @@ _NAMING_ONE = ("positive", "default_label")
 
 
 class ClassRules:
+    """What a spec says about classes: former names, retirements, and those that are allowed."""
+
     def __init__(self, spec: Spec) -> None:
         self._spec, fold = spec, spec.fold
         self._aliases = {fold(old): new for old, new in spec.aliases.items()}
@@ -52,16 +54,10 @@ def nearest(spec: Spec, label: str, names: Iterable[str]) -> str:
 
 
 def settings_naming(spec: Spec, label: str) -> list[str]:
-    named: dict[str, Iterable[str | None]] = {key: [getattr(spec, key)] for key in _NAMING_ONE}
-    named |= {
-        "prior": spec.prior if isinstance(spec.prior, dict) else (),
-        "classes": spec.classes or (),
-    }
-    return [
-        key
-        for key, names in named.items()
-        if spec.fold(label) in map(spec.fold, filter(None, names))
-    ]
+    named: dict[str, Iterable[str]] = {key: [getattr(spec, key) or ""] for key in _NAMING_ONE}
+    named["prior"] = spec.prior if isinstance(spec.prior, dict) else ()
+    named["classes"] = spec.classes or ()
+    return [key for key, names in named.items() if spec.fold(label) in map(spec.fold, names)]
 
 
 def with_alias(spec: Spec, old: str, new: str) -> Spec:
@@ -105,31 +101,32 @@ def _in_present_names(spec: Spec) -> Spec:
     return spec.but(**changes)
 
 
-# A new spec beside the stored one: what it inherits, what differs, and what that would cost.
-
-
 def keep_former_defaults(given: Spec, stored: Spec) -> Spec:
     """A spec file means what it meant when the model was made, though a default has changed."""
+
+    def kept(table: SpecTable, old: SpecTable) -> dict[str, Any]:
+        formers = table.former_defaults().items()
+        return {n: f.value for n, f in formers if getattr(old, n) == f.value} | table.given()
+
     features: dict[str, object] = dict(given.features)
     for name, feature in given.features.items():
-        old = stored.features.get(name)
-        if type(old) is type(feature) and feature.former_defaults():
-            features[name] = feature.keeping_former_defaults(old) | {"kind": feature.kind}
+        if type(old := stored.features.get(name)) is type(feature) and feature.former_defaults():
+            features[name] = kept(feature, old) | {"kind": feature.kind}
     try:
-        return given.but(**given.keeping_former_defaults(stored) | {"features": features})
+        return Spec.of(kept(given, stored) | {"features": features})
     except SpecError as error:
-        raise SpecError(
-            f"{error}; what the spec leaves out is as the stored model has it"
-        ) from None
+        hint = "what the spec leaves out is as the stored model has it"
+        raise SpecError(f"{error}; {hint}") from None
 
 
 def newer_defaults(spec: Spec, needing_recount: bool | None = None) -> dict[str, object]:
-    """What a new model would get where this one has a former default, by the setting's path."""
-    tables: dict[str, Settings] = {f"features.{name}.": f for name, f in spec.enabled.items()}
+    """What a new model would get where this one has a former default that matters, by path."""
+    tables: dict[str, SpecTable] = {f"features.{name}.": f for name, f in spec.enabled.items()}
     return {
-        path + name: value
+        path + name: type(table).model_fields[name].default
         for path, table in ({"": spec} | tables).items()
-        for name, value in table.newer_defaults().items()
+        for name, former in table.former_defaults().items()
+        if getattr(table, name) == former.value and former.matters(table)
         if needing_recount in (None, name in table.needing_recount())
     }
 
@@ -143,25 +140,21 @@ def inherit(given: Spec, stored: Spec) -> Spec:
         if old is not None and old.kind == feature.kind:
             features[name] = feature.inheriting(old)
     lengths = {*given.earlier_lengths, *stored.earlier_lengths, len(stored.features)}
-    return given.model_copy(
-        update={
-            "features": features,
-            "pairs": stored.pairs if given.pairs is None and given.adaptive else given.pairs,
-            "earlier_lengths": tuple(sorted(n for n in lengths if n < len(features))),
-        }
-    )
+    earlier = tuple(sorted(n for n in lengths if n < len(features)))
+    pairs = stored.pairs if given.pairs is None and given.adaptive else given.pairs
+    update = {"features": features, "pairs": pairs, "earlier_lengths": earlier}
+    return given.model_copy(update=update)
 
 
 def differences(old: Spec, new: Spec) -> list[str]:
     """One phrase for each setting that differs."""
-    found = list(_changed(old, new, set(Spec.model_fields) - {"features", "earlier_lengths"}))
+    found = _changed(old, new, set(Spec.model_fields) - {"features", "earlier_lengths"})
     for name in {**old.features, **new.features}:
         before, after = old.features.get(name), new.features.get(name)
         if before is None or after is None:
             found.append(f"features.{name} is {'added' if after else 'removed'}")
         else:
-            keys = type(after).model_fields if before.kind == after.kind else ["kind"]
-            found += _changed(before, after, keys, f"features.{name}.")
+            found += _changed(before, after, type(after).model_fields, f"features.{name}.")
     shared = old.features.keys() & new.features.keys()
     if [n for n in old.features if n in shared] != [n for n in new.features if n in shared]:
         found.append("the features are in another order")
@@ -196,11 +189,10 @@ def check_update(old: Spec, new: Spec, classes: Iterable[str]) -> None:
             "features can only be appended; to drop one, keep its place and set enabled = false, "
             "or use `tallybayes rebuild`"
         )
-    found = list(_changed(old, new, Spec.needing_recount()))
+    found = _changed(old, new, Spec.needing_recount())
     for name, before in old.features.items():
         after = new.features[name]
-        keys = after.needing_recount() if before.kind == after.kind else ["kind"]
-        found += _changed(before, after, keys, f"features.{name}.")
+        found += _changed(before, after, after.needing_recount(), f"features.{name}.")
     if found:
         raise SpecError(
             f"this needs a recount ({'; '.join(found)}): use `tallybayes rebuild`"
@@ -211,8 +203,8 @@ def check_update(old: Spec, new: Spec, classes: Iterable[str]) -> None:
         raise SpecError(f"the prior table lacks the learned class {min(lacking)!r}")
 
 
-def _changed(old: object, new: object, keys: Iterable[str], prefix: str = "") -> Iterator[str]:
-    for key in sorted(keys):
-        before, after = getattr(old, key, None), getattr(new, key, None)
-        if before != after:
-            yield f"{prefix}{key}: {before!r} -> {after!r}"
+def _changed(old: SpecTable, new: SpecTable, keys: Iterable[str], prefix: str = "") -> list[str]:
+    """Features of two kinds differ in their kind alone."""
+    keys = sorted(keys) if getattr(old, "kind", None) == getattr(new, "kind", None) else ["kind"]
+    values = ((key, getattr(old, key), getattr(new, key)) for key in keys)
+    return [f"{prefix}{key}: {was!r} -> {now!r}" for key, was, now in values if was != now]

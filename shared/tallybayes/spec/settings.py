@@ -24,7 +24,7 @@ from tallybayes.spec.kinds import (
     Name,
     Positive,
     Probability,
-    Settings,
+    SpecTable,
     read_feature,
     seconds,
 )
@@ -55,7 +55,7 @@ def _can_weigh(spec: "Spec") -> bool:
     return not spec.adaptive and bool(others or not (first.discrete or first.numeric))
 
 
-class Spec(Settings):
+class Spec(SpecTable):
     """The label, the features and the arithmetic of one model. See docs/spec.md."""
 
     label: Name
@@ -104,9 +104,8 @@ class Spec(Settings):
             taken.add(self.fold(name))
         if not self.enabled:
             raise ValueError("every feature is disabled")
-        if isinstance(self.prior, dict) and len({*map(self.fold, self.prior)}) < max(
-            len(self.prior), 2
-        ):
+        table = self.prior if isinstance(self.prior, dict) else None
+        if table is not None and len({*map(self.fold, table)}) < max(len(table), 2):
             raise ValueError("a prior table needs two classes or more, each named once")
         if seconds(self.remember) <= 0:
             raise ValueError("remember must be more than zero")
@@ -154,9 +153,10 @@ class Spec(Settings):
             raise ValueError("history must be more than zero; leave it out to keep none")
         if self.history_fields and self.history is None:
             raise ValueError("history_fields needs history")
-        others = {*RESERVED, *map(self.fold, filter(None, [self.label, self.id_field]))}
+        others = filter(None, [self.label, self.id_field, self.payload_field])
+        taken = {*RESERVED, *map(self.fold, others)}
         for name in self.history_fields:
-            if self.fold(name) in others or self.fold(name) == self.fold(self.payload_field or ""):
+            if self.fold(name) in taken:
                 raise ValueError(f"history_fields cannot list {name!r}, which has another use")
         return self
 
@@ -196,7 +196,8 @@ class Spec(Settings):
         try:
             return cls.model_validate(fields, context=context)
         except ValidationError as error:
-            raise SpecError(_explain(error, cls.model_fields)) from None
+            # The last problem, as a misspelt key explains a missing one.
+            raise SpecError(_explain(error.errors()[-1])) from None
 
     @classmethod
     def infer(cls, table: Any, label: str, *, ignore: Collection[str] = ()) -> Self:
@@ -253,11 +254,8 @@ class Spec(Settings):
         """The spec as a file, without the defaults that go without saying."""
         settings = self.to_write()
         del settings["features"]
-        lines = [
-            *(f"{key} = {to_toml(value)}" for key, value in settings.items()),
-            "",
-            "[features]",
-        ]
+        lines = [f"{key} = {to_toml(value)}" for key, value in settings.items()]
+        lines += "", "[features]"
         for name, feature in self.features.items():
             options = feature.to_write()
             value = {"kind": feature.kind, **options} if options else feature.kind
@@ -265,7 +263,7 @@ class Spec(Settings):
         return "\n".join(lines) + "\n"
 
 
-def _known(table: Mapping[str, Any], schema: type[Settings] | None) -> dict[str, Any]:
+def _known(table: Mapping[str, Any], schema: type[SpecTable] | None) -> dict[str, Any]:
     return {key: value for key, value in table.items() if not schema or key in schema.model_fields}
 
 
@@ -297,32 +295,23 @@ _CHOICES = {
 _ALTERNATIVES = {"str", "float", "[key]"}  # pydantic adds these to the path of a problem
 
 
-def _explain(error: ValidationError, settings: Collection[str]) -> str:
-    problem = error.errors()[-1]  # last, as a misspelt key explains a missing one
-    path = [str(part) for part in problem["loc"]]
+def _explain(problem: ErrorDetails) -> str:
+    path, kind = [str(part) for part in problem["loc"]], problem["type"]
     if path and path[0] in _CHOICES:
         return f"{path[0]}: {_CHOICES[path[0]]}"
-    if problem["type"] == "extra_forbidden":
-        message = _unknown(path[-1], settings)
+    if kind == "extra_forbidden":
+        known = {name for table in (Spec, *KINDS.values()) for name in table.model_fields}
+        close = difflib.get_close_matches(path[-1], sorted(known - {path[-1]}), n=1)
+        hint = f"; did you mean {close[0]}?" if close else ""
+        return f"{'.'.join(path)}: no such setting here{hint}"
+    if template := _MESSAGES.get(kind) or _MESSAGES.get(kind.partition("_")[0]):
+        context = {key: _shown(value) for key, value in problem.get("ctx", {}).items()}
+        message = template.format(given=quote(problem["input"]), **context)
     else:
-        message = _reword(problem)
-        if path[-1:] == ["[key]"] or (len(path) == 2 and path[0] != "features"):
-            path = [part for part in path if part not in _ALTERNATIVES]
+        message = problem["msg"].removeprefix("Value error, ")
+    if path[-1:] == ["[key]"] or (len(path) == 2 and path[0] != "features"):
+        path = [part for part in path if part not in _ALTERNATIVES]
     return f"{'.'.join(path)}: {message}" if path else message
-
-
-def _unknown(key: str, settings: Collection[str]) -> str:
-    known = {*settings, *(option for kind in KINDS.values() for option in kind.model_fields)}
-    close = difflib.get_close_matches(key, sorted(known - {key}), n=1)
-    return "no such setting here" + (f"; did you mean {close[0]}?" if close else "")
-
-
-def _reword(problem: ErrorDetails) -> str:
-    message = _MESSAGES.get(problem["type"]) or _MESSAGES.get(problem["type"].partition("_")[0])
-    if message is None:
-        return problem["msg"].removeprefix("Value error, ")
-    context = {key: _shown(value) for key, value in problem.get("ctx", {}).items()}
-    return message.format(given=quote(problem["input"]), **context)
 
 
 def _shown(value: object) -> str:
