@@ -43,7 +43,7 @@ def _row(service: Service, data: Data) -> list[str]:
 
 def _spec(data: Data, adaptive: bool) -> Spec:
     """What `create --from` stores, with a window that covers the whole stream."""
-    spec = infer(Sample(data.rows, data.label, SampleSize()), data.label, (), adaptive).spec
+    spec = infer(Sample(data.rows, data.label, SampleSize()), (), adaptive).spec
     return Model(spec.but(window=limits.WINDOW), data.frame.head(SAMPLE_ROWS)).spec
 
 

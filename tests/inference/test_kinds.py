@@ -21,7 +21,7 @@ def judge(make, rows=600, rare=0.5, size=SampleSize()):  # noqa: B008
     chance = random.Random(1)
     labels = [chance.random() < rare for _ in range(rows)]
     table = ({"x": make(chance, n, y), "other": n % 2, "y": y} for n, y in enumerate(labels))
-    found = infer(Sample(table, "y", size), "y")
+    found = infer(Sample(table, "y", size))
     return found.spec.features.get("x"), " ".join(found.notes)
 
 

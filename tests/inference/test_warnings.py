@@ -5,7 +5,7 @@ import random
 import pandas as pd
 import pytest
 
-from tallybayes.inference.warnings import lookalikes
+from tallybayes.inference.infer import lookalikes
 
 
 @pytest.fixture

@@ -37,10 +37,11 @@ from tallybayes.features.tokens import tokenise
 from tallybayes.features.vector import MOST_DIMENSIONS
 from tallybayes.inference.sample import CONVINCING, Column, Evidence, Sample, spelling
 from tallybayes.spec import RESERVED
-from tallybayes.values import fold, to_number
+from tallybayes.values import fold
 
 _ENOUGH_ROWS = 20  # to tell that values do not repeat
 _NEARLY_ALL = 0.99
+_UNUSABLE_NAMES = {"", *RESERVED}
 
 _ID_NAME = re.compile(r"(?:^|[\W_])(?i:id|uuid|guid)$|[a-z](?:Id|ID)$|^(?i:index|unnamed: 0|row)$")
 _SERIAL_NAME = re.compile(r"(?i)(?:(?:\w[\W_]+|^)(?:no|nr|num|key|ref)|number|#)\.?$")
@@ -55,20 +56,21 @@ class Verdict(NamedTuple):
 
 
 def judge(column: Column, sample: Sample, adaptive: bool) -> Verdict:
-    if not column.name or fold(column.name) in RESERVED:
+    if fold(column.name) in _UNUSABLE_NAMES:
         return _left_out("that name is reserved")
     if arrays := _judge_vectors(column.cells) or _judge_arrays(column.cells):
         return arrays
     if not column.filled.cells:
         return _left_out("it is empty")
-    if _copies_label(column, sample):
+    same = sum(v == label for v, label in zip(column.values, column.labels, strict=True) if label)
+    if same >= max(_NEARLY_ALL * sample.classes.total(), _ENOUGH_ROWS):
         return _left_out("it is a copy of the label")
     if column.is_constant:
         return _left_out("it is constant")
     if _are_times(column.filled):
         return _judge_times(column.filled)
-    if holds_numbers(column):
-        return _judge_numbers(column.filled, adaptive)
+    if column.holds_numbers:
+        return _judge_numbers(column.filled.numeric, adaptive)
     return _judge_words(column.filled)
 
 
@@ -77,8 +79,8 @@ def try_missing(column: Column, verdict: Verdict, sample: Sample, marks: set[str
     feature, filled = verdict.feature or {}, column.filled
     if feature.get("kind") == "categorical":  # to which any other mark is a value
         filled = column.where([bool(value) and value not in marks for value in column.values])
-    rows = sample.rows_of(filled)
-    if rows.all() or not rows.any() or not column.name or fold(column.name) in RESERVED:
+    rows = np.isin(np.arange(len(sample.rows)), filled.rows)
+    if rows.all() or not rows.any() or fold(column.name) in _UNUSABLE_NAMES:
         return verdict
     gain = sample.evidence.of_categories(rows.tolist())
     if gain < CONVINCING + sample.evidence.possible / 100:
@@ -87,15 +89,15 @@ def try_missing(column: Column, verdict: Verdict, sample: Sample, marks: set[str
     if not feature and column.is_constant:  # such as a checkbox
         return Verdict({"kind": "categorical", "count_missing": True}, note)
     if feature.get("kind") == "gaussian":
-        filled, numbers = _numbers(filled)
-        binned, edges = _best_bins(numbers, filled.evidence)
-        if _beats(gain + max(binned, 0), filled.evidence.of_gaussian(numbers)):
+        binned, edges = _best_bins(filled := filled.numeric)
+        if _beats(gain + max(binned, 0), filled.evidence.of_gaussian(filled.numbers)):
             feature = {"kind": "binned", "edges": edges}
     if feature.get("kind") in ("categorical", "binned"):
         return Verdict(feature | {"count_missing": True}, note)
     if not feature and _follows_label(filled, sample):
         return _left_out("whether it is filled gives the label away")
-    if not feature or _beats(gain, _gain_of_values(filled, feature)):
+    # Any kind but text that cannot count a missing value has earned its place.
+    if not feature or (feature == _TEXT and _beats(gain, _gain_of_words(filled))):
         return Verdict({"kind": "filled"}, "tells the classes apart by whether it is filled")
     return verdict
 
@@ -111,10 +113,7 @@ def _follows_label(filled: Column, sample: Sample) -> bool:
     )
 
 
-def _gain_of_values(column: Column, feature: dict[str, Any]) -> float:
-    """Of a text. Any other kind that cannot count a missing value has earned its place."""
-    if feature != _TEXT:
-        return math.inf
+def _gain_of_words(column: Column) -> float:
     some = _thinned(column)
     gain = some.evidence.of_tokens([{*tokenise(value)} for value in some.values])
     return gain * len(column.cells) / max(len(some.cells), 1)
@@ -126,12 +125,6 @@ def _left_out(why: str) -> Verdict:
 
 def _beats(gain: float, other: float) -> bool:
     return gain > 1.05 * max(other, 0) + CONVINCING
-
-
-def _copies_label(column: Column, sample: Sample) -> bool:
-    pairs = zip(column.values, column.labels, strict=True)
-    same = sum(value == label for value, label in pairs if label)
-    return same >= max(_NEARLY_ALL * sample.classes.total(), _ENOUGH_ROWS)
 
 
 # Words: a text, a category or an id.
@@ -246,28 +239,8 @@ _ROWS_FOR_BINS = 200
 _FAR_FROM_NORMAL = 0.2  # the largest gap between the two cumulative distributions
 
 
-def holds_numbers(column: Column) -> bool:
-    counts = column.filled.counts
-    return sum(n for v, n in counts.items() if not math.isnan(_number(v))) >= 0.9 * counts.total()
-
-
-def _number(value: str) -> float:
-    try:
-        return to_number(value)
-    except InputError:
-        return math.nan
-
-
-def _numbers(column: Column) -> tuple[Column, Floats]:
-    """The cells that are numbers, and those numbers."""
-    parsed = {value: _number(value) for value in column.counts}
-    numbers = np.array([parsed[value] for value in column.values])
-    numeric = ~np.isnan(numbers)
-    return column.where(numeric.tolist()), numbers[numeric]
-
-
 def _judge_numbers(column: Column, adaptive: bool) -> Verdict:
-    name, (column, numbers) = column.name, _numbers(column)
+    name, numbers = column.name, column.numbers
     if _are_spreadsheet_dates(name, numbers):
         return _left_out("it looks like dates as a spreadsheet numbers them; write ISO 8601")
     if (numbers == np.round(numbers)).all():
@@ -277,22 +250,21 @@ def _judge_numbers(column: Column, adaptive: bool) -> Verdict:
         if _ID_NAME.search(name):
             return _judge_codes(column)
         if _CODE_NAME.search(name) or any(re.fullmatch(r"0\d+", value) for value in column.counts):
-            return _try_ranges(column, numbers, _judge_codes(column))
+            return _try_ranges(column)
         if distinct <= 2 or (distinct <= _FEW_NUMBERS and 3 * distinct <= rows and not adaptive):
             return Verdict({"kind": "categorical"})
-        if _are_codes(numbers, column.evidence) and (found := _judge_codes(column)).feature:
+        if _are_codes(column) and (found := _judge_codes(column)).feature:
             note = found.note or "is a category"
             return found._replace(note=f"{note}: its numbers repeat as codes do")
-    if adaptive:
-        return Verdict({"kind": "binned", "bins": BINS})
-    return _judge_measurement(column, numbers)
+    return Verdict({"kind": "binned", "bins": BINS}) if adaptive else _judge_measurement(column)
 
 
-def _judge_measurement(column: Column, numbers: Floats) -> Verdict:
-    labelled, evidence = numbers[[*map(bool, column.labels)]], column.evidence
+def _judge_measurement(column: Column) -> Verdict:
+    numbers, evidence = column.numbers, column.evidence
+    labelled = numbers[[*map(bool, column.labels)]]
     if len(labelled) < _ROWS_FOR_BINS or not np.ptp(labelled):
         return Verdict({"kind": "gaussian"})
-    (binned, edges), gaussian = _best_bins(numbers, evidence), evidence.of_gaussian(numbers)
+    (binned, edges), gaussian = _best_bins(column), evidence.of_gaussian(numbers)
     far = _distance_from_normal(evidence.standardised(numbers)) > _FAR_FROM_NORMAL
     # A Gaussian follows values beyond the sample's range, so bins must earn their place.
     if binned > (gaussian - CONVINCING if far else 1.5 * max(gaussian, 0) + CONVINCING):
@@ -300,11 +272,12 @@ def _judge_measurement(column: Column, numbers: Floats) -> Verdict:
     return Verdict({"kind": "gaussian"})
 
 
-def _try_ranges(column: Column, numbers: Floats, verdict: Verdict) -> Verdict:
+def _try_ranges(column: Column) -> Verdict:
     """Codes may be like their neighbours, as postcodes are."""
+    verdict = _judge_codes(column)
     if _SERIAL_NAME.search(column.name) or _in_order(column.values):
         return verdict
-    gain, edges = _best_bins(numbers, column.evidence)
+    gain, edges = _best_bins(column)
     wholes = column.evidence.of_categories(column.values, 0.3) if verdict.feature else 0
     if not _beats(gain, wholes):
         return verdict
@@ -320,24 +293,20 @@ def _is_serial(name: str, numbers: Floats) -> bool:
     narrow = ordered[0] >= 10_000 and ordered[-1] < 2 * ordered[0]
     # Measurements that lay this close together would often be equal.
     chance_repeats = rows / (2 * np.median(np.diff(ordered)) / _grain(ordered))
+    evenly_spaced = np.ptp(np.diff(ordered)) == 0  # as the settings of an experiment are
     return bool(
         _SERIAL_NAME.search(name)
         or (steps == 1).mean() > 0.9
         or (in_order and (narrow or ordered[0] > 1e9))
-        or (chance_repeats > 10 + 10 * (rows - len(ordered)) and not _evenly_spaced(ordered))
+        or (chance_repeats > 10 + 10 * (rows - len(ordered)) and not evenly_spaced)
         or ordered[-1] - ordered[0] == len(ordered) - 1
     )
 
 
-def _evenly_spaced(ordered: Floats) -> bool:
-    """As the settings of an experiment are."""
-    return bool(np.ptp(np.diff(ordered)) == 0)
-
-
-def _are_codes(numbers: Floats, evidence: Evidence) -> bool:
+def _are_codes(column: Column) -> bool:
     """A measurement is like its neighbours, in how often it comes and in what it predicts."""
+    numbers, rows = column.numbers, len(column.cells)
     ordered, counts = np.unique(numbers, return_counts=True)
-    rows = len(numbers)
     if rows < _ROWS_FOR_BINS or len(ordered) <= _FEW_NUMBERS or ordered[0] < 0:
         return False
     if counts.max() > rows / 3 or (numbers % 5 == 0).mean() > 0.5:
@@ -347,8 +316,8 @@ def _are_codes(numbers: Floats, evidence: Evidence) -> bool:
     same_length = len({len(f"{number:.0f}") for number in ordered[[0, -1]]}) == 1
     if same_length and ordered[0] >= 100 and repeats > 3 * neighbours + rows:
         return True
-    as_size = max(_try_bins(numbers, _BIN_COUNTS[0], evidence)[0], 0)
-    return evidence.of_categories(numbers.tolist(), 0.3) > 2 * as_size + CONVINCING
+    as_size = max(_try_bins(column, _BIN_COUNTS[0])[0], 0)
+    return column.evidence.of_categories(numbers.tolist(), 0.3) > 2 * as_size + CONVINCING
 
 
 def _grain(ordered: Floats) -> float:
@@ -356,16 +325,17 @@ def _grain(ordered: Floats) -> float:
     return float(np.gcd.reduce(np.minimum(np.diff(ordered), 2**62).astype(np.int64)))
 
 
-def _best_bins(numbers: Floats, evidence: Evidence) -> tuple[float, tuple[float, ...]]:
+def _best_bins(column: Column) -> tuple[float, tuple[float, ...]]:
     """The gain and the edges of the fewest bins that do about as well as any."""
-    tried = [_try_bins(numbers, bins, evidence) for bins in _BIN_COUNTS]
+    tried = [_try_bins(column, bins) for bins in _BIN_COUNTS]
     best = max(gain for gain, _ in tried)
     return next(option for option in tried if option[0] >= best - CONVINCING - abs(best) / 20)
 
 
-def _try_bins(numbers: Floats, bins: int, evidence: Evidence) -> tuple[float, tuple[float, ...]]:
-    edges = fit_edges(numbers, "equal_frequency", bins)
-    return evidence.of_categories(np.searchsorted(edges, numbers, side="right").tolist()), edges
+def _try_bins(column: Column, bins: int) -> tuple[float, tuple[float, ...]]:
+    edges = fit_edges(column.numbers, "equal_frequency", bins)
+    codes = np.searchsorted(edges, column.numbers, side="right")
+    return column.evidence.of_categories(codes.tolist()), edges
 
 
 def _distance_from_normal(standardised: Floats) -> float:

@@ -12,7 +12,7 @@ from typer import Argument, BadParameter, Option
 
 from tallybayes.encoders import ENCODERS
 from tallybayes.errors import InputError
-from tallybayes.inference.warnings import lookalikes
+from tallybayes.inference.infer import lookalikes
 from tallybayes.repair.classes import Allow, ClassChange, Rename, Retire
 from tallybayes.repair.rebuild import HistoryRows, Rebuild, plan
 from tallybayes.repair.undo import Undo, Undone

@@ -1,7 +1,7 @@
 """Where a command's spec comes from: a TOML file, or inference from a table."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Annotated
 
 from typer import BadParameter, Option
@@ -9,9 +9,8 @@ from typer import BadParameter, Option
 from tallybayes.encoders import ENCODERS
 from tallybayes.errors import InputError
 from tallybayes.features.text import TextSpec
-from tallybayes.inference.infer import infer
+from tallybayes.inference.infer import infer, misspelt, rare, review
 from tallybayes.inference.sample import NoSuchColumn, Sample, SampleSize, flatten
-from tallybayes.inference.warnings import misspelt, rare, review
 from tallybayes.spec import LABEL_ALIAS, Spec, changes
 from tallybayes.values import fold, quote
 from tallybayes_worker.cli import options as o
@@ -76,22 +75,26 @@ class SpecSource:
         self, table: TableFile, sample: Sample, stored: Spec | None, rewritten: set[str]
     ) -> Spec:
         ignored = [name for listed in self.ignore or () for name in o.names(listed)]
-        unwanted = [label := self.wanted.label, *ignored]
+        unwanted = [sample.label, *ignored]
         copies = [c for c in sample.columns if any(is_copy(c, name) for name in unwanted)]
         try:
-            found = infer(sample, label, [*ignored, *copies], self.adaptive)
+            plain, notes, debatable = infer(sample, [*ignored, *copies], self.adaptive)
         except NoSuchColumn as error:
             raise _with_advice(error) from None
         except InputError as error:
             raise FileError(str(error)) from None
-        today = self._embedded(found.spec)
-        embedded = {name for name, f in today.features.items() if f != found.spec.features[name]}
-        found = replace(found, spec=today, debatable=(found.debatable | rewritten) - embedded)
-        spec = found.agreeing_with(stored) if stored else today
+        spec = today = self._embedded(plain)
+        # Start-up scripts infer a spec again after an upgrade, when inference may have improved.
+        embedded = {name for name, f in today.features.items() if f != plain.features[name]}
+        in_doubt = {*(name for name in debatable if debatable[name]), *rewritten} - embedded
+        if stored and in_doubt:
+            chosen = {n: (stored if n in in_doubt else today).features.get(n) for n in debatable}
+            if features := {name: feature for name, feature in chosen.items() if feature}:
+                spec = today.but(features=features, missing=stored.missing)
         if stored and changes.differences(spec, changes.inherit(today, spec)):
             table.note("the stored spec is kept; `evaluate` shows what would be inferred today")
         else:
-            for note in found.notes:
+            for note in notes:
                 table.note(note)
         converted = [quote(n) for n, f in spec.features.items() if f.numeric and n in rewritten]
         if converted:
