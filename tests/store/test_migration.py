@@ -82,6 +82,16 @@ def test_an_old_store_opens_and_goes_on(real_rig, folder):
     assert (rig.status["dead"], rig.status["served_scored"]) == (1, 2)
 
 
+def test_status_says_that_an_old_store_is_to_be_migrated(real_rig, cli):
+    rig = real_rig()
+    restore(rig, LATEST)
+    assert (rig.status["needs_migration"], rig.status["cells"]) == (True, None)
+    assert "is to be migrated" in cli("status", rig.store.model, "--redis", rig.url).out
+    migrate(rig.store)
+    assert not rig.status["needs_migration"]
+    assert rig.status["cells"] == rig.stored.state.counters
+
+
 def test_every_old_id_subtracts_exactly(real_rig, folder):
     rig = real_rig(reclaim_after=0.001)
     rows = restore(rig, folder)["rows_after_queue"]

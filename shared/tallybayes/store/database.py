@@ -80,6 +80,13 @@ class Database:
         self.transport.close()
 
 
+def checked(result: list[Any] | TallybayesError) -> list[Any]:
+    """One of `gather`'s results, raised if it is an error."""
+    if isinstance(result, TallybayesError):
+        raise result
+    return result
+
+
 class Store:
     """One model's keys, and the link to the server that holds them."""
 

@@ -1,18 +1,15 @@
 """A model's state as Redis has it, and so the same from anywhere."""
 
-import json
 import math
 from collections import Counter
-from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import dataclass
-from functools import lru_cache
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tallybayes.adaptive import BLEND, Expert, members
-from tallybayes.errors import NoSuchModel, SetupError, SpecError, TallybayesError, Unavailable
+from tallybayes.adaptive import BLEND, members
+from tallybayes.errors import NoSuchModel, SetupError, TallybayesError, Unavailable
 from tallybayes.learning.audits import OK, RECENT, Returns
 from tallybayes.learning.cutoff import SUMMARY, CheckWindow, Estimate, Summary, probability
 from tallybayes.learning.outcomes import OUTCOME, Quality, ratio
@@ -20,12 +17,12 @@ from tallybayes.learning.state import CODES, ClassCodes
 from tallybayes.learning.weights import WEIGHTS, read_weights
 from tallybayes.rows.history import show_time
 from tallybayes.snapshot.checkpoint import COUNTERS
-from tallybayes.spec import Spec, changes, check_format
+from tallybayes.spec import FORMAT, Spec, changes
 from tallybayes.spec.changes import ClassRules
 from tallybayes.store import unknown_fields
 from tallybayes.store.catalog import Found
 from tallybayes.store.connection import Command
-from tallybayes.store.database import ALL_KEYS, Database, Store, read_meta
+from tallybayes.store.database import ALL_KEYS, Database, Meta, Store, checked, read_meta
 from tallybayes.store.rows import Extent
 from tallybayes.store.streams import (
     Backlog,
@@ -36,7 +33,7 @@ from tallybayes.store.streams import (
     pause_commands,
     pause_reasons,
 )
-from tallybayes.store.unknown_fields import UnknownField
+from tallybayes.wire.entries import pairs
 
 _STREAMS: tuple[Stream, ...] = ("events", "requests")
 _MODELS_PER_TRIP = 50  # so that Redis serves others in between
@@ -85,33 +82,65 @@ class Routing(NamedTuple):
         )
 
 
-@dataclass(frozen=True)
+def _commands(store: Store, spec: Spec, exact: bool) -> dict[str, Command]:
+    """What to read for a `ModelStatus`, which takes the replies under the same names."""
+    key, tail = store.key, -spec.window * OUTCOME.itemsize
+    return {
+        **{name: ("HGETALL", key(name)) for name in ("classes", "names", "stats", "paused")},
+        **{stream: Backlog.command(store, stream, exact) for stream in _STREAMS},
+        "heartbeats": heartbeats(store),
+        "slow_reader": store.script("slow_reader"),
+        "parameters": ("HMGET", key("memory"), BLEND, CODES, WEIGHTS),
+        **{name: ("GETRANGE", key(name), tail, -1) for name in ("window", "served_window")},
+        "dead": ("XLEN", key("dead")),
+        "counters": ("HGET", key("checkpoint"), COUNTERS),
+        "ids": ("ZCARD", key("id_times")),
+        "deferred": ("ZCARD", key("deferred_order")),
+        "review": ("ZCARD", key("review")),
+        "oldest_review": ("ZRANGE", key("review"), 0, 0, "WITHSCORES"),
+        "history": Extent.command(store),
+        "oldest_row": ("ZRANGE", key("history_times"), 0, 0, "WITHSCORES"),
+        "hold": ("EXISTS", key("hold")),
+        "unknown_fields": unknown_fields.command(store),
+    }
+
+
 class ModelStatus:
-    model: str
-    spec: Spec
-    classes: dict[str, int]  # by folded name
-    names: dict[str, str]
-    stats: Counter[str]
-    rolling: Quality
-    served: Quality
-    routing: Routing
-    backlogs: dict[Stream, Backlog]
-    slow_groups: dict[str, str]  # by stream, a user's group that keeps it from being trimmed
-    workers: dict[Stream, int]
-    dead: int
-    cells: int
-    ids: int
-    deferred: int
-    review_waiting: int
-    review_age_s: float
-    history: Extent
-    history_since_us: int  # it holds all that was learned since; zero while it never held any
-    held: bool  # a repair or an import keeps trainers from committing
-    unknown_fields: list[UnknownField]
-    paused: dict[str, str]  # the reason, by role
-    members: list[Expert]  # of an adaptive model
-    weights: dict[str, Any]  # `prior_weight` and `weights`, of a model that learns them
-    bytes: int | None  # None where the server will not say
+    def __init__(self, store: Store, meta: Meta, replies: dict[str, Any], size: int | None) -> None:
+        self.model, self._replies = store.model, replies
+        self.spec = spec = meta.spec
+        self.bytes = size  # None where the server will not say
+        self.needs_migration = meta.format < FORMAT
+        self.dead: int = replies["dead"]
+        self.unknown_fields = unknown_fields.read(spec, replies["unknown_fields"])
+
+        # What it has learned, and how well. Classes go by their folded names.
+        self.classes = {c: int(n) for c, n in sorted(as_texts(replies["classes"]).items())}
+        self.events = sum(self.classes.values())
+        self.names = {label: label for label in self.classes} | as_texts(replies["names"])
+        self.stats = Counter({name: int(n) for name, n in as_texts(replies["stats"]).items()})
+        blend, exceptions, weights = ((cell or b"").decode() for cell in replies["parameters"])
+        codes = ClassCodes(self.classes, exceptions, ClassRules(spec).folded_aliases)
+        self.rolling = Quality.of(np.frombuffer(replies["window"], OUTCOME), codes)
+        self.served = Quality.of(np.frombuffer(replies["served_window"], OUTCOME), codes)
+        self.routing = Routing.read(store, spec, self.stats, self.rolling)
+        self.weights = read_weights(spec, weights)  # `prior_weight` and `weights`, if learned
+        self.members = members(blend)  # of an adaptive model
+        # The share of the blend's weight that the short memories carry.
+        self.drift = sum(m.weight for m in self.members if m.short) if self.members else None
+
+        # Its streams, and who works on them.
+        self.backlogs = {stream: Backlog(*replies[stream]) for stream in _STREAMS}
+        now_ms = self.backlogs["events"].now_ms
+        self.workers = {s: live_workers(replies["heartbeats"], s, now_ms) for s in _STREAMS}
+        self.paused = pause_reasons(replies["paused"], now_ms)
+        first = replies["oldest_review"]
+        self._review_age_s = max(now_ms - float(first[1]) // 1000, 0) / 1000 if first else 0.0
+
+        # The history has all that was learned since then; zero while it never had any row.
+        self.history, oldest = Extent.of(replies["history"]), replies["oldest_row"]
+        self._since_us = since_us = self.history.from_us or (int(float(oldest[1])) if oldest else 0)
+        self.history_span_s = max(now_ms - since_us / 1000, 0) / 1000 if since_us else None
 
     @classmethod
     def read(cls, store: Store) -> "ModelStatus":
@@ -124,24 +153,13 @@ class ModelStatus:
             raise found
         return found
 
-    @property
-    def events(self) -> int:
-        return sum(self.classes.values())
-
-    @property
-    def drift(self) -> float | None:
-        """The share of the blend's weight that the short memories carry."""
-        return sum(m.weight for m in self.members if m.short) if self.members else None
-
-    @property
-    def history_span_s(self) -> float | None:
-        since_ms = self.history_since_us / 1000
-        return max(self.backlogs["events"].now_ms - since_ms, 0) / 1000 if since_ms else None
-
     def to_dict(self) -> dict[str, Any]:
         """What `tallybayes status --json` prints."""
-        stats, events, since_us = self.stats, self.backlogs["events"], self.history_since_us
-        delay = ratio(stats["label_delay_ms"] / 1000, stats["served_scored"])
+        stats, replies, since_us = self.stats, self._replies, self._since_us
+        events, requests = self.backlogs["events"], self.backlogs["requests"]
+        # A user's groups that keep a stream from being trimmed.
+        slow = {"events": events.behind, "requests": requests.behind}
+        slow["predictions"] = replies["slow_reader"]
         return {
             "model": self.model,
             "events": self.events,
@@ -159,24 +177,22 @@ class ModelStatus:
             **self.routing._asdict(),
             **{name: stats[name] for name in ("audits_asked", "audits_returned", "defaulted")},
             "short_memory_share": self.drift,
-            "served": stats["served"],
-            "served_scored": stats["served_scored"],
-            "served_correct": stats["served_correct"],
+            **{name: stats[name] for name in ("served", "served_scored", "served_correct")},
             "served_accuracy": self.served.accuracy,
             "served_accuracy_ok": self.served.ok_accuracy,
             "served_accuracy_inconclusive": self.served.inconclusive_accuracy,
             "labelled_share": ratio(stats["served_scored"], stats["served"]),
-            "label_delay_seconds": delay,
+            "label_delay_seconds": ratio(stats["label_delay_ms"] / 1000, stats["served_scored"]),
             **{name: stats[name] for name in ("duplicate", "corrected", "forgotten", "rejected")},
             **{name: stats[name] for name in ("withdrawn", "pruned", "evicted", "evicted_early")},
             "lost": stats["lost_trainers"],
             "unread": events.unread,
             "pending": events.pending,
-            "deferred": self.deferred,
-            "review_waiting": self.review_waiting if self.spec.id_field else None,
-            "review_age_seconds": self.review_age_s if self.spec.id_field else None,
+            "deferred": replies["deferred"],
+            "review_waiting": replies["review"] if self.spec.id_field else None,
+            "review_age_seconds": self._review_age_s if self.spec.id_field else None,
             "paused": self.paused,
-            "held": self.held,
+            "held": bool(replies["hold"]),
             "history_rows": self.history.rows if self.spec.history else None,
             "history_since": show_time(since_us) if since_us else None,
             "history_complete": not self.history.from_us if self.spec.history else None,
@@ -184,14 +200,16 @@ class ModelStatus:
             "retired": list(self.spec.retired),
             "undone": stats["undone"],
             "backlog_age_seconds": events.age_s,
-            "requests_waiting": self.backlogs["requests"].unread
-            + self.backlogs["requests"].pending,
-            "held_back_by": self.slow_groups,
+            "requests_waiting": requests.unread + requests.pending,
+            "held_back_by": {
+                s: group.decode(errors="replace") for s, group in slow.items() if group
+            },
             "dead": self.dead,
             "trainers": self.workers["events"],
             "predictors": self.workers["requests"],
-            "cells": self.cells,
-            "ids": self.ids,
+            "cells": None if self.needs_migration else int(replies["counters"] or 0),
+            "needs_migration": self.needs_migration,
+            "ids": replies["ids"],
             "bytes": self.bytes,
             "unknown_fields": [
                 {"name": name, "count": rows, "nearest": nearest}
@@ -227,126 +245,36 @@ def read_statuses(
     `exact` counts a backlog whose length Redis has lost track of, which takes a while.
     """
     found: dict[str, ModelStatus | TallybayesError] = {}
-    for start in range(0, len(stores), _MODELS_PER_TRIP):
-        found |= _read_together(stores[start : start + _MODELS_PER_TRIP], exact)
-    return found
 
-
-def _read_together(
-    stores: Sequence[Store], exact: bool
-) -> dict[str, ModelStatus | TallybayesError]:
-    found: dict[str, ModelStatus | TallybayesError] = {}
-    specs: dict[Store, Spec] = {}
-    gather = stores[0].database.gather
-    metas = gather([(s.link, [("HMGET", s.key("meta"), "format", "spec")]) for s in stores])
-    for store, meta in zip(stores, metas, strict=True):
+    @contextmanager
+    def failing_alone(store: Store) -> Iterator[None]:
         try:
-            specs[store] = _spec_in(meta, store)
-        except TallybayesError as error:
-            found[store.model] = error
-    states = gather([(s.link, _commands(s, spec, exact)) for s, spec in specs.items()])
-    sizes = gather(
-        [(s.link, [("MEMORY", "USAGE", key) for key in s.keys(*ALL_KEYS)]) for s in specs]
-    )
-    for store, state, by_key in zip(specs, states, sizes, strict=True):
-        size = sum(filter(None, by_key)) if isinstance(by_key, list) else None
-        try:
-            found[store.model] = (
-                _status(store, specs[store], state, size) if isinstance(state, list) else state
-            )
+            yield
         except TallybayesError as error:
             found[store.model] = error
         except ValueError as error:
             found[store.model] = SetupError(f"the model {store.model} is damaged: {error}")
+
+    for start in range(0, len(stores), _MODELS_PER_TRIP):
+        some, gather = stores[start : start + _MODELS_PER_TRIP], stores[0].database.gather
+        stored, metas = gather([(store.link, [Meta.command(store)]) for store in some]), {}
+        for store, meta in zip(some, stored, strict=True):
+            with failing_alone(store):
+                metas[store] = Meta.of(store, *checked(meta))
+        asked = {store: _commands(store, meta.spec, exact) for store, meta in metas.items()}
+        states = gather([(store.link, [*commands.values()]) for store, commands in asked.items()])
+        sizes = gather([(s.link, [("MEMORY", "USAGE", s.key(k)) for k in ALL_KEYS]) for s in asked])
+        for store, state, usage in zip(asked, states, sizes, strict=True):
+            size = sum(filter(None, usage)) if isinstance(usage, list) else None
+            with failing_alone(store):
+                replies = dict(zip(asked[store], checked(state), strict=True))
+                found[store.model] = ModelStatus(store, metas[store], replies, size)
     return found
-
-
-def _spec_in(meta: list[Any] | TallybayesError, store: Store) -> Spec:
-    if isinstance(meta, TallybayesError):
-        raise meta
-    ((version, spec),) = meta
-    if version is None:
-        raise store.absent()
-    check_format(int(version) if version.isdigit() else version, f"the model {store.model}")
-    try:
-        return _parse_spec(spec)
-    except (ValueError, TypeError, LookupError, AttributeError) as error:
-        raise SpecError(f"the spec of the model {store.model} cannot be read: {error}") from None
-
-
-@lru_cache(2048)
-def _parse_spec(stored: bytes) -> Spec:
-    return Spec.from_stored(json.loads(stored))
-
-
-def _commands(store: Store, spec: Spec, exact: bool) -> list[Command]:
-    """In the order in which `_status` takes their replies."""
-    tail = -spec.window * OUTCOME.itemsize
-    return [
-        *(("HGETALL", key) for key in store.keys("classes", "names", "stats", "paused")),
-        *(Backlog.command(store, stream, exact) for stream in _STREAMS),
-        heartbeats(store),
-        store.script("slow_reader"),
-        ("HMGET", store.key("memory"), BLEND, CODES, WEIGHTS),
-        *(("GETRANGE", key, tail, -1) for key in store.keys("window", "served_window")),
-        ("XLEN", store.key("dead")),
-        ("HGET", store.key("checkpoint"), COUNTERS),
-        *(("ZCARD", key) for key in store.keys("id_times", "deferred_order", "review")),
-        ("ZRANGE", store.key("review"), 0, 0, "WITHSCORES"),
-        Extent.command(store),
-        ("ZRANGE", store.key("history_times"), 0, 0, "WITHSCORES"),
-        ("EXISTS", store.key("hold")),
-        unknown_fields.command(store),
-    ]
-
-
-def _status(store: Store, spec: Spec, replies: list[Any], size: int | None) -> ModelStatus:
-    reply = iter(replies).__next__
-    counts, names, stats, paused = as_texts(reply()), as_texts(reply()), as_texts(reply()), reply()
-    backlogs, beats = {stream: Backlog(*reply()) for stream in _STREAMS}, reply()
-    slow_groups = {stream: b.behind for stream, b in backlogs.items()} | {"predictions": reply()}
-    blend, exceptions, weights = ((cell or b"").decode() for cell in reply())
-    classes, now_ms = {c: int(n) for c, n in sorted(counts.items())}, backlogs["events"].now_ms
-    codes = ClassCodes(classes, exceptions, ClassRules(spec).folded_aliases)
-    totals = Counter({name: int(n) for name, n in stats.items()})
-    rolling, served = (Quality.of(np.frombuffer(reply(), OUTCOME), codes) for _ in range(2))
-    return ModelStatus(
-        model=store.model,
-        spec=spec,
-        classes=classes,
-        names={label: label for label in classes} | names,
-        stats=totals,
-        backlogs=backlogs,
-        slow_groups={s: name.decode(errors="replace") for s, name in slow_groups.items() if name},
-        workers={stream: live_workers(beats, stream, now_ms) for stream in _STREAMS},
-        paused=pause_reasons(paused, now_ms),
-        rolling=rolling,
-        served=served,
-        routing=Routing.read(store, spec, totals, rolling),
-        dead=reply(),
-        cells=int(reply() or 0),
-        ids=reply(),
-        deferred=reply(),
-        review_waiting=reply(),
-        review_age_s=max(now_ms - float(first[1]) // 1000, 0) / 1000 if (first := reply()) else 0.0,
-        history=(history := Extent.of(reply())),
-        history_since_us=_since(history, reply()),
-        held=bool(reply()),
-        unknown_fields=unknown_fields.read(spec, reply()),
-        members=members(blend),
-        weights=read_weights(spec, weights),
-        bytes=size,
-    )
-
-
-def _since(history: Extent, oldest: list[bytes]) -> int:
-    return history.from_us or (int(float(oldest[1])) if oldest else 0)
 
 
 def as_texts(flat: list[bytes]) -> dict[str, str]:
     """A raw HGETALL reply as a dict."""
-    texts = map(bytes.decode, flat)
-    return dict(zip(texts, texts, strict=True))
+    return dict(pairs(map(bytes.decode, flat)))
 
 
 class Listing(NamedTuple):
@@ -358,7 +286,12 @@ class Listing(NamedTuple):
 
     @classmethod
     def read(cls, database: Database, found: Found) -> "Listing":
-        listing = cls([], {}, _lengths(database, found.streams - found.models))
+        listing = cls([], {}, {})
+        orphans = [Store(database, name) for name in sorted(found.streams - found.models)]
+        lengths = database.gather([(s.link, [("XLEN", s.key("events"))]) for s in orphans])
+        for store, length in zip(orphans, lengths, strict=True):
+            if isinstance(length, list) and length[0]:
+                listing.streams_without_model[store.model] = length[0]
         stores = [Store(database, name) for name in sorted(found.models)]
         for name, status in sorted(read_statuses(stores).items()):
             if isinstance(status, ModelStatus):
@@ -368,13 +301,3 @@ class Listing(NamedTuple):
             elif not isinstance(status, NoSuchModel):  # which was deleted meanwhile
                 listing.unreadable[name] = str(status)
         return listing
-
-
-def _lengths(database: Database, names: set[str]) -> dict[str, int]:
-    stores = [Store(database, name) for name in sorted(names)]
-    replies = database.gather([(s.link, [("XLEN", s.key("events"))]) for s in stores])
-    return {
-        store.model: reply[0]
-        for store, reply in zip(stores, replies, strict=True)
-        if not isinstance(reply, TallybayesError) and reply[0]
-    }

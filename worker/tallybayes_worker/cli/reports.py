@@ -95,7 +95,11 @@ def _status_lines(state: ModelStatus) -> Iterator[tuple[str, str]]:
     yield "workers", f"trainers {s['trainers']}, predictors {s['predictors']}"
     yield "dead", f"{s['dead']:,} letters held, of {s['rejected']:,} rejected in all"
     size = "" if s["bytes"] is None else f", {s['bytes'] / 1e6:,.2f} MB with the streams"
-    yield "size", f"{s['cells']:,} counters ({s['pruned']:,} pruned){size}"
+    if state.needs_migration:
+        yield "size", f"counters not known yet{size}"
+        yield "format", "an older release stored it; it is to be migrated when a worker loads it"
+    else:
+        yield "size", f"{s['cells']:,} counters ({s['pruned']:,} pruned){size}"
     for stream, group in s["held_back_by"].items():
         yield "trimming", f"the group {group!r} is behind, and holds back the {stream} stream"
     yield from _spec_lines(state)

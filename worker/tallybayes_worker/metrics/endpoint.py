@@ -8,7 +8,6 @@ from contextlib import contextmanager, suppress
 from http.server import ThreadingHTTPServer
 from socket import AF_INET, AF_INET6
 from time import monotonic
-from typing import Any
 
 from prometheus_client import MetricsHandler
 from prometheus_client.core import Metric
@@ -18,7 +17,7 @@ from tallybayes.errors import NoSuchModel, SetupError, TallybayesError, Unavaila
 from tallybayes.store import catalog
 from tallybayes.store.database import Store
 from tallybayes.store.status import ModelStatus, read_statuses
-from tallybayes_worker.metrics.families import DETAILS, OVERVIEW, PROCESS, Family, Process, Served
+from tallybayes_worker.metrics import families
 from tallybayes_worker.runtime.handle import ModelHandle
 from tallybayes_worker.runtime.logs import log
 from tallybayes_worker.runtime.scheduler import Scheduler
@@ -89,8 +88,7 @@ class WorkerCollector(Collector):
     def __init__(
         self, workers: Sequence[Scheduler], detailed_models: int = DETAILED_MODELS
     ) -> None:
-        self._workers = workers
-        self._selection = workers[0].selection
+        self._workers, self._selection = workers, workers[0].selection
         self._room = detailed_models
         self._detailed: set[str] = set()
         self._reader = ThreadPoolExecutor(1)
@@ -103,25 +101,26 @@ class WorkerCollector(Collector):
                 models.setdefault(name, {})[worker.role] = model
         self._detailed = detailed = self._choose_detailed(models)
         reading = self._read(list(models))
-        families: list[Family[Any]] = [*PROCESS, *OVERVIEW, *DETAILS]
-        metrics = {family.name: family.empty() for family in families}
-        process = Process(self._workers, self._selection, reading[_NO_MODEL] is None)
-        for of_process in PROCESS:
-            of_process.add(metrics[of_process.name], process, {}, brief=False)
+        scrape = families.Scrape()
+        scrape.add(families.of_process(self._workers, reading[_NO_MODEL] is None))
         for name in sorted(models.keys() & reading.keys()):
-            served = self._served(name, models[name], reading[name], name in detailed)
-            for family in OVERVIEW + DETAILS if served.detailed else OVERVIEW:
-                family.add(metrics[family.name], served, {"model": name}, brief=not served.detailed)
-        return list(metrics.values())
+            scrape.add(self._of_model(name, models[name], reading[name]), name, name in detailed)
+        return list(scrape.metrics.values())
 
-    def _served(self, name: str, handles: Handles, found: object, detailed: bool) -> Served:
+    def _of_model(self, name: str, handles: Handles, found: object) -> families.Values:
+        detailed = name in self._detailed
+        paused = {role: bool(model.paused) for role, model in handles.items()}
         # A model that is absent, or paused because it cannot be read, is not Redis's fault.
-        redis_up = isinstance(found, ModelStatus | NoSuchModel) or (
-            not isinstance(found, Unavailable) and any(model.paused for model in handles.values())
-        )
-        status = found if isinstance(found, ModelStatus) else None
-        report, discovered = status.to_dict() if status else {}, name not in self._selection.names
-        return Served(handles, status, report, redis_up, detailed, discovered)
+        is_unreadable = any(paused.values()) and not isinstance(found, Unavailable)
+        yield "redis_up", is_unreadable or isinstance(found, ModelStatus | NoSuchModel)
+        yield "detailed", detailed
+        yield "discovered", name not in self._selection.names or None
+        if isinstance(found, ModelStatus):
+            yield from families.of_status(found, detailed)
+            paused |= dict.fromkeys(found.paused, True)
+        yield "paused", paused  # a worker may be unable to tell Redis, so its word counts too
+        for role, model in handles.items():
+            yield from families.of_worker(role, model, detailed)
 
     def _choose_detailed(self, models: Mapping[str, Handles]) -> set[str]:
         """Named models first; then those that have details and are in use; then the latest used."""

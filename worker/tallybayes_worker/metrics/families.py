@@ -1,140 +1,32 @@
-"""Every metric family: its name after `tallybayes_`, its meaning, and where its samples come from.
+"""Every metric family: its name after `tallybayes_`, its meaning, and its values at a scrape.
 
 A name that ends in `_total` is a counter. The overview has all that the alerts need.
 """
 
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from itertools import islice
-from typing import Any, Generic, NamedTuple, TypeVar, get_args
+from typing import Any, get_args
 
 from prometheus_client import Histogram
-from prometheus_client.core import (
-    CounterMetricFamily,
-    GaugeMetricFamily,
-    HistogramMetricFamily,
-    Metric,
-)
+from prometheus_client.core import Metric
 
 from tallybayes.errors import Kind
-from tallybayes.learning.outcomes import ClassQuality, ratio
+from tallybayes.learning.outcomes import ratio
 from tallybayes.learning.prediction import STATUSES
 from tallybayes.store.commit import REFUSALS
 from tallybayes.store.status import ModelStatus
 from tallybayes_worker.runtime.handle import ModelHandle
-from tallybayes_worker.runtime.meters import CLASS_SERIES, Meters
-from tallybayes_worker.runtime.scheduler import Scheduler, Selection
+from tallybayes_worker.runtime.meters import CLASS_SERIES
+from tallybayes_worker.runtime.scheduler import Scheduler
 
-Source = TypeVar("Source")
+# A family's name, with a number, a histogram, or numbers by their labels. None gives no sample.
+Values = Iterator[tuple[str, Any]]
 
-_ROLES = {"events": "trainer", "requests": "predictor"}
 _EVENT_OUTCOMES = ("learned", "duplicate", "corrected", "forgotten", "rejected")
 _WEIGHT_SERIES = 50
 _OVERVIEW_BUCKETS = ("0.25", "+Inf")  # the alert on slow answers reads these
-
-
-class Process(NamedTuple):
-    workers: Sequence[Scheduler]
-    selection: Selection
-    redis_up: bool
-
-
-class Served(NamedTuple):
-    """One model at one scrape."""
-
-    handles: Mapping[str, ModelHandle]  # by role
-    status: ModelStatus | None  # None if it could not be read
-    report: Mapping[str, Any]  # the status under the keys of `status --json`
-    redis_up: bool
-    detailed: bool
-    discovered: bool
-
-
-class Family(NamedTuple, Generic[Source]):
-    name: str
-    meaning: str
-    # A number, or numbers by the values of `labels`, or a histogram. None gives no sample.
-    read: Callable[[Source], Any]
-    labels: Sequence[str] = ()
-    is_histogram: bool = False
-
-    def empty(self) -> Metric:
-        kind = CounterMetricFamily if self.name.endswith("_total") else GaugeMetricFamily
-        make = HistogramMetricFamily if self.is_histogram else kind
-        return make(f"tallybayes_{self.name}", self.meaning)
-
-    def add(self, metric: Metric, source: Source, labels: dict[str, str], brief: bool) -> None:
-        found, name = self.read(source), f"tallybayes_{self.name}"
-        if isinstance(found, Histogram):
-            for part, bucket, value, *_ in next(iter(found.collect())).samples:
-                suffix, bound = part[part.rindex("_") :], bucket.get("le", "+Inf")
-                if suffix != "_created" and (not brief or bound in _OVERVIEW_BUCKETS):
-                    metric.add_sample(name + suffix, labels | bucket, value)
-            return
-        for key, value in found.items() if isinstance(found, Mapping) else [((), found)]:
-            if value is not None:
-                named = zip(self.labels, [key] if isinstance(key, str) else key, strict=True)
-                metric.add_sample(name, labels | dict(named), float(value))
-
-
-Read = Callable[[Served], Any]
-
-
-def _report(key: str) -> Read:
-    return lambda model: model.report.get(key)
-
-
-def _status(read: Callable[[ModelStatus], Any]) -> Read:
-    return lambda model: read(model.status) if model.status else None
-
-
-def _by_class(measure: Callable[[ClassQuality, int], float | None]) -> Read:
-    def read(s: ModelStatus) -> dict[str, float | None]:
-        largest = sorted(s.classes, key=lambda label: -s.classes[label])[:CLASS_SERIES]
-        return {s.names[c]: measure(s.rolling.classes[c], s.rolling.rows) for c in largest}
-
-    return _status(read)
-
-
-def _of(role: str, read: Callable[[Meters], Any]) -> Read:
-    return lambda model: read(model.handles[role].meters) if role in model.handles else None
-
-
-def _by_role(read: Callable[[Meters], int]) -> Read:
-    return lambda model: {role: read(handle.meters) for role, handle in model.handles.items()}
-
-
-def _by_feature(read: Callable[[Meters], Counter[str]]) -> Read:
-    return lambda model: {
-        (role, feature): read(handle.meters)[feature]
-        for role, handle in model.handles.items()
-        for feature in (handle.meta.spec.enabled if handle.meta else ())
-    }
-
-
-def _from_zero(counts: Counter[str], keys: Iterable[str]) -> dict[str, int]:
-    """A series that first appears at 1 shows no increase, so each starts at 0."""
-    return {key: counts[key] for key in keys}
-
-
-def _paused(model: Served) -> dict[str, bool]:
-    """A worker may be unable to tell Redis that it has paused, so its word counts too."""
-    here = {role: bool(handle.paused) for role, handle in model.handles.items()}
-    return here | dict.fromkeys(model.status.paused if model.status else (), True)
-
-
-def _replicas(measure: Callable[[list[int]], int]) -> Callable[[Process], dict[str, int]]:
-    return lambda process: {
-        worker.role: measure([model.nbytes for model in worker.models.values() if model.replica])
-        for worker in process.workers
-    }
-
-
-def _matching(process: Process) -> dict[str, int]:
-    names, patterns = list(process.selection.models), process.selection.patterns
-    return {pattern: sum(fnmatchcase(name, pattern) for name in names) for pattern in patterns}
-
+_HISTOGRAMS = ("request_seconds", "commit_seconds")
 
 # The gauges and counters that `status --json` has: the name, the key there, and the meaning.
 _REPORTED_IN_OVERVIEW = {
@@ -178,183 +70,147 @@ _REPORTED_IN_DETAILS = {
     "pruned_cells_total": ("pruned", "Counters removed under max_values."),
     "evicted_ids_total": ("evicted", "Ids dropped under remember or max_ids."),
 }
+_REPORTED = _REPORTED_IN_OVERVIEW | _REPORTED_IN_DETAILS
 
-PROCESS: list[Family[Process]] = [
-    Family(
-        "redis_up",
-        "Whether Redis answered this scrape.",
-        lambda p: p.redis_up if p.selection.patterns else None,
-    ),
-    Family("pattern_models", "Models that match each of its patterns.", _matching, ["pattern"]),
-    Family(
-        "streams_without_model",
-        "Events streams that match a pattern, and whose model has not been created.",
-        lambda p: len(p.selection.streams_without_model) if p.selection.patterns else None,
-    ),
-    Family("loaded_replicas", "Models that it holds in memory.", _replicas(len), ["role"]),
-    Family("loaded_replica_bytes", "Their estimated size.", _replicas(sum), ["role"]),
-]
-OVERVIEW: list[Family[Served]] = [
-    Family("redis_up", "Whether Redis answered this scrape.", lambda model: model.redis_up),
-    Family("detailed", "Whether it has all its series here.", lambda model: model.detailed),
-    Family("discovered", "1 if a pattern or --all found it.", lambda m: m.discovered or None),
-    Family("paused", "Whether a fault has made a worker set it aside.", _paused, ["role"]),
-    # From Redis. Every worker says the same, so take the `max`.
-    *(
-        Family(name, meaning, _report(key))
-        for name, (key, meaning) in _REPORTED_IN_OVERVIEW.items()
-    ),
-    Family(
-        "too_few_audits",
-        "Whether under half of the recent audits got a label.",
-        _status(lambda s: s.routing.too_few_audits if s.spec.audit else None),
-    ),
-    Family("rolling_rows", "Rows in the window so far.", _status(lambda s: s.rolling.rows)),
-    Family(
-        "backlog_entries",
-        "Entries unread or pending.",
-        _status(lambda s: {stream: b.unread + b.pending for stream, b in s.backlogs.items()}),
-        ["stream"],
-    ),
-    Family(
-        "backlog_age_seconds",
-        "Age of the oldest entry that is unread or pending.",
-        _status(lambda s: {stream: b.age_s for stream, b in s.backlogs.items()}),
-        ["stream"],
-    ),
-    Family(
-        "workers",
-        "Workers heard from in the last five seconds.",
-        _status(lambda s: {_ROLES[stream]: n for stream, n in s.workers.items()}),
-        ["role"],
-    ),
-    # What this process has done. Over several, take the `sum`.
-    Family(
-        "scored_total",
-        "Rows scored, then learned.",
-        _of("trainer", lambda m: m.outcomes["learned"]),
-    ),
-    Family("correct_total", "Those that the model had right.", _of("trainer", lambda m: m.correct)),
-    Family(
-        "events_total",
-        "Event rows, by what became of them.",
-        _of("trainer", lambda m: _from_zero(m.outcomes, _EVENT_OUTCOMES)),
-        ["outcome"],
-    ),
-    Family(
-        "requests_total",
-        "Requested rows, by status or dropped.",
-        _of("predictor", lambda m: _from_zero(m.outcomes, [*STATUSES, "dropped"])),
-        ["outcome"],
-    ),
-    Family(
-        "request_seconds",
-        "From a request's arrival to its answer.",
-        _of("predictor", lambda m: m.seconds),
-        is_histogram=True,
-    ),
-]
-DETAILS: list[Family[Served]] = [
+# The others: the name, then the meaning and any labels beside `model`.
+_COMPUTED = {
+    "redis_up": ["Whether Redis answered this scrape."],
+    "pattern_models": ["Models that match each of its patterns.", "pattern"],
+    "streams_without_model": ["Events streams that match a pattern, and have no model yet."],
+    "loaded_replicas": ["Models that it holds in memory.", "role"],
+    "loaded_replica_bytes": ["Their estimated size.", "role"],
+    "detailed": ["Whether it has all its series here."],
+    "discovered": ["1 if a pattern or --all found it."],
+    "paused": ["Whether a fault has made a worker set it aside.", "role"],
     # From Redis.
-    *(Family(name, meaning, _report(key)) for name, (key, meaning) in _REPORTED_IN_DETAILS.items()),
-    Family("history_span_seconds", "How far back it goes.", _status(lambda s: s.history_span_s)),
-    Family(
-        "unknown_fields_total",
-        "Rows with a field that the spec lacks, by that field and the feature that it resembles.",
-        _status(lambda s: {(f.name, f.nearest or ""): f.rows for f in s.unknown_fields}),
-        ["field", "nearest"],
-    ),
-    Family("model_classes", "Classes that the model knows.", _status(lambda s: len(s.classes))),
-    Family(
-        "rolling_inconclusive_ratio",
-        "Share of the window that was inconclusive.",
-        _status(lambda s: s.rolling.inconclusive),
-    ),
-    *(
-        Family(f"rolling_{name}", f"{meaning} over the window, by class.", read, ["class"])
-        for name, meaning, read in [
-            ("precision", "Precision", _by_class(lambda c, _: c.precision)),
-            ("recall", "Recall", _by_class(lambda c, _: c.recall)),
-            ("label_ratio", "Share of the labels", _by_class(lambda c, n: ratio(c.labelled, n))),
-            ("answer_ratio", "Share of the answers", _by_class(lambda c, n: ratio(c.answered, n))),
-        ]
-    ),
-    Family(
-        "feature_weight",
-        f"The learned weight of each of the first {_WEIGHT_SERIES} features.",
-        _status(lambda s: dict(islice(s.weights.get("weights", {}).items(), _WEIGHT_SERIES))),
-        ["feature"],
-    ),
-    Family(
-        "prior_weight",
-        "The learned weight of the prior.",
-        _status(lambda s: s.weights.get("prior_weight")),
-    ),
-    Family(
-        "member_weight",
-        "Each member's weight in an adaptive model's blend.",
-        _status(lambda s: {member.name: member.weight for member in s.members}),
-        ["member"],
-    ),
-    Family(
-        "member_log_loss",
-        "Each member's recent log loss, in nats.",
-        _status(lambda s: {member.name: member.log_loss for member in s.members}),
-        ["member"],
-    ),
+    "too_few_audits": ["Whether under half of the recent audits got a label."],
+    "rolling_rows": ["Rows in the window so far."],
+    "backlog_entries": ["Entries unread or pending.", "stream"],
+    "backlog_age_seconds": ["Age of the oldest entry that is unread or pending.", "stream"],
+    "workers": ["Workers heard from in the last five seconds.", "role"],
+    "history_span_seconds": ["How far back it goes."],
+    "unknown_fields_total": ["Rows with a field that the spec lacks.", "field", "nearest"],
+    "model_classes": ["Classes that the model knows."],
+    "rolling_inconclusive_ratio": ["Share of the window that was inconclusive."],
+    "rolling_precision": ["Precision over the window, by class.", "class"],
+    "rolling_recall": ["Recall over the window, by class.", "class"],
+    "rolling_label_ratio": ["Share of the labels over the window, by class.", "class"],
+    "rolling_answer_ratio": ["Share of the answers over the window, by class.", "class"],
+    "feature_weight": [f"The learned weights of the first {_WEIGHT_SERIES} features.", "feature"],
+    "prior_weight": ["The learned weight of the prior."],
+    "member_weight": ["Each member's weight in an adaptive model's blend.", "member"],
+    "member_log_loss": ["Each member's recent log loss, in nats.", "member"],
     # What this process has done.
-    Family(
-        "dead_letters_total",
-        "Dead letters, by kind of reason.",
-        _of("trainer", lambda m: _from_zero(m.letters, get_args(Kind))),
-        ["kind"],
-    ),
-    Family(
-        "refused_commits_total",
-        "Commits worked out afresh.",
-        _of("trainer", lambda m: _from_zero(m.refusals, REFUSALS)),
-        ["reason"],
-    ),
-    Family(
-        "commit_seconds",
-        "Time to send and store one commit.",
-        _of("trainer", lambda m: m.seconds),
-        is_histogram=True,
-    ),
-    Family(
-        "answers_total",
-        "Answers served, by class; empty for the rest.",
-        _of("predictor", lambda m: dict(m.answers)),
-        ["class"],
-    ),
-    Family(
-        "rows_total",
-        "Usable rows with features: the base of the missing and unseen rates.",
-        _by_role(lambda m: m.rows),
-        ["role"],
-    ),
-    Family(
-        "missing_values_total",
-        "Rows that lacked that feature.",
-        _by_feature(lambda m: m.missing),
-        ["role", "feature"],
-    ),
-    Family(
-        "unseen_values_total",
-        "Rows that held an unseen value.",
-        _by_feature(lambda m: m.unseen),
-        ["role", "feature"],
-    ),
-    Family(
-        "ignored_fields_total",
-        "Fields that the spec does not know.",
-        _by_role(lambda m: m.ignored),
-        ["role"],
-    ),
-    Family(
-        "replica_reloads_total",
-        "Times that the whole model was read again, after the first.",
-        _by_role(lambda m: max(m.loads - 1, 0)),
-        ["role"],
-    ),
-]
+    "scored_total": ["Rows scored, then learned."],
+    "correct_total": ["Those that the model had right."],
+    "events_total": ["Event rows, by what became of them.", "outcome"],
+    "requests_total": ["Requested rows, by status or dropped.", "outcome"],
+    "request_seconds": ["From a request's arrival to its answer."],
+    "dead_letters_total": ["Dead letters, by kind of reason.", "kind"],
+    "refused_commits_total": ["Commits worked out afresh.", "reason"],
+    "commit_seconds": ["Time to send and store one commit."],
+    "answers_total": ["Answers served, by class; empty for the rest.", "class"],
+    "rows_total": ["Usable rows with features: the base of the missing and unseen rates.", "role"],
+    "missing_values_total": ["Rows that lacked that feature.", "role", "feature"],
+    "unseen_values_total": ["Rows that held an unseen value.", "role", "feature"],
+    "ignored_fields_total": ["Fields that the spec does not know.", "role"],
+    "replica_reloads_total": ["Loads of the whole model after the first.", "role"],
+}
+_FAMILIES = {name: [meaning] for name, (_, meaning) in _REPORTED.items()} | _COMPUTED
+
+
+class Scrape:
+    """It declares every family, even one that gets no sample."""
+
+    def __init__(self) -> None:
+        self.metrics: dict[str, Metric] = {}
+        for name, (meaning, *_) in _FAMILIES.items():
+            kind = "counter" if name.endswith("_total") else "gauge"
+            kind = "histogram" if name in _HISTOGRAMS else kind
+            self.metrics[name] = Metric(f"tallybayes_{name}".removesuffix("_total"), meaning, kind)
+
+    def add(self, values: Values, model: str = "", detailed: bool = True) -> None:
+        of_model = {"model": model} if model else {}
+        for family, found in values:
+            add, name = self.metrics[family].add_sample, f"tallybayes_{family}"
+            if isinstance(found, Histogram):
+                for part, bucket, value, *_ in next(iter(found.collect())).samples:
+                    suffix, bound = part[part.rindex("_") :], bucket.get("le", "+Inf")
+                    if suffix != "_created" and (detailed or bound in _OVERVIEW_BUCKETS):
+                        add(name + suffix, of_model | bucket, value)
+                continue
+            for key, value in found.items() if isinstance(found, Mapping) else [((), found)]:
+                if value is not None:
+                    labels = [key] if isinstance(key, str) else key
+                    named = dict(zip(_FAMILIES[family][1:], labels, strict=True))
+                    add(name, of_model | named, float(value))
+
+
+def of_process(workers: Sequence[Scheduler], redis_up: bool) -> Values:
+    for worker in workers:
+        sizes = [model.nbytes for model in worker.models.values() if model.replica]
+        yield "loaded_replicas", {worker.role: len(sizes)}
+        yield "loaded_replica_bytes", {worker.role: sum(sizes)}
+    if (selection := workers[0].selection).patterns:
+        yield "redis_up", redis_up
+        yield "streams_without_model", len(selection.streams_without_model)
+    for pattern in selection.patterns:
+        yield "pattern_models", {pattern: sum(fnmatchcase(m, pattern) for m in selection.models)}
+
+
+def of_status(status: ModelStatus, detailed: bool) -> Values:
+    """Every worker says the same, so take the `max`."""
+    report, rolling = status.to_dict(), status.rolling
+    for name, (key, _) in (_REPORTED if detailed else _REPORTED_IN_OVERVIEW).items():
+        yield name, report.get(key)
+    yield "too_few_audits", report["too_few_audits"] if status.spec.audit else None
+    yield "rolling_rows", rolling.rows
+    yield "workers", {"trainer": report["trainers"], "predictor": report["predictors"]}
+    for stream, backlog in status.backlogs.items():
+        yield "backlog_entries", {stream: backlog.unread + backlog.pending}
+        yield "backlog_age_seconds", {stream: backlog.age_s}
+    if not detailed:
+        return
+    yield "history_span_seconds", status.history_span_s
+    yield "unknown_fields_total", {(f.name, f.nearest or ""): f.rows for f in status.unknown_fields}
+    yield "model_classes", len(status.classes)
+    yield "rolling_inconclusive_ratio", rolling.inconclusive
+    for label in sorted(status.classes, key=lambda label: -status.classes[label])[:CLASS_SERIES]:
+        name, quality = status.names[label], rolling.classes[label]
+        yield "rolling_precision", {name: quality.precision}
+        yield "rolling_recall", {name: quality.recall}
+        yield "rolling_label_ratio", {name: ratio(quality.labelled, rolling.rows)}
+        yield "rolling_answer_ratio", {name: ratio(quality.answered, rolling.rows)}
+    yield "feature_weight", dict(islice(status.weights.get("weights", {}).items(), _WEIGHT_SERIES))
+    yield "prior_weight", status.weights.get("prior_weight")
+    yield "member_weight", {member.name: member.weight for member in status.members}
+    yield "member_log_loss", {member.name: member.log_loss for member in status.members}
+
+
+def of_worker(role: str, model: ModelHandle, detailed: bool) -> Values:
+    """What one role of this process has done. Over several processes, take the `sum`.
+
+    A series that first appears at 1 shows no increase, so each that can be foreseen starts at 0.
+    """
+    meters, outcomes = model.meters, model.meters.outcomes
+    if role == "trainer":
+        yield "scored_total", outcomes["learned"]
+        yield "correct_total", meters.correct
+        yield "events_total", {name: outcomes[name] for name in _EVENT_OUTCOMES}
+    else:
+        yield "requests_total", {name: outcomes[name] for name in [*STATUSES, "dropped"]}
+        yield "request_seconds", meters.seconds
+    if not detailed:
+        return
+    if role == "trainer":
+        yield "dead_letters_total", {kind: meters.letters[kind] for kind in get_args(Kind)}
+        yield "refused_commits_total", {reason: meters.refusals[reason] for reason in REFUSALS}
+        yield "commit_seconds", meters.seconds
+    else:
+        yield "answers_total", dict(meters.answers)
+    yield "rows_total", {role: meters.rows}
+    yield "ignored_fields_total", {role: meters.ignored}
+    yield "replica_reloads_total", {role: max(meters.loads - 1, 0)}
+    features = model.meta.spec.enabled if model.meta else ()
+    yield "missing_values_total", {(role, name): meters.missing[name] for name in features}
+    yield "unseen_values_total", {(role, name): meters.unseen[name] for name in features}

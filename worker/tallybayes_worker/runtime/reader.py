@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from tallybayes.errors import TallybayesError
 from tallybayes.store.address import code_of
 from tallybayes.store.connection import LONGEST_BLOCK_S, Command
-from tallybayes.store.database import Database
+from tallybayes.store.database import Database, checked
 from tallybayes.store.streams import (
     ALIVE_MS,
     BLOCKING_COUNT,
@@ -38,7 +38,7 @@ class Call(NamedTuple):
 
     models: Models
     commands: Sequence[Command]
-    then: Callable[..., object] | None = None
+    then: Callable[..., object] = lambda *_: None
 
 
 def run_calls(
@@ -54,10 +54,7 @@ def run_calls(
         if failed and len(models) == 1 and models[0] in failed:
             continue
         try:
-            if isinstance(replies, TallybayesError):
-                raise replies
-            if then:
-                then(*replies)
+            then(*checked(replies))
         except Exception as error:
             if len(models) > 1:  # each will read alone, and fail alone
                 _recover(models)
