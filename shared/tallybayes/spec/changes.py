@@ -113,7 +113,7 @@ def keep_former_defaults(given: Spec, stored: Spec) -> Spec:
         if type(old := stored.features.get(name)) is type(feature) and feature.former_defaults():
             features[name] = kept(feature, old) | {"kind": feature.kind}
     try:
-        return Spec.of(kept(given, stored) | {"features": features})
+        return given.but(**kept(given, stored) | {"features": features})
     except SpecError as error:
         hint = "what the spec leaves out is as the stored model has it"
         raise SpecError(f"{error}; {hint}") from None
