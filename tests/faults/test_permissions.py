@@ -18,12 +18,19 @@ ROW = '{"ticket": "%s", "subject": "refund", "team": "%s"}\n'
 SENDING = ["publish M rows.jsonl --wait", "predict M ticket=3 subject=hi", "label M 3 a --wait"]
 READING = [
     *("status M", "inspect M", "dead M", "classes M", "history M", "export M m.json"),
+    "export M counts.json --counts-only",
     *("compare M --spec spec.toml", "evaluate rows.jsonl --model M", "trainer M --drain"),
 ]
 CHANGING = [
     *("update M --spec other.toml", "dead M --replay", "feed M --seconds 0.5"),
     *("classes M rename a c --yes", "classes M retire b --yes", "classes M allow b --yes"),
     *("undo M --since 1h --yes", "rebuild M --spec spec.toml --yes", "import M m.json --replace"),
+    *(
+        "update tick* --set alpha=3 --yes",
+        "rebuild tick* --set alpha=4 --yes",
+        "export tick* all -y",
+    ),
+    *("forget tick* --where subject=refund --yes", "import M m.json --replace"),
     *("delete M", "create M --spec spec.toml"),
 ]
 BY_USER = {

@@ -6,7 +6,7 @@ import random
 import pytest
 
 from support.data import ALL_KINDS, mixed_rows
-from support.repairs import Truth, now, rebuild, undo
+from support.repairs import Truth, forget, now, rebuild, undo
 from support.rig import as_spec, assert_same_counters, clean_run
 from tallybayes.adaptive.recent_rows import RecentRows
 from tallybayes.repair.classes import Allow, Rename, Retire
@@ -59,6 +59,14 @@ class Operator:
         undo(self.rig, since, until)
         self.truth.undo(since, until)
         assert not undo(self.rig, since, until)
+
+    def forget(self):
+        backup, source = transfer.copy_out(self.rig.store), self.chance.choice("pq")
+        forget(self.rig, source=source)
+        self.truth.forget("source", source)
+        self.asked = {id: row for id, row in self.asked.items() if row["source"] != source}
+        self.check()
+        transfer.copy_in(self.rig.store, backup, replace=True)
 
     def rename(self):
         old, new = self.chance.choice(self._classes), self.chance.choice([*self._classes, "Z"])
@@ -141,6 +149,7 @@ def test_any_run_of_repairs(real_rig, seed, id_field, adaptive):
     settings = {"id_field": id_field, "adaptive": adaptive, "history_fields": ["source"]}
     operator = Operator(real_rig({"features": KINDS, "history": "1h", **settings}), seed)
     repairs = ["undo"] * 2 + ["rename", "retire_or_allow", "rebuild"] * 2 + ["export_and_import"]
+    repairs += ["forget"]
     operator.teach()
     for repair in [*operator.chance.sample(repairs, len(repairs)), "undo"]:
         operator.teach()

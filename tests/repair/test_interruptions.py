@@ -11,6 +11,7 @@ from support.mishaps import intercepted
 from support.repairs import Truth, now
 from support.simulation import Crash, Simulation
 from tallybayes.repair.classes import Rename
+from tallybayes.repair.forget import Forget
 from tallybayes.repair.rebuild import Rebuild
 from tallybayes.repair.undo import Undo
 from tallybayes.rows.history import Span
@@ -28,10 +29,11 @@ class Trial:
         self.simulation = Simulation(rig, seed)
         self._rows = enumerate(mixed_rows(_MOST_EVENTS, seed))
 
-    def send(self, count, ids):
+    def send(self, count, ids, **fields):
         """With ids, an id that comes again corrects its row."""
         for key, row in itertools.islice(self._rows, count):
             features, label = {n: v for n, v in row.items() if n != "y"}, self.chance.choice("ABC")
+            features |= fields
             if self.rig.spec.id_field:
                 key = features["id"] = self.chance.choice(ids)
             self.rig.send(features | {"y": label})
@@ -81,7 +83,9 @@ class Trial:
 @pytest.fixture(params=[(0, None), (1, "id"), (2, None), (3, "id")], ids=str)
 def trial(request, real_rig):
     seed, id_field = request.param
-    trial = Trial(real_rig(MIXED.but(history="1h", id_field=id_field)), seed)
+    trial = Trial(
+        real_rig(MIXED.but(history="1h", history_fields=["who"], id_field=id_field)), seed
+    )
     trial.send(25, [*range(10), *range(100, 110)])
     trial.rig.drain()
     return trial
@@ -94,6 +98,15 @@ def test_undo_resumes_to_the_same_end(trial):
     span = Span(since, now(trial.rig))
     trial.truth.undo(*span)
     assert trial.run_until_done(lambda store: Undo(store, span, {}, page_rows=3).run()) > 3
+    trial.check()
+
+
+def test_a_forget_resumes_to_the_same_end(trial):
+    for who in "ab" * 3:
+        trial.send(4, range(20), who=who)
+        trial.rig.drain()
+    trial.truth.forget("who", "a")
+    assert trial.run_until_done(lambda store: Forget(store, {"who": "a"}, page_rows=9).run()) > 3
     trial.check()
 
 

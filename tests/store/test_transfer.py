@@ -1,5 +1,7 @@
 """Export, import, and the stored formats that every later release must open."""
 
+import json
+
 import pytest
 
 from support.data import COLOR, MIXED, T, mixed_rows
@@ -9,6 +11,7 @@ from tallybayes import Model, SetupError, SpecError
 from tallybayes.snapshot import export
 from tallybayes.spec import FORMAT
 from tallybayes.store import transfer
+from tallybayes.store.connection import name_of
 from tallybayes.store.database import Database, Store
 
 KEPT = ("events", "classes", "scored", "correct", "rolling_accuracy", "ids", "served")
@@ -85,3 +88,27 @@ def test_a_store_of_an_unknown_version_is_refused(rig):
     rig.call("HSET", "meta", "format", 99)
     with pytest.raises(SetupError, match="format version 99"):
         rig.trainer.step()
+
+
+@pytest.mark.parametrize("leaving", [0, 3], ids=["oldest", "among the others"])
+def test_deferred_events_are_paged_while_they_come_and_go(real_rig, leaving):
+    rig = real_rig(COLOR | {"id_field": "id"})
+    rig.add("requests", _json=json.dumps([{"id": n, "color": "red"} for n in range(50)]))
+    rig.learn([{"id": n, "y": "A"} for n in range(40)])
+    later, pages = iter(range(40, 46)), []
+
+    def exchange(send, commands):
+        replies = send(commands)
+        if name_of(commands[0]) == "the deferred script":
+            pages.append(len(replies[0][2]))
+            if id := next(later, None):
+                (name,) = rig.call("ZRANGE", "deferred_order", leaving, leaving)
+                rig.call("ZREM", "deferred_order", name)
+                rig.call("HDEL", "deferred", name)
+                rig.learn({"id": id, "y": "A"})
+        return replies
+
+    copier = Store(Database(rig.url, transport=intercepted(exchange)), rig.model)
+    copy = transfer.copy_out(copier, page_ids=5)
+    assert (max(pages), len(copy.parts["deferred"])) == (5, 40)
+    assert sorted(copy.parts["deferred"].values()) == sorted(rig.call("HVALS", "deferred"))

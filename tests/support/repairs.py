@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from tallybayes.repair.forget import Forget
 from tallybayes.repair.rebuild import HistoryRows, Rebuild
 from tallybayes.repair.undo import Undo
 from tallybayes.rows.history import Span, as_event
@@ -21,6 +22,12 @@ def kept_rows(rig):
 
 def undo(rig, since, until=None, **where):
     return Undo(rig.store, Span(since, until or now(rig)), where, page_rows=7).run()
+
+
+def forget(rig, **where):
+    repair = Forget(rig.store, where, page_rows=7)
+    repair.run()
+    return repair
 
 
 def rebuild(rig, spec, **options):
@@ -61,6 +68,12 @@ class Truth:
         for key, versions in self.versions.items():
             kept = [v for v in versions if not (v.label and since <= v.time < until)]
             self.versions[key] = kept or [replace(versions[-1], label="")]
+
+    def forget(self, field, value):
+        def is_kept(versions):
+            return all(version.features.get(field) != value for version in versions)
+
+        self.versions = {key: kept for key, kept in self.versions.items() if is_kept(kept)}
 
     def rename(self, old, new):
         self.relabel(old, new)

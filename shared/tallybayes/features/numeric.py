@@ -161,6 +161,7 @@ class BinnedSpec(CountedSpec):
 
     numeric = True
     discrete = True
+    settles = dict.fromkeys(("bins", "strategy"), ("edges",))
 
     @model_validator(mode="after")
     def _bins_are_distinct(self) -> Self:

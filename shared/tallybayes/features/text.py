@@ -38,6 +38,7 @@ class TextSpec(PrunedSpec):
     embed_tokens: int | None = Field(default=None, ge=4, le=2**17)
 
     takes_arrays = True
+    settles = dict.fromkeys(("embed",), _PINNED)
 
     @model_validator(mode="after")
     def _can_embed(self) -> Self:

@@ -1,7 +1,12 @@
-"""Reading a history back, and counting its rows afresh under any spec."""
+"""Recounting the history under a new spec, and swapping the result in.
+
+The new model is built aside, with a history and id records of its own, while the old one learns.
+A record that is written again meanwhile is met again, and its staged copy says what to take back.
+Learning is held only for the last stretch. Nothing live changes before the swap.
+"""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -193,14 +198,6 @@ class HistoryRows:
             yield chunk
 
 
-# Recounting the history under a new spec, and swapping the result in.
-#
-# The new model is built aside, with a history and id records of its own, while the old one learns.
-# A record that is written again meanwhile is met again, and its staged copy says what to take back.
-# Learning is held only for the last stretch. Nothing live changes before the swap.
-#
-
-
 _REBUILT = (*REPLICATED, "window", "id_times", *INDEXES["id_times"], *HISTORY_KEYS)
 _PASSES = 3  # before learning is held: each has only what came during the one before
 _ADVICE = "pass --partial to accept the loss"
@@ -208,7 +205,11 @@ _ADVICE = "pass --partial to accept the loss"
 
 class Rebuild:
     def __init__(
-        self, store: Store, spec: Spec, partial: bool = False, page_rows: int = PAGE_ROWS
+        self,
+        store: Store,
+        spec: Spec | Callable[[Spec], Spec],
+        partial: bool = False,
+        page_rows: int = PAGE_ROWS,
     ) -> None:
         self._store, self._partial, self._page_rows = store, partial, page_rows
         self.live = migrate(store)
@@ -217,7 +218,8 @@ class Rebuild:
         self._edits, self.live_events = extent.edits, events
         if extent.from_us and extent.rows < events:  # which was read first, and so is no newer
             self._check_coverage(extent.rows, events)
-        self.spec, self.classes = plan(self.live.spec, spec, self._rows_in_effect())
+        given = spec(self.live.spec) if callable(spec) else spec
+        self.spec, self.classes = plan(self.live.spec, given, self._rows_in_effect())
         self.left_out = 0  # rows that the new spec does not take
         self._convert, self._recount = Converter(self.live.spec, self.spec), Recount(self.spec)
         self._lacking = self._convert.new.features_unlike(self._convert.old)

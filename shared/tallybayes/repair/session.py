@@ -3,15 +3,18 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import TypeVar
 
 from tallybayes.errors import SpecError
-from tallybayes.spec import Spec
 from tallybayes.store.commit import Commit
 from tallybayes.store.database import Meta, Store
 from tallybayes.store.replica import Replica
-from tallybayes.store.staging import Replaced, holding, interrupted
+from tallybayes.store.staging import PAGE_ROWS, Replaced, holding, interrupted
 
+T = TypeVar("T")
 Progress = Callable[[int], object]  # is told of each further number of rows
+
+_COMMIT_CELLS = 100_000
 
 
 def no_progress(rows: int) -> None:
@@ -23,10 +26,6 @@ class HeldModel:
     store: Store
     replica: Replica
     holder: str
-
-    @property
-    def spec(self) -> Spec:
-        return self.replica.classifier.spec
 
     @property
     def replaced(self) -> Replaced:
@@ -41,6 +40,16 @@ class HeldModel:
             raise interrupted(self.store)
         if not self.replica.catch_up():
             self.replica = Replica.load(self.store)
+
+    def commit_in_steps(self, items: list[T], build: Callable[[list[T]], Commit], step: int) -> int:
+        """So that Redis is never held long. Takes and returns how many items to try at a time."""
+        while some := items[:step]:
+            cells = (change := build(some)).cells + 1
+            if cells <= 1.5 * _COMMIT_CELLS or len(some) == 1:
+                self.commit(change)
+                items = items[len(some) :]
+            step = max(min(len(some) * _COMMIT_CELLS // cells, 8 * step, PAGE_ROWS), 1)
+        return step
 
 
 @contextmanager

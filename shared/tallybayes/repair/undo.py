@@ -7,6 +7,7 @@ run that is cut short leaves a true model, and running it again finds just the r
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 from tallybayes.learning.audits import QUEUED
@@ -16,13 +17,11 @@ from tallybayes.rows.history import Change, Span, Version, Where, by_row, withou
 from tallybayes.rows.records import Layout, Learned, pack_learned, unpack_learned
 from tallybayes.snapshot.parts import IndexedRow
 from tallybayes.spec.changes import ClassRules
-from tallybayes.store.commit import RECORD_CELLS, Commit
+from tallybayes.store.commit import Commit
 from tallybayes.store.database import Store
 from tallybayes.store.migration import migrate
 from tallybayes.store.rows import require_coverage, require_history
 from tallybayes.store.staging import PAGE_ROWS, IndexReader
-
-_COMMIT_CELLS = 100_000
 
 
 @dataclass
@@ -58,7 +57,7 @@ class Undo:
         spec = self._meta.spec
         require_history(store, spec)
         self._where, self._rules = Where(spec, where), ClassRules(spec)
-        self._layout, self._step = Layout(spec), page_rows
+        self._layout = Layout(spec)
         self._shown: dict[str, str] = {}
         require_coverage(self._store, self._span.since_us)
 
@@ -69,15 +68,14 @@ class Undo:
         return undone
 
     def run(self, progress: Progress = no_progress) -> Undone:
-        undone = Undone()
+        undone, step = Undone(), self._page_rows
         with held_model(self._store, self._meta) as model:
             require_coverage(self._store, self._span.since_us)
             for edits in self._edits():
-                while edits:
-                    done, before = self._commit_some(model, edits), undone.rows
-                    self._count(edits[:done], undone)
-                    progress(undone.rows - before)
-                    edits = edits[done:]
+                before = undone.rows
+                step = model.commit_in_steps(edits, partial(self._commit, model), step)
+                self._count(edits, undone)
+                progress(undone.rows - before)
         return undone
 
     def _edits(self) -> Iterator[list[_Edit]]:
@@ -105,28 +103,20 @@ class Undo:
             struck += doomed
         return _Edit(row, kept, changes, changed, struck - len(changes)) if struck else None
 
-    def _commit_some(self, model: HeldModel, edits: list[_Edit]) -> int:
-        """As many of the first as make a commit that does not hold Redis for long."""
-        while True:
-            some, change = edits[: self._step], Commit()
-            changes = [each for edit in some for each in edit.changes]
-            history.revise(model.replica.classifier, self._layout, changes, change.update)
-            cells = change.cells + 2 * RECORD_CELLS * len(some)
-            self._step = max(min(len(some) * _COMMIT_CELLS // cells, self._page_rows), 1)
-            if cells <= 1.5 * _COMMIT_CELLS or len(some) == 1:
-                break
-        for (name, _, (record,)), versions, *_ in some:
+    def _commit(self, model: HeldModel, edits: list[_Edit]) -> Commit:
+        changes = [each for edit in edits for each in edit.changes]
+        change = Commit(stats=Counter(undone=len(changes)))
+        history.revise(model.replica.classifier, self._layout, changes, change.update)
+        for (name, _, (record,)), versions, *_ in edits:
             change.history_edits[name] = history.repack(name, versions, record)
-        records = self._id_records(some)
+        records = self._id_records(edits)
         change.learned = pack_learned(records)
         change.reopened = {
             id: self._layout.pack_reopened(record.row, record.answer)
             for id, record in records.items()
             if not record.label and record.answer and record.answer.status in QUEUED
         }
-        change.stats["undone"] = len(changes)
-        model.commit(change)
-        return len(some)
+        return change
 
     def _id_records(self, edits: list[_Edit]) -> dict[str, Learned]:
         """An id that is left with no label keeps its row, so the right one can be sent."""

@@ -293,7 +293,7 @@ class Where:
         for name in conditions:
             if spec.fold(name) not in known:
                 raise InputError(
-                    f"the history keeps no field {quote(name)}; it has {', '.join(known.values())}"
+                    f"the model keeps no field {quote(name)}; it has {', '.join(known.values())}"
                 )
         wanted = {known[spec.fold(name)]: value for name, value in conditions.items()}
         self._id = wanted.pop(spec.id_field or "", None)

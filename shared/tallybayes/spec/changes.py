@@ -1,12 +1,13 @@
 """Changing a spec: renamed and retired classes, and a new spec beside the stored one."""
 
 import math
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 from typing import Any
 
 from tallybayes.errors import SpecError
-from tallybayes.spec.kinds import SpecTable, seconds
+from tallybayes.spec.kinds import KINDS, FeatureSpec, SpecTable, seconds
 from tallybayes.spec.settings import Spec
 from tallybayes.values import quote
 
@@ -144,6 +145,53 @@ def inherit(given: Spec, stored: Spec) -> Spec:
     pairs = stored.pairs if given.pairs is None and given.adaptive else given.pairs
     update = {"features": features, "pairs": pairs, "earlier_lengths": earlier}
     return given.model_copy(update=update)
+
+
+def with_settings(spec: Spec, settings: Mapping[str, Any]) -> Spec:
+    """A copy with some settings replaced, or left out where the value is None.
+
+    A feature's options go under `features`, or under a key such as `features.subject.ngrams`.
+    """
+    fields, edits = spec.to_write(), dict[str, Any]()
+    fields.pop("earlier_lengths", None)  # `inherit` gives them, where they still hold
+    for key, value in settings.items():
+        if key.startswith("features."):
+            name, option = _feature_and_option(spec, key.removeprefix("features."))
+            key, value = "features", {name: {option: value} if option else value}
+        if key != "features":
+            fields[key] = value
+        elif not isinstance(value, dict):
+            raise SpecError(f"features: must be a table, not {quote(value)}")
+        for name, edit in value.items() if key == "features" else ():
+            options = edit if isinstance(edit, dict) else {"kind": edit}
+            edits[name] = None if edit is None else (edits.get(name) or {}) | options
+    fields["features"] = {
+        name: _with_options(spec.features.get(name), options)
+        for name in {**spec.features, **edits}
+        if (options := edits.get(name, {})) is not None
+    }
+    return Spec.of({k: v for k, v in fields.items() if v is not None or k not in Spec.model_fields})
+
+
+def _feature_and_option(spec: Spec, path: str) -> tuple[str, str]:
+    """A feature's name may hold dots. Quotes round it settle any doubt."""
+    if quoted := re.fullmatch(r'"(.+)"(?:\.(\w+))?', path):
+        return quoted[1], quoted[2] or ""
+    name, _, option = path.rpartition(".")
+    is_option = name in spec.features or (name and option in _all_options())
+    return (name, option) if is_option and path not in spec.features else (path, "")
+
+
+def _with_options(old: FeatureSpec | None, options: dict[str, Any]) -> dict[str, Any]:
+    if old and options.get("kind", old.kind) == old.kind:
+        changed = [key for key, value in options.items() if value != getattr(old, key, None)]
+        stale = dict.fromkeys(name for key in changed for name in old.settles.get(key, ()))
+        options = old.to_write() | {"kind": old.kind} | stale | options
+    return {k: v for k, v in options.items() if v is not None or k not in _all_options()}
+
+
+def _all_options() -> set[str]:
+    return {option for kind in KINDS.values() for option in kind.model_fields}
 
 
 def differences(old: Spec, new: Spec) -> list[str]:

@@ -60,19 +60,27 @@ class WouldDelete(SpecError):
 
 
 def update(
-    store: Store, spec: Spec, sample: Sampler | None = None, *, yes: bool = False
+    store: Store,
+    spec: Spec | Callable[[Spec], Spec],
+    sample: Sampler | None = None,
+    *,
+    yes: bool = False,
+    dry_run: bool = False,
 ) -> list[str]:
-    """Change the spec of a live model. Returns the differences. Only `yes` lets it delete data."""
+    """Change the spec of a live model. Returns the differences. Only `yes` lets it delete data.
+
+    `spec` may be a function of the live spec.
+    """
     while True:
         meta = migrate(store)
-        wanted = changes.inherit(spec, meta.spec)
+        wanted = changes.inherit(spec(meta.spec) if callable(spec) else spec, meta.spec)
         classes = map(bytes.decode, store.link.call("HKEYS", store.key("classes")))
         changes.check_update(meta.spec, wanted, classes)
         if (losses := changes.losses(meta.spec, wanted)) and not yes:
             raise WouldDelete(losses)
         new = _fit(wanted, sample)
         found = changes.differences(meta.spec, new) + losses
-        if not found or store_spec(store, meta, new):
+        if not found or dry_run or store_spec(store, meta, new):
             return found
 
 

@@ -35,7 +35,7 @@ _CALL = re.compile(r"\bcall(?:_with)?\('([A-Z]+)'(?:, '([A-Z]+)')?")
 _FIXED_LENGTHS = {
     1: ["TIME"],
     2: ["GET", "HGETALL", "HKEYS", "HLEN", "PERSIST", "STRLEN", "TYPE", "XLEN", "ZCARD"],
-    3: ["APPEND", "HEXISTS", "HGET", "HSTRLEN", "RENAME", "XINFO GROUPS", "ZSCORE"],
+    3: ["APPEND", "HEXISTS", "HGET", "HSTRLEN", "RENAME", "XINFO GROUPS", "ZRANK", "ZSCORE"],
     4: [
         "GETRANGE",
         "HINCRBY",

@@ -24,7 +24,7 @@ REJECTIONS = "reply:/rejections"
 STREAMS = ("events", "requests", "predictions", "dead")
 UNKNOWN_FIELDS = "unknown_fields"
 _CONTROL = ("meta", "changes", "workers", "tries", "paused", "hold", "review", "reserved")
-ALL_KEYS = (*STREAMS, REJECTIONS, UNKNOWN_FIELDS, *PARTS, *_CONTROL)
+ALL_KEYS = (*STREAMS, REJECTIONS, UNKNOWN_FIELDS, *PARTS, *_CONTROL, "erased_rows")
 
 _load_script = cache(Script)
 

@@ -1,17 +1,23 @@
 """Copying a whole model out of Redis while it trains, and into Redis at one stroke."""
 
+import hashlib
+import json
 import math
-from collections import Counter
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from itertools import chain
 from typing import Any
 
-from tallybayes.errors import SpecError
+from tallybayes.adaptive import recent_rows
+from tallybayes.errors import InputError, SpecError
 from tallybayes.learning.audits import QUEUED
+from tallybayes.learning.classifier import Classifier, ModelUpdate
+from tallybayes.learning.cutoff import SUMMARY, Summary, check_cells
 from tallybayes.rows import history
 from tallybayes.rows.deferred import DeferredEvent
+from tallybayes.rows.history import Version
 from tallybayes.rows.ids import Ledger, Records
 from tallybayes.rows.records import (
     DROPPED,
@@ -22,6 +28,7 @@ from tallybayes.rows.records import (
     pack_learned,
     unpack_learned,
 )
+from tallybayes.snapshot import checkpoint
 from tallybayes.snapshot.parts import INDEXES, PARTS, REPLICATED, IndexedRow, Snapshot, columns_of
 from tallybayes.store import catalog
 from tallybayes.store.database import Store, read_meta
@@ -29,8 +36,17 @@ from tallybayes.store.migration import refuse_beside_old_workers
 from tallybayes.store.replica import Replica
 from tallybayes.store.rows import Extent, server_time_us
 from tallybayes.store.staging import PAGE_ROWS, DiskCopy, IndexReader, Replaced, Staging, holding
+from tallybayes.values import to_name
+from tallybayes.wire import codec
+from tallybayes.wire.entries import position
 
-_PAGED = {*INDEXES, *chain.from_iterable(INDEXES.values())}
+_PAGED = {
+    "deferred",
+    "deferred_order",
+    "deferred_ids",
+    *INDEXES,
+    *chain.from_iterable(INDEXES.values()),
+}
 _WHOLE = [name for name in PARTS if name not in _PAGED and name not in REPLICATED]
 _STAGED_BYTES = 2**21
 
@@ -45,6 +61,7 @@ class Kept:
     deferred: int = 0
     lost_deferred: int = 0
     forgotten: int = 0  # ids that the export had, and that were forgotten since
+    forgotten_rows: int = 0  # the same, of rows without ids
 
 
 def copy_out(store: Store, page_ids: int = PAGE_ROWS) -> Snapshot:
@@ -56,6 +73,19 @@ def copy_out(store: Store, page_ids: int = PAGE_ROWS) -> Snapshot:
     while (snapshot := _Copy(store, page_ids).take()) is None:
         pass
     return snapshot
+
+
+def copy_counts(store: Store) -> Snapshot:
+    """The counters and what was fitted to them, with nothing that is kept for a single row."""
+    classifier = Replica.load(store).classifier
+    tally = classifier.dump()
+    checks = Summary.read(tally.parameters.get(SUMMARY))
+    for name in [*check_cells(tally.parameters), *map(recent_rows.key, range(recent_rows.SLOTS))]:
+        tally.parameters.pop(name, None)
+    if checks.count:  # the cutoff holds until the new owner's labels give another
+        cutoff = Summary(checks.positive, checks.weighted, cutoff=checks.cutoff)
+        tally.parameters[SUMMARY] = json.dumps(asdict(cutoff) | {"found_for": checks.found_for})
+    return Snapshot(classifier.spec, checkpoint.as_parts(tally))
 
 
 def copy_in(store: Store, snapshot: Snapshot, replace: bool) -> Kept:
@@ -79,6 +109,48 @@ def copy_in(store: Store, snapshot: Snapshot, replace: bool) -> Kept:
     return kept
 
 
+def mark_erased(store: Store, layout: Layout, block: str, row: Version, fields: list[str]) -> None:
+    """Have a restore erase that block's rows that are like this one in those fields."""
+    mark = f"{block} {_digest(layout, block, row, fields)}"
+    store.link.call("HSET", store.key("erased_rows"), mark, json.dumps(fields))
+
+
+def _digest(layout: Layout, block: str, version: Version, fields: list[str]) -> str:
+    fold = layout.spec.fold
+    row = {fold(name): value for name, value in history.as_event(layout, None, version).items()}
+    with suppress(InputError):  # such as an array, which no condition can name
+        values = [fold(to_name(row.get(fold(name)))) for name in fields]
+        return hashlib.blake2b(json.dumps([block, values]).encode(), digest_size=8).hexdigest()
+    return ""
+
+
+class DeferredReader:
+    """Reads the deferred events by the page. They arrive at the end, and most leave in order."""
+
+    def __init__(self, store: Store, count: int = PAGE_ROWS) -> None:
+        self._store, self._count, self.events = store, count, deque[DeferredEvent]()
+
+    def read(self) -> Iterable[DeferredEvent]:
+        while not self.take(self._store.run_script("deferred", **self.next_page())):
+            pass
+        return self.events
+
+    def next_page(self) -> dict[str, object]:
+        after = self.events[-1].name if self.events else ""
+        return {"after": after, "count": self._count, "bytes": _STAGED_BYTES}
+
+    def take(self, page: list[Any]) -> bool:
+        """Whether `events` are now all that there were when the page was read."""
+        before, first, records, more = page
+        while self.events and self.events[0].name < first.decode():
+            self.events.popleft()
+        if len(self.events) != before:  # one has left from among those read
+            self.events.clear()
+            return False
+        self.events += map(DeferredEvent.unpack, records)
+        return not more
+
+
 class _Restore:
     """Replaces a live model, but keeps its open ids, its deferred events and its forgets."""
 
@@ -98,8 +170,7 @@ class _Restore:
         self._catch_up()
         with holding(self._store) as holder:
             self._catch_up()
-            forgotten = self._forget_again() if spec.id_field else set()
-            self._keep_deferred(forgotten)
+            self._keep_deferred(self._forget_again())
             while not staging.install(spec, Replaced(revision, holder), self._catch_up()):
                 pass
         if spec.id_field and (kept.ids or kept.lost_ids):
@@ -153,62 +224,81 @@ class _Restore:
         return not record or unpack_learned(record).forgotten_ms < self._forgets[id][0]
 
     def _forget_again(self) -> set[str]:
-        """Erase those ids from the staged model, and leave their marks for the next restore."""
-        staging, layout, ids = self._staging, self._new, list(filter(self._is_news, self._forgets))
-        classifier, rows = self._snapshot.classifier() if ids else None, 0
+        """Erase from the staged model what has been forgotten since. Returns those ids."""
+        ids = list(filter(self._is_news, self._forgets)) if self._new.spec.id_field else []
+        marks = self._erased_rows()
+        if not (ids or marks):
+            return set()
+        classifier, rows = self._snapshot.classifier(), 0
         for start in range(0, len(ids), PAGE_ROWS):
-            assert classifier
-            page, records = ids[start : start + PAGE_ROWS], Records()
-            names = list(map(history.name_for, page))
-            for id, versions in zip(page, staging.read("history", names), strict=True):
-                records.add(layout, id, self._exported("learned", id), None, versions, 0)
-                has_row = records.learned.get(id, Learned()).label is not None
-                self._kept.forgotten += bool(has_row or self._exported("served", id))
-                rows += len(history.in_effect(records.versions.get(id, ())))
-            ledger = Ledger(classifier, layout, records)
-            ledger.forget({id: self._forgets[id][0] for id in page})
-            classifier.add(ledger.update.added)
-            classifier.add(-ledger.update.removed)
-            times = {id: self._forgets[id][1] for id in page}
-            staging.write({"learned": pack_learned(ledger.written), "id_times": times})
-            staging.remove("served", [id for id in page if id not in self._kept.ids])
-            if layout.spec.history:
-                placed, erased = (
-                    dict(zip(names, times.values(), strict=True)),
-                    ledger.history_records(0),
-                )
-                stamped = {name: b"%d %b" % (placed[name], erased[name]) for name in names}
-                staging.write({"history": stamped, "history_times": placed})
-        if classifier and self._kept.forgotten:
-            staging.rewrite(Snapshot.of(classifier).parts)
-        if rows:
-            staging.write(
-                {"history_stats": {"rows": self._exported("history_stats", "rows") - rows}}
-            )
+            rows += self._forget_ids(classifier, ids[start : start + PAGE_ROWS])
+        for block, digests in marks.items():
+            self._kept.forgotten_rows += self._forget_rows(classifier, block, digests)
+        self._staging.rewrite(Snapshot.of(classifier).parts)
+        if rows := rows + self._kept.forgotten_rows:
+            left = self._exported("history_stats", "rows") - rows
+            self._staging.write({"history_stats": {"rows": left}})
         return set(ids)
+
+    def _forget_ids(self, classifier: Classifier, ids: list[str]) -> int:
+        """Leaves their marks for the next restore. Returns how many rows the history loses."""
+        staging, layout, records = self._staging, self._new, Records()
+        names = list(map(history.name_for, ids))
+        for id, versions in zip(ids, staging.read("history", names), strict=True):
+            records.add(layout, id, self._exported("learned", id), None, versions, 0)
+            has_row = records.learned.get(id, Learned()).label is not None
+            self._kept.forgotten += bool(has_row or self._exported("served", id))
+        rows = sum(len(history.in_effect(versions)) for versions in records.versions.values())
+        ledger = Ledger(classifier, layout, records)
+        ledger.forget({id: self._forgets[id][0] for id in ids})
+        _apply(classifier, ledger.update)
+        times = {id: self._forgets[id][1] for id in ids}
+        staging.write({"learned": pack_learned(ledger.written), "id_times": times})
+        staging.remove("served", [id for id in ids if id not in self._kept.ids])
+        if layout.spec.history:
+            placed, erased = (
+                dict(zip(names, times.values(), strict=True)),
+                ledger.history_records(0),
+            )
+            stamped = {name: b"%d %b" % (placed[name], erased[name]) for name in names}
+            staging.write({"history": stamped, "history_times": placed})
+        return rows
+
+    def _erased_rows(self) -> dict[str, dict[str, list[str]]]:
+        """What `mark_erased` has stored: by block, each digest with its fields."""
+        marks, cursor = defaultdict[str, dict[str, list[str]]](dict), None
+        while cursor != b"0":
+            cursor, flat = self._store.link.call(
+                "HSCAN", self._store.key("erased_rows"), cursor or 0
+            )
+            for mark, fields in zip(flat[::2], flat[1::2], strict=True):
+                block, digest = mark.decode().split()
+                marks[block][digest] = json.loads(fields)
+        return marks
+
+    def _forget_rows(self, classifier: Classifier, block: str, marks: dict[str, list[str]]) -> int:
+        (record,), kept, gone = self._staging.read("history", [block]), [], []
+        lists = [list(fields) for fields in {*map(tuple, marks.values())}]
+        for version in history.unpack(block, record) if record else ():
+            if any(_digest(self._new, block, version, fields) in marks for fields in lists):
+                gone.append((version, Version()))
+            else:
+                kept.append(version)
+        if record and gone:
+            history.revise(classifier, self._new, gone, update := ModelUpdate())
+            _apply(classifier, update)
+            self._staging.write({"history": {block: history.repack(block, kept, record)}})
+        return len(gone)
 
     def _keep_deferred(self, forgotten: set[str]) -> None:
         """They have left the events stream, so nothing else would bring them back."""
-        store, names = self._store, ("deferred", "deferred_order")
-        reads = [
-            ("HGETALL", store.key(names[0])),
-            ("ZRANGE", store.key(names[1]), 0, -1, "WITHSCORES"),
-        ]
-        live, order = map(_contents, names, store.link.pipeline(reads))
+        live = list(DeferredReader(self._store).read())
         if not self._new.spec.id_field:
             self._kept.lost_deferred = len(live)
             return
-        self._kept.deferred, parts = len(live), self._snapshot.parts
-        exported = parts.get("deferred", {}).items()
-        events = {n: e for n, e in exported if DeferredEvent.unpack(e).id not in forgotten} | live
-        order = parts.get("deferred_order", {}) | order
-        self._staging.rewrite(
-            {
-                "deferred": events,
-                "deferred_order": {name: order[name] for name in events},
-                "deferred_ids": Counter(DeferredEvent.unpack(e).id for e in events.values()),
-            }
-        )
+        self._kept.deferred = len(live)
+        exported = map(DeferredEvent.unpack, self._snapshot.parts.get("deferred", {}).values())
+        self._staging.rewrite(_as_parts([*(e for e in exported if e.id not in forgotten), *live]))
 
     def _exported(self, part: str, name: str) -> Any:
         return self._snapshot.parts.get(part, {}).get(name)
@@ -221,12 +311,13 @@ class _Copy:
         self._replica = Replica.load(store)
         self._readers = {index: IndexReader(store, index, page_rows) for index in INDEXES}
         self._rows: dict[str, dict[str, IndexedRow]] = {index: {} for index in INDEXES}
-        self._history = DiskCopy()
+        self._history, self._deferred = DiskCopy(), DeferredReader(store, page_rows)
 
     def take(self) -> Snapshot | None:
         """None if the model was replaced or went back in time meanwhile."""
         reply = None
-        while reply is None:
+        while reply is None or not self._deferred.take(reply.pop()):
+            self._deferred.read()
             for index, reader in self._readers.items():
                 for page in reader.pages():
                     self._note(index, page)
@@ -243,6 +334,7 @@ class _Copy:
         for index, (tail, oldest) in zip(self._readers, tails, strict=True):
             self._note(index, self._readers[index].take(tail))
             parts |= self._not_evicted(index, float(oldest or math.inf))
+        parts |= _as_parts(self._deferred.events)
         counters = Snapshot.of(self._replica.classifier)
         return Snapshot(counters.spec, counters.parts | parts, history=self._history)
 
@@ -252,6 +344,7 @@ class _Copy:
             keys=PARTS,
             position=f"{self._replica.position}-0",
             pages=[reader.next_page() for reader in self._readers.values()],
+            deferred=self._deferred.next_page(),
             whole=[(name, PARTS[name].type) for name in _WHOLE],
         )
 
@@ -268,6 +361,20 @@ class _Copy:
             return {}
         rows = [row for row in self._rows[index].values() if row.time_us >= oldest_us]
         return {name: _typed(name, part) for name, part in columns_of(index, rows).items()}
+
+
+def _apply(classifier: Classifier, update: ModelUpdate) -> None:
+    classifier.add(update.added)
+    classifier.add(-update.removed)
+
+
+def _as_parts(deferred: Iterable[DeferredEvent]) -> dict[str, Any]:
+    events = {event.name: event for event in deferred}
+    return {
+        "deferred": {name: codec.pack(event) for name, event in events.items()},
+        "deferred_order": {name: position(event.entry)[0] for name, event in events.items()},
+        "deferred_ids": Counter(event.id for event in events.values()),
+    }
 
 
 def _contents(name: str, reply: Any) -> Any:

@@ -24,7 +24,7 @@ COMMANDS = {
     "publish": ("events", "Send a file's rows as events."),
     "predict": ("predict", "Ask about one row, or about a file's rows."),
     "label": ("events", "Give or correct the label of an id."),
-    "forget": ("events", "Take out and erase the row of an id."),
+    "forget": ("repairs", "Take out and erase the row of an id, or the rows of one person."),
     "status": ("reports", "Show counts, accuracy and backlog."),
     "inspect": ("reports", "Show what the model has learned."),
     "update": ("models", "Change a live model's spec, where no recount is needed."),

@@ -97,14 +97,7 @@ def label(
     with o.open_client(redis, model) as client:
         client.label(id, label)
         if wait:
-            _fail_if_rejected(client.wait())
-
-
-def forget(model: o.ModelName, id: Id, wait: o.Wait = False, redis: o.Redis = None) -> None:
-    with o.open_client(redis, model) as client:
-        client.forget(id)
-        if wait:
-            _fail_if_rejected(client.wait())
+            fail_if_rejected(client.wait())
 
 
 def dead(
@@ -181,7 +174,7 @@ def _report(uploads: list[_Upload], outcomes: list[RejectedRows | None], as_json
             say(f"sent {sent:,} rows to {model}" + (", and all are committed" if is_whole else ""))
         try:
             if rejected is not None:
-                _fail_if_rejected(rejected, count, sent + upload.unreadable)
+                fail_if_rejected(rejected, count, sent + upload.unreadable)
         except InputError as error:
             failures.append(f"{model}: {error}" if len(uploads) > 1 else str(error))
     if as_json:
@@ -190,7 +183,7 @@ def _report(uploads: list[_Upload], outcomes: list[RejectedRows | None], as_json
         raise InputError("; ".join(failures))
 
 
-def _fail_if_rejected(rejected: RejectedRows, count: int = 0, rows: int = 1) -> None:
+def fail_if_rejected(rejected: RejectedRows, count: int = 0, rows: int = 1) -> None:
     """`count` also covers the rows that could not be sent."""
     count, reasons = max(count, len(rejected)), rejected.reasons
     if not count and not rejected.incomplete:

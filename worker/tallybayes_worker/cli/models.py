@@ -1,8 +1,10 @@
 """Commands that deal with a model as a whole."""
 
+import re
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import tomllib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -10,14 +12,18 @@ from typing import Annotated
 from rich.filesize import decimal
 from typer import Argument, BadParameter, Option
 
+from tallybayes.encoders import ENCODERS
 from tallybayes.errors import NoSuchModel
+from tallybayes.features.text import embedded
 from tallybayes.snapshot import export as export_file
 from tallybayes.snapshot.parts import Snapshot
 from tallybayes.spec import Spec
+from tallybayes.spec.changes import with_settings
 from tallybayes.store import catalog, transfer
-from tallybayes.store.database import Database, read_meta
+from tallybayes.store.database import Store, read_meta
 from tallybayes.store.status import Listing, ModelStatus
 from tallybayes.store.transfer import Kept
+from tallybayes_worker.cli import fleet
 from tallybayes_worker.cli import options as o
 from tallybayes_worker.cli.sources import SpecSource, check_columns
 from tallybayes_worker.cli.terminal import (
@@ -32,7 +38,6 @@ from tallybayes_worker.cli.terminal import (
     table,
 )
 from tallybayes_worker.evaluation.trial import sample_of
-from tallybayes_worker.runtime.settings import Settings
 from tallybayes_worker.tables.reader import open_table
 from tallybayes_worker.tables.records import ReadOptions
 
@@ -41,6 +46,10 @@ From = Annotated[
     Option("--from", metavar="FILE", help="A table to infer the spec from, or to fit its bins on."),
 ]
 ExportFile = Annotated[Path, Argument(metavar="FILE", help="JSON; gzipped if it ends in .gz.")]
+Set = Annotated[
+    list[str] | None,
+    Option("--set", metavar="KEY=VALUE", help="Change one setting; with no value, leave it out."),
+]
 _HEADER = ["model", "events", "accuracy", "backlog", "size", "trainers", "predictors", "dead"]
 
 
@@ -67,8 +76,9 @@ def create(
 
 
 def update(
-    model: o.ModelName,
-    spec: o.NewSpec,
+    model: fleet.Models,
+    spec: o.SpecFile = None,
+    settings: Set = None,
     source: From = None,
     yes: o.Yes = False,
     *,
@@ -77,14 +87,52 @@ def update(
     as_json: o.Json = False,
 ) -> None:
     """Running workers take it up between two batches. It asks before it deletes anything."""
-    spec_source, store = SpecSource(spec), o.open_store(redis, model)
-    with _sampled(spec_source, source, layout) as wanted:
+    change = new_spec(spec, settings)
+    if source and not spec:
+        raise BadParameter("it needs --spec; with --set, give the edges", param_hint="--from")
+
+    def plan(store: Store) -> fleet.Job:
+        apply, question = partial(catalog.update, store, change, sample), ""
         try:
-            changes = catalog.update(store, *wanted, yes=yes)
+            changes = apply(dry_run=True)
         except catalog.WouldDelete as refusal:
-            ask(f"Under this spec {', and '.join(refusal.losses)}. Update {model}?", yes)
-            changes = catalog.update(store, *wanted, yes=True)
-    conclude(as_json, {"model": model, "changes": changes}, *changes or ["nothing differs"])
+            question = f"Under this spec {', and '.join(refusal.losses)}. Update {store.model}?"
+            changes = apply(dry_run=True, yes=True)
+
+        def run(_: object) -> fleet.Result:
+            made = changes and apply(yes=bool(question))
+            return {"changes": made}, [] if made else ["nothing differs"]
+
+        return fleet.Job(changes, question, run)
+
+    sampling = _sampled(SpecSource(spec), source, layout) if source else nullcontext((None, None))
+    with sampling as (_, sample):
+        fleet.run("Update", model, plan, redis, yes, as_json)
+
+
+def new_spec(file: Path | None, settings: list[str] | None) -> Callable[[Spec], Spec]:
+    """What --spec or --set makes of a live spec."""
+    if bool(file) == bool(settings):
+        raise BadParameter("pass either --spec FILE or --set KEY=VALUE")
+    given, values = file and ENCODERS.trust(Spec.load(file)), dict(map(_setting, settings or ()))
+
+    def change(live: Spec) -> Spec:
+        spec = given or with_settings(live, values)
+        is_typed = all(str(text.embed) in str(values) for text in embedded(spec).values())
+        return ENCODERS.trust(spec) if is_typed else spec  # never on the word of Redis alone
+
+    return change
+
+
+def _setting(text: str) -> tuple[str, object]:
+    """The value is TOML, or else plain text."""
+    if not (match := re.fullmatch(r'((?:"[^"]*"|[^="])+)=(.*)', text)):
+        raise BadParameter("give KEY=VALUE, or KEY= to leave a setting out", param_hint="--set")
+    key, value = match[1].strip(), match[2].strip()
+    with suppress(tomllib.TOMLDecodeError):
+        if "#" not in value or value[0] in "\"'[{":  # or part of it would be a comment
+            return key, tomllib.loads(f"value = {value}")["value"]
+    return key, value or None
 
 
 def delete(
@@ -115,13 +163,33 @@ def _sampled(
 
 
 def export(
-    model: o.ModelName, file: ExportFile, redis: o.Redis = None, as_json: o.Json = False
+    model: fleet.Models,
+    file: ExportFile,
+    counts_only: Annotated[
+        bool, Option("--counts-only", help="Leave out every row, id and request.")
+    ] = False,
+    yes: o.Yes = False,
+    redis: o.Redis = None,
+    as_json: o.Json = False,
 ) -> None:
-    """The copy is of one instant, even while training goes on."""
-    copy = transfer.copy_out(o.open_store(redis, model))
-    export_file.write(copy, file)
-    done = f"exported {model}, with {copy.events:,} events: {file}"
-    conclude(as_json, _report(model, file, copy), done)
+    """The copy is of one instant, even while training goes on. With a pattern, FILE is a folder."""
+    is_folder = fleet.is_pattern(model)
+
+    def run(store: Store, path: Path, _: object) -> fleet.Result:
+        copy = transfer.copy_counts(store) if counts_only else transfer.copy_out(store)
+        if is_folder:
+            file.mkdir(parents=True, exist_ok=True)
+        export_file.write(copy, path)
+        return _report(path, copy), [f"exported {store.model}, with {copy.events:,} events: {path}"]
+
+    def plan(store: Store) -> fleet.Job:
+        path = file / f"{store.model}.json" if is_folder else file
+        change = f"{'replaces its' if path.exists() else 'gets a'} file in {file}"
+        return fleet.Job([change] if is_folder else [], "", partial(run, store, path))
+
+    if counts_only:
+        note("no row is exported, but words and categories still show in the counts")
+    fleet.run("Export", model, plan, redis, yes, as_json)
 
 
 def load(
@@ -135,22 +203,29 @@ def load(
     store, copy = o.open_store(redis, model), export_file.read(file)
     kept = transfer.copy_in(store, copy, replace)
     note(*_losses(kept, copy))
-    if as_json:
-        counts = {"kept_ids": len(kept.ids), "lost_ids": len(kept.lost_ids)}
-        counts["forgotten_ids"] = kept.forgotten
-        deferred = {"kept_deferred": kept.deferred, "lost_deferred": kept.lost_deferred}
-        unmatched = {"unmatched_features": kept.unmatched_features}
-        emit(_report(model, file, copy) | counts | deferred | unmatched)
-        return
-    say(f"imported {model}, with {copy.events:,} events: {file}")
-    if kept.forgotten:
-        say(f"left out {kept.forgotten:,} ids that have been forgotten since")
+    report = {
+        "model": model,
+        **_report(file, copy),
+        "kept_ids": len(kept.ids),
+        "lost_ids": len(kept.lost_ids),
+        "forgotten_ids": kept.forgotten,
+        "forgotten_rows": kept.forgotten_rows,
+        "kept_deferred": kept.deferred,
+        "lost_deferred": kept.lost_deferred,
+        "unmatched_features": kept.unmatched_features,
+    }
+    lines = [f"imported {model}, with {copy.events:,} events: {file}"]
+    for what, count in ("ids", kept.forgotten), ("rows without ids", kept.forgotten_rows):
+        lines += [f"left out {count:,} {what} that have been forgotten since"] if count else []
     if kept.ids or kept.deferred:
-        say(f"kept {len(kept.ids):,} ids that await a label, and {kept.deferred:,} deferred events")
+        lines += [
+            f"kept {len(kept.ids):,} ids that await a label, and {kept.deferred:,} deferred events"
+        ]
+    conclude(as_json, report, *lines)
 
 
-def _report(model: str, file: Path, copy: Snapshot) -> dict[str, object]:
-    return {"model": model, "file": str(file), "events": copy.events, "ids": copy.ids}
+def _report(file: Path, copy: Snapshot) -> dict[str, object]:
+    return {"file": str(file), "events": copy.events, "ids": copy.ids}
 
 
 def _losses(kept: Kept, copy: Snapshot) -> Iterator[str]:
@@ -172,8 +247,7 @@ def models(
     as_json: o.Json = False,
 ) -> None:
     """It also names the streams that have events but no model."""
-    settings = Settings.load(redis_url=redis)
-    database = Database(o.server_url(settings), settings.prefix)
+    database = o.open_database(redis)
     found = catalog.scan_all(database)
     if without_model:
         found = catalog.Found(set(), found.streams - found.models)

@@ -8,7 +8,7 @@ from typer import Argument, BadParameter, Option
 
 from tallybayes.client.sync import Client
 from tallybayes.errors import SetupError
-from tallybayes.store.database import Store
+from tallybayes.store.database import Database, Store
 from tallybayes_worker.runtime.local_redis import find_local
 from tallybayes_worker.runtime.settings import Settings
 from tallybayes_worker.tables.records import ReadOptions
@@ -84,9 +84,13 @@ def server_url(settings: Settings) -> str:
     )
 
 
-def open_store(redis: str | None, model: str) -> Store:
+def open_database(redis: str | None) -> Database:
     settings = Settings.load(redis_url=redis)
-    return Store.open(server_url(settings), model, settings.prefix)
+    return Database(server_url(settings), settings.prefix)
+
+
+def open_store(redis: str | None, model: str) -> Store:
+    return Store(open_database(redis), model)
 
 
 def open_client(redis: str | None, model: str, timeout: float = 5.0) -> Client:

@@ -14,7 +14,9 @@ from tallybayes.encoders import ENCODERS
 from tallybayes.errors import InputError
 from tallybayes.inference.infer import lookalikes
 from tallybayes.repair.classes import Allow, ClassChange, Rename, Retire
+from tallybayes.repair.forget import Forget
 from tallybayes.repair.rebuild import HistoryRows, Rebuild, plan
+from tallybayes.repair.session import Progress
 from tallybayes.repair.undo import Undo, Undone
 from tallybayes.rows.history import Span, as_event, show_time
 from tallybayes.rows.records import Layout
@@ -23,7 +25,10 @@ from tallybayes.store.database import Store, read_meta
 from tallybayes.store.rows import require_coverage, server_time_us
 from tallybayes.store.status import ModelStatus
 from tallybayes.values import quote
+from tallybayes_worker.cli import fleet
 from tallybayes_worker.cli import options as o
+from tallybayes_worker.cli.events import fail_if_rejected
+from tallybayes_worker.cli.models import Set, new_spec
 from tallybayes_worker.cli.terminal import (
     ask,
     conclude,
@@ -49,17 +54,31 @@ _FIGURES = {
 }
 _SCORES = {"log_loss": "log loss", "average_precision": "average precision", "roc_auc": "ROC AUC"}
 _LISTED_CLASSES = 10
+_FOUND = {
+    "ids": "ids",
+    "rows_without_ids": "rows without ids",
+    "deferred": "deferred events",
+    "dead_letters": "dead letters",
+}
+_UNREACHED = {
+    "rows_not_kept": "rows that are counted but no longer kept",
+    "rows_without_field": "rows that lack the field",
+    "cut_dead_letters": "dead letters that were cut short",
+    "waiting_entries": "entries that wait for a worker",
+}
 _USAGE = "rename OLD NEW, retire NAME, or allow NAME"
+
+Where = Annotated[
+    list[str] | None,
+    Option(metavar="FIELD=VALUE", help="Only rows with this value. All that are given hold."),
+]
 
 
 def undo(
     model: o.ModelName,
     since: Annotated[str, o.SINCE],
     until: o.Until = None,
-    where: Annotated[
-        list[str] | None,
-        Option(metavar="FIELD=VALUE", help="Only rows with this value. All that are given hold."),
-    ] = None,
+    where: Where = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Only show what it would do.")] = False,
     yes: o.Yes = False,
     redis: o.Redis = None,
@@ -82,8 +101,9 @@ def undo(
 
 
 def rebuild(
-    model: o.ModelName,
-    spec: o.NewSpec,
+    model: fleet.Models,
+    spec: o.SpecFile = None,
+    settings: Set = None,
     partial: Annotated[
         bool, Option("--partial", help="Accept the loss of what the history cannot give.")
     ] = False,
@@ -92,24 +112,81 @@ def rebuild(
     as_json: o.Json = False,
 ) -> None:
     """Workers go on meanwhile, and ids that await a label still take it."""
-    store, given = o.open_store(redis, model), ENCODERS.trust(Spec.load(spec))
-    repair, tell = Rebuild(store, given, partial), note if as_json else say
-    differences, rows = changes.differences(repair.live.spec, repair.spec), repair.classes.total()
-    differences += changes.losses(repair.live.spec, repair.spec)
-    tell(*differences or ["the spec stays as it is"])
-    if not given.history:
-        note(f"{spec} sets no history, so the model keeps its own; add it to the file")
-    show_rows({"recounted": repair.classes}, as_json)
-    if rows < repair.live_events:
-        note(f"{repair.live_events - rows:,} events are not in the history, and will be lost")
-    ask(f"Rebuild {model} from {rows:,} rows?", yes)
-    with counting("recounting", rows) as advance:
-        events = repair.run(advance)
-    if repair.left_out:
-        note(f"{repair.left_out:,} rows were left out, as the new spec does not take them")
-    found = {"events": events, "left_out": repair.left_out, "changes": differences}
-    report = {"model": model, **found, "spec": repair.spec.stored()}
-    conclude(as_json, report, f"rebuilt {model}, with {events:,} events")
+    change = new_spec(spec, settings)
+
+    def plan(store: Store) -> fleet.Job:
+        repair = Rebuild(store, change, partial)
+        differences, rows = (
+            changes.differences(repair.live.spec, repair.spec),
+            repair.classes.total(),
+        )
+        if fleet.is_pattern(model) and not differences:  # so that a second run does only the rest
+            return fleet.Job([], "", lambda _: ({"changes": []}, ["nothing differs"]))
+        differences += changes.losses(repair.live.spec, repair.spec)
+        lines = list(differences or ["the spec stays as it is"])
+        if not change(repair.live.spec).history:
+            lines.append("the new spec sets no history, so the model keeps the one that it has")
+        if (lost := repair.live_events - rows) > 0:
+            lines.append(f"{lost:,} events are not in the history, and will be lost")
+
+        def run(progress: Progress) -> fleet.Result:
+            events, left_out = repair.run(progress), repair.left_out
+            report = {"events": events, "left_out": left_out, "changes": differences}
+            lines = [f"rebuilt {store.model}, with {events:,} events"]
+            if left_out:
+                lines.append(f"{left_out:,} rows were left out, as the new spec does not take them")
+            return report | {"spec": repair.spec.stored()}, lines
+
+        return fleet.Job(lines, f"Rebuild {store.model} from {rows:,} rows?", run, repair.classes)
+
+    fleet.run("Rebuild", model, plan, redis, yes, as_json)
+
+
+def forget(
+    model: fleet.Models,
+    id: Annotated[str | None, Argument(metavar="[ID]", help="A value of the id_field.")] = None,
+    where: Where = None,
+    wait: o.Wait = False,
+    yes: o.Yes = False,
+    redis: o.Redis = None,
+    as_json: o.Json = False,
+) -> None:
+    """With --where or a pattern it needs no worker, and says what it could not search."""
+    if (id is None) == (not where):
+        raise BadParameter("give either an ID or --where FIELD=VALUE")
+    if id is not None and not fleet.is_pattern(model):
+        with o.open_client(redis, model) as client:
+            client.forget(id)
+            if wait:
+                fail_if_rejected(client.wait())
+        if as_json:
+            emit({"model": model, "sent": 1})
+        return
+    conditions = _conditions(where or [])
+
+    def plan(store: Store) -> fleet.Job:
+        if id is not None and not (id_field := read_meta(store).spec.id_field):
+            raise InputError(f"the model {store.model} has no id_field")
+        repair = Forget(store, conditions if id is None else {str(id_field): id})
+
+        def run(_: object) -> fleet.Result:
+            repair.run()
+            erased, unreached = vars(repair.found), vars(repair.unreached)
+            lines = [f"erased {_listed(erased, _FOUND) or 'nothing'}"]
+            if any(unreached.values()):
+                lines.append(f"could not search {_listed(unreached, _UNREACHED)}")
+            return {"erased": erased, "unreached": unreached}, lines
+
+        if found := _listed(vars(repair.found), _FOUND):
+            return fleet.Job([f"found {found}"], f"Erase them from {store.model}?", run)
+        return fleet.Job([], "", run)
+
+    fleet.run("Erase them from", model, plan, redis, yes, as_json)
+    note("exports, Redis's own files and the streams' latest entries are not searched")
+
+
+def _listed(counts: Mapping[str, int], names: Mapping[str, str]) -> str:
+    return ", ".join(f"{names[key]} ({count:,})" for key, count in counts.items() if count)
 
 
 def _conditions(given: list[str]) -> dict[str, str]:

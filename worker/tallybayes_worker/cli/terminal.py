@@ -77,11 +77,13 @@ def show(*parts: RenderableType, stderr: bool = False) -> None:
 
 
 @contextmanager
-def counting(doing: str, rows: int, shown: bool = True) -> Iterator[Callable[[int], None]]:
+def counting(
+    doing: str, rows: int, shown: bool = True, unit: str = "rows"
+) -> Iterator[Callable[[int], None]]:
     """A progress bar, on a terminal only. Call what it gives with each further number of rows."""
     errors, hidden = console(stderr=True), not (shown and sys.stderr.isatty())
     with Progress(console=errors, transient=True, disable=hidden, redirect_stdout=False) as drawn:
-        yield partial(drawn.advance, drawn.add_task(f"{doing} {rows:,} rows", total=rows))
+        yield partial(drawn.advance, drawn.add_task(f"{doing} {rows:,} {unit}", total=rows))
 
 
 def text(value: object, style: str = "") -> Text:

@@ -249,6 +249,28 @@ async def create(request: Request, model: Name, _: NoQuery) -> Response:
     return reply(report, 201 if is_new else 200)
 
 
+@router.patch(
+    "/{model}",
+    response_model=schemas.Updated,
+    dependencies=_ADMIN,
+    openapi_extra=schemas.SETTINGS_BODY,
+)
+async def update(
+    request: Request, model: Name, query: Annotated[schemas.UpdateParameters, Query()]
+) -> Response:
+    """Change some settings. If that would delete anything stored, the response is 409."""
+    settings = await _json_object(request, '{"min_confidence": 0.8}')
+    change = partial(changes.with_settings, settings=settings)
+    run = partial(catalog.update, spec=change, yes=query.confirm == model)
+    try:
+        found = await _front(request).channel(model).in_thread(run)
+    except catalog.WouldDelete as refusal:
+        why = f"under this spec {', and '.join(refusal.losses)}; to go ahead, add ?confirm={model}"
+        raise HttpError(409, why, losses=refusal.losses) from None
+    _front(request).drop_gateway(model)
+    return reply({"model": model, "changes": found})
+
+
 @router.get("/{model}", response_model=schemas.Status)
 async def status(request: Request, model: Name, _: NoQuery) -> Response:
     """A model's counts, accuracy and backlog."""

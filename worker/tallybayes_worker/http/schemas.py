@@ -192,6 +192,10 @@ class ListParameters(Parameters):
     limit: Count | None = Field(None, description="The most models to give.")
 
 
+class UpdateParameters(Parameters):
+    confirm: str | None = Field(None, description="The model's name, to let it delete data.")
+
+
 class DeleteParameters(Parameters):
     confirm: str | None = Field(None, description="The model's name, if it has an id_field.")
 
@@ -242,6 +246,11 @@ class Created(TypedDict):
     model: str
     created: bool
     spec: ModelSpec
+
+
+class Updated(TypedDict):
+    model: str
+    changes: list[str]
 
 
 class Deleted(TypedDict):
@@ -322,4 +331,5 @@ def _request_body(schema: dict[str, Any]) -> dict[str, Any]:
 # The routes read their own bodies, so FastAPI is told of them apart.
 ROWS_BODY = _request_body(TypeAdapter(Rows).json_schema())
 LABEL_BODY = _request_body(TypeAdapter(Label).json_schema())
+SETTINGS_BODY = _request_body({"type": "object", "description": "Settings; null leaves one out."})
 SPEC_BODY = _request_body({"$ref": f"#/components/schemas/{ModelSpec.__name__}"})

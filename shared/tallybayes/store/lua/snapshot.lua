@@ -2,9 +2,10 @@
 --
 -- uses     paging
 -- KEYS     <every stored part>, meta, changes
--- options  position (in the change log), pages (for read_page), whole (parts, by name and type)
+-- options  position (in the change log), pages (for read_page), deferred (for read_deferred),
+--          whole (parts, by name and type)
 -- returns  nil if an index has over a page left; else the head, the changes, the whole parts,
---          and for each index its last rows and the time of its oldest member
+--          for each index its last rows and the time of its oldest member, and a page of deferred events
 
 local tails, parts = {}, {}
 for i, page in ipairs(options.pages) do
@@ -18,4 +19,5 @@ for i, part in ipairs(options.whole) do
     or part[2] == 'zset' and call('ZRANGE', target, 0, -1, 'WITHSCORES')
     or call('GETRANGE', target, 0, -1)
 end
-return {call('HGET', key.meta, 'head'), call('XRANGE', key.changes, '(' .. options.position, '+'), parts, tails}
+return {call('HGET', key.meta, 'head'), call('XRANGE', key.changes, '(' .. options.position, '+'), parts, tails,
+  read_deferred(options.deferred)}

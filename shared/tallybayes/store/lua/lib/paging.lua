@@ -19,3 +19,16 @@ local function read_page(page)
   end
   return rows, #rows == page.count + SPARE
 end
+-- The deferred events after a name, up to a count and a size. Returns how many come before them,
+-- the first name of all, their records, and 1 if there are more.
+-- page  after, count, bytes
+local function read_deferred(page)
+  local before, records, room = (call('ZRANK', key.deferred_order, page.after) or -1) + 1, {}, page.bytes
+  local names = call('ZRANGE', key.deferred_order, before, before + page.count)
+  while #records < math.min(#names, page.count) and room > 0 do
+    records[#records + 1] = call('HGET', key.deferred, names[#records + 1])
+    room = room - #records[#records]
+  end
+  return {before, call('ZRANGE', key.deferred_order, 0, 0)[1] or '', records, #records < #names and 1 or 0}
+end
+

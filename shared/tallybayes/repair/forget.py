@@ -1,0 +1,250 @@
+"""Erasing every row that has a value in a field, such as all the rows of one person.
+
+An id is forgotten whole if any of its versions, its request or a deferred event has the value.
+Each step is an ordinary commit, so a run that is cut short leaves a true model, and the next one
+finds what is left.
+"""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+
+from tallybayes.data.schema import Schema
+from tallybayes.errors import InputError, SpecError
+from tallybayes.repair.session import HeldModel, held_model
+from tallybayes.rows import history
+from tallybayes.rows.deferred import DeferredEvent
+from tallybayes.rows.history import Version, Where, in_effect, readable
+from tallybayes.rows.ids import Ledger, Records
+from tallybayes.rows.records import Layout, Learned, pack_learned
+from tallybayes.store.commit import Commit
+from tallybayes.store.database import Store
+from tallybayes.store.migration import migrate
+from tallybayes.store.replica import Replica
+from tallybayes.store.rows import read_records, server_time_us
+from tallybayes.store.staging import PAGE_ROWS, IndexReader
+from tallybayes.store.streams import Backlog, dead_letters
+from tallybayes.store.transfer import DeferredReader, mark_erased
+from tallybayes.values import quote, to_name, to_text
+from tallybayes.wire.dead_letters import DeadLetter
+from tallybayes.wire.entries import Decoder, Message, raw_columns
+
+
+@dataclass
+class Found:
+    ids: int = 0
+    rows_without_ids: int = 0
+    deferred: int = 0
+    dead_letters: int = 0
+
+
+@dataclass
+class Unreached:
+    """What may hold the value too, and cannot be searched."""
+
+    rows_not_kept: int = 0  # they are counted, but neither an id nor the history has them
+    rows_without_field: int = 0
+    cut_dead_letters: int = 0
+    waiting_entries: int = 0
+
+
+class Forget:
+    """It searches when it is made, and changes nothing until it is run."""
+
+    def __init__(self, store: Store, where: Mapping[str, str], page_rows: int = PAGE_ROWS) -> None:
+        self._store, self._meta, self._page_rows = store, migrate(store), page_rows
+        spec = self._spec = self._meta.spec
+        if not (spec.id_field or spec.history):
+            raise SpecError(
+                f"the model {store.model} keeps no field {quote(min(where))}: "
+                "with no id_field and no history, it has only counts"
+            )
+        self._where, self._layout = Where(spec, where), Layout(spec)
+        self._decoder, self._schema = Decoder(spec), Schema(spec, labelled=True)
+        self._values = [spec.fold(to_name(value)) for value in where.values()]
+        if not all(self._values):  # as from a shell variable that is not set
+            raise InputError("the value is empty, and would match every row that lacks the field")
+        self._fields = [*map(spec.fold, where)]
+        self._id_pages = IndexReader(store, "id_times", page_rows)
+        self._history_pages = IndexReader(store, "history_times", page_rows)
+        self._ids, self._blocks = set[str](), Counter[str]()
+        self._deferred: dict[str, list[DeferredEvent]] = {}
+        self.unreached = Unreached()
+
+        events = sum(map(int, store.link.call("HVALS", store.key("classes"))))
+        counted = self._search()
+        self._search_dead_letters()
+        self.unreached.rows_not_kept = max(events - sum(n for n, _ in counted.values()), 0)
+        self.unreached.rows_without_field = sum(n for _, n in counted.values())
+
+    @property
+    def found(self) -> Found:
+        deferred = sum(len(self._deferred.get(id, ())) for id in self._ids)
+        return Found(len(self._ids), self._blocks.total(), deferred, len(self._letters))
+
+    def run(self) -> None:
+        store = self._store
+        if self._ids or self._blocks:
+            with held_model(store, self._meta) as model:
+                self._search()
+                self._erase_dead_letters()  # first, as some are known only by these ids
+                model.commit_in_steps(sorted(self._ids), partial(self._erase_ids, model), 1)
+                model.commit_in_steps(list(self._blocks), partial(self._erase_rows, model), 1)
+        elif self._letters:
+            self._erase_dead_letters()
+        self._write_checkpoint()
+        backlogs = [Backlog.read(store, "events"), Backlog.read(store, "requests")]
+        self.unreached.waiting_entries = sum(each.unread + each.pending for each in backlogs)
+
+    # Searching.
+
+    def _search(self) -> dict[str, tuple[int, int]]:
+        """Reads on from where the last search ended. Returns `_count` for each record."""
+        counted = {}
+        for page in self._id_pages.pages(to_present_end=True):
+            for id, _, (learned, served, *_) in page:
+                (records := Records()).add(self._layout, id, learned, served, None, 0)
+                versions = _versions(records, id)
+                counted[history.name_for(id)] = self._count(versions)
+                if self._any(id, versions):
+                    self._ids.add(id)
+        for page in self._history_pages.pages(to_present_end=True):
+            for name, _, (record,) in page:
+                id, versions = history.id_of(name) or "", history.unpack(name, record)
+                counted[name] = self._count(in_effect(versions))
+                if id and self._any(id, versions):
+                    self._ids.add(id)
+                elif not id and (rows := sum(self._where.holds(None, v) for v in versions)):
+                    self._blocks[name] = rows
+        self._deferred = {}
+        for event in DeferredReader(self._store, self._page_rows).read():
+            if event.op != "forget":  # which must still erase its request
+                self._deferred.setdefault(event.id, []).append(event)
+        self._ids.update(filter(self._is_deferred_with_value, self._deferred))
+        return counted
+
+    def _any(self, id: str, versions: list[Version]) -> bool:
+        return any(self._where.holds(id, version) for version in versions)
+
+    def _count(self, versions: list[Version]) -> tuple[int, int]:
+        """How many of them the model counts, and how many of those lack a field to search."""
+        spec, fold = self._spec, self._spec.fold
+        wanted = {*self._fields} - {fold(spec.label), fold(spec.id_field or "")}
+        rows = [readable(self._layout, v.row) for v in versions if self._is_counted(v)]
+        # Formats 1 and 2 kept an id's text as a list of tokens.
+        present = ({fold(n) for n, v in row.items() if not isinstance(v, list)} for row in rows)
+        return len(rows), sum(not wanted <= names for names in present)
+
+    def _is_counted(self, version: Version) -> bool:
+        return bool(version.label and self._layout.rules.counted(version.label))
+
+    def _is_deferred_with_value(self, id: str) -> bool:
+        messages = (event.as_message() for event in self._deferred.get(id, ()))
+        return any(self._where.holds(*row) for each in messages for row in self._rows(each))
+
+    def _rows(self, message: Message) -> Iterator[tuple[str, Version]]:
+        """The ids and rows of an entry, whether or not a trainer would take them."""
+        spec = self._spec
+        for part in raw_columns([message], self._schema):
+            columns = {
+                n: c if isinstance(c, list) else c.to_list() for n, c in part.columns.items()
+            }
+            for at in sorted({*range(part.rows)} - {*part.rejected}):
+                fields = {name: column[at] for name, column in columns.items()}
+                id, label = (_text(fields.pop(n or "", None)) for n in (spec.id_field, spec.label))
+                yield id, Version(to_name(label), self._layout.arrange(fields))
+
+    def _search_dead_letters(self) -> None:
+        self._letters, self.unreached.cut_dead_letters = list[str](), 0
+        for letter in dead_letters(self._store):
+            if self._is_letter_with_value(letter):
+                self._letters.append(letter.id)
+            elif letter.cut and not letter.whole:
+                self.unreached.cut_dead_letters += 1
+
+    def _is_letter_with_value(self, letter: DeadLetter) -> bool:
+        """One that cannot be read as rows is searched as text, for each value as whole words."""
+        if rows := list(self._rows(self._decoder.decode((b"0-0", letter.as_event())))):
+            return any(id in self._ids or self._where.holds(id, version) for id, version in rows)
+        text = letter.original
+        for _ in range(2):  # it is JSON, and may hold a payload that is JSON too
+            text = re.sub(r'(?:\\u[0-9a-fA-F]{4}|\\["\\/bfnrt])+', _unescaped, text)
+        text = self._spec.fold(text)
+        return all(re.search(rf"(?<!\w){re.escape(value)}(?!\w)", text) for value in self._values)
+
+    # Erasing.
+
+    def _erase_dead_letters(self) -> None:
+        self._search_dead_letters()
+        if self._letters:
+            self._store.link.call("XDEL", self._store.key("dead"), *self._letters)
+
+    def _erase_ids(self, model: HeldModel, ids: list[str]) -> Commit:
+        now_ms = server_time_us(self._store) // 1000
+        records, _ = read_records(self._store, self._layout, ids, now_ms, 2**40)
+        # Since the search, an id may have been forgotten and given to another row.
+        ids = [
+            i for i in ids if self._any(i, _versions(records, i)) or self._is_deferred_with_value(i)
+        ]
+        ledger = Ledger(model.replica.classifier, self._layout, records)
+        marks = {id: records.learned.get(id, Learned()).forgotten_ms for id in ids}
+        ledger.forget({id: max(now_ms, mark + 1) for id, mark in marks.items()})
+        return Commit(
+            update=ledger.update,
+            stats=Counter(forgotten=len(ids)),
+            learned=pack_learned(ledger.written),
+            consumed={id: records.served_bytes[id] for id in ids if id in records.served},
+            released=[event for id in ids for event in self._deferred.get(id, ())],
+            history=ledger.history_records(now_ms),
+        )
+
+    def _erase_rows(self, model: HeldModel, blocks: list[str]) -> Commit:
+        change, gone = Commit(), list[Version]()
+        records = self._store.link.call("HMGET", self._store.key("history"), *blocks)
+        for name, record in zip(blocks, records, strict=True):
+            kept, erased = list[Version](), list[Version]()
+            for version in history.unpack(name, record) if record else ():
+                (erased if self._where.holds(None, version) else kept).append(version)
+            if erased:
+                mark_erased(self._store, self._layout, name, erased[0], self._fields)
+                change.history_edits[name] = history.repack(name, kept, record)
+                gone += erased
+        changes = [(version, Version()) for version in gone]
+        history.revise(model.replica.classifier, self._layout, changes, change.update)
+        change.stats["forgotten"] = len(gone)
+        return change
+
+    def _write_checkpoint(self) -> None:
+        """The log spells the words of the erased rows until it is folded and trimmed."""
+        trim = self._store.script("erased")
+        until, folded = self._store.link.run(trim)
+        while folded < until:
+            replica = Replica.load(self._store)
+            while replica.fold(until):
+                pass
+            erased, folded = self._store.link.run(trim)
+            until = min(until, erased)  # less if the model was replaced meanwhile
+
+
+def _versions(records: Records, id: str) -> list[Version]:
+    """All that is kept of an id's row."""
+    versions, learned = list(records.versions.get(id, ())), records.learned.get(id)
+    if learned and learned.label is not None:
+        versions.append(Version(learned.label, learned.row))
+    if id in records.served:
+        versions.append(Version(row=records.served[id].row))
+    return versions
+
+
+def _text(value: object) -> str:
+    with suppress(InputError):
+        return to_text(value)
+    return ""
+
+
+def _unescaped(escapes: re.Match[str]) -> str:
+    return str(json.loads(f'"{escapes[0]}"'))
