@@ -74,9 +74,7 @@ class DictionaryColumn(Generic[T]):
 
     def map(self, convert: Callable[[T], U | None]) -> "DictionaryColumn[U]":
         """Convert each distinct value once, merging those that come out the same."""
-        converted: DictionaryColumn[U] = DictionaryColumn.of(
-            [convert(value) for value in self.values]
-        )
+        converted: DictionaryColumn[U] = DictionaryColumn.of(list(map(convert, self.values)))
         if len(converted.values) == len(self.values):
             return DictionaryColumn(converted.values, self.codes)
         return DictionaryColumn(converted.values, self.spread(converted.codes, MISSING))
@@ -139,7 +137,7 @@ def ranges(starts: Ints, sizes: Ints) -> Ints:
 
 
 class Column(Protocol):
-    """One feature's clean values. A kind may use one of the types above, or bring its own."""
+    """One feature's clean values. A kind may use one of the types above, or bring another."""
 
     @classmethod
     def concat(cls, parts: Sequence[Self]) -> Self: ...

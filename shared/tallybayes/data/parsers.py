@@ -17,9 +17,7 @@ from tallybayes.values import fold, to_name, to_number, to_text
 
 RawColumn = list[Any] | DictionaryColumn[Any] | Numbers
 Rejections = dict[int, InputError]  # by row
-Embed = Callable[
-    [Any, str], Floats
-]  # a text's vector, by the encoder that a feature's options name
+Embed = Callable[[Any, str], Floats]  # a text's vector, by the encoder in a feature's options
 Value = TypeVar("Value")
 Clean = TypeVar("Clean")
 

@@ -1,15 +1,16 @@
 """Rows, tuples and frames to a clean batch: which field is which."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain, repeat
-from operator import itemgetter
-from typing import Any, NamedTuple
+from operator import is_, itemgetter
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from tallybayes.data.columns import Batch, DictionaryColumn, Numbers
+from tallybayes.data.columns import Batch, DictionaryColumn, Numbers, T
 from tallybayes.data.parsers import (
     ColumnLimits,
     Embed,
@@ -81,15 +82,6 @@ class Parsed(NamedTuple):
     batch: Batch
     rejected: Rejections
 
-    @classmethod
-    def concat(cls, parts: Sequence["Parsed"]) -> "Parsed":
-        rejected: Rejections = {}
-        start = 0
-        for part in parts:
-            rejected.update({start + row: error for row, error in part.rejected.items()})
-            start += len(part.batch)
-        return cls(Batch.concat([part.batch for part in parts]), rejected)
-
 
 @dataclass(frozen=True)
 class InvalidRow:
@@ -152,18 +144,20 @@ class Schema:
 
     def columns(self, rows: Sequence[Any] | Frame) -> RawColumns:
         """The cheap half of `parse`."""
-        rejected: Rejections = {}
-        if isinstance(rows, Frame):
-            columns, unknown = self._from_frame(rows, rejected)
-        else:
-            columns, unknown = self._from_rows(rows, rejected)
+        raw = self._from_frame(rows) if isinstance(rows, Frame) else self._from_rows(rows)
         if self._counting_missing:
-            columns = columns | self._with_empty_cells(columns, len(rows))
-        return RawColumns(columns, len(rows), unknown, rejected)
+            raw.columns.update(self._with_empty_cells(raw.columns, raw.rows))
+        return raw
 
     def clean(self, parts: Sequence[RawColumns]) -> Parsed:
         """The other half: the rows of those parts, in order, as one batch."""
-        return Parsed.concat(list(map(self._clean, parts or [self.columns([])])))
+        batches, rejected, start = [], {}, 0
+        for part in parts or [self.columns([])]:
+            batch, errors = self._clean(part)
+            batches.append(batch)
+            rejected.update({start + row: error for row, error in errors.items()})
+            start += part.rows
+        return Parsed(Batch.concat(batches), rejected)
 
     def parse_one(self, row: object) -> CleanRow:
         """Clean one row without NumPy, whose overhead would outweigh the work."""
@@ -200,7 +194,8 @@ class Schema:
         if self.labelled and self._id.name in columns:
             # An id with no values is a late label, and takes the features of its request. But if
             # every feature counts a missing value, a row with empty cells is a whole event.
-            is_void = _is_absent if len(self._counting_missing) == len(self.enabled) else _is_empty
+            all_count = len(self._counting_missing) == len(self.enabled)
+            is_void = partial(is_, None) if all_count else _is_empty
             found = zip(cells(self._id.name), *map(cells, self.enabled), strict=True)
             late = [not _is_empty(id) and all(map(is_void, values)) for id, *values in found]
         return {
@@ -221,54 +216,32 @@ class Schema:
         features = {name: read(field) for name, field in self.enabled.items()}
         return Parsed(Batch(features, read(self._label), read(self._id), raw.unknown), rejected)
 
-    def _from_frame(
-        self, frame: Frame, rejected: Rejections
-    ) -> tuple[dict[str, RawColumn], DictionaryColumn[tuple[str, ...]]]:
-        keys = self._plain_keys(frame.columns)
+    def _from_frame(self, frame: Frame) -> RawColumns:
+        keys, size = self._plain_keys(frame.columns), len(frame)
         if keys is None:
-            return self._from_rows([frame[row] for row in range(len(frame))], rejected)
-        unknown = _unknown(frame.columns, keys)
+            return self._from_rows([frame[row] for row in range(size)])
         columns = {name: frame.columns[key] for key, name in keys.items()}
-        return columns, DictionaryColumn.repeat(unknown or None, len(frame))
+        unknown = DictionaryColumn.repeat(_unknown(frame.columns, keys), size)
+        return RawColumns(columns, size, unknown, {})
 
-    def _from_rows(
-        self, rows: Sequence[Any], rejected: Rejections
-    ) -> tuple[dict[str, RawColumn], DictionaryColumn[tuple[str, ...]]]:
-        types = {*map(type, rows)}
+    def _from_rows(self, rows: Sequence[Any]) -> RawColumns:
+        types, rejected = {*map(type, rows)}, Rejections()
         if len(types) == 1 and isinstance(rows[0], UniformRow):
-            return self._from_frame(rows[0].frame(rows), rejected)
+            return self._from_frame(rows[0].frame(rows))
         if types != {dict}:
-            rows = list(rows)
-            for index, row in enumerate(rows):
-                try:
-                    rows[index] = self._as_row(row)
-                except InputError as error:
-                    rows[index], rejected[index] = {}, error
+            rows = _each(self._as_row, rows, {}, rejected)
         seen = set().union(*rows)
-        keys = self._plain_keys(seen)
-        if keys is None:
-            return self._from_irregular_rows(rows, rejected)
-        columns: dict[str, RawColumn] = dict(zip(keys.values(), _pick(rows, [*keys]), strict=True))
-        if len(seen) == len(keys):
-            return columns, DictionaryColumn.repeat(None, len(rows))
-        shapes: DictionaryColumn[tuple[Any, ...]] = DictionaryColumn.of(list(map(tuple, rows)))
-        return columns, shapes.map(lambda shape: _unknown(shape, keys) or None)
-
-    def _from_irregular_rows(
-        self, rows: Sequence[Row], rejected: Rejections
-    ) -> tuple[dict[str, RawColumn], DictionaryColumn[tuple[str, ...]]]:
-        flat: list[Row] = [{}] * len(rows)
-        unknown: list[tuple[str, ...] | None] = [None] * len(rows)
-        for index, row in enumerate(rows):
-            try:
-                flat[index], others = self._sort_fields(row)
-                unknown[index] = tuple(others) or None
-            except InputError as error:
-                rejected[index] = error
-        names = set().union(*flat)
-        return {name: [row.get(name) for row in flat] for name in names}, DictionaryColumn.of(
-            unknown
-        )
+        unknown: DictionaryColumn[Any]
+        if (keys := self._plain_keys(seen)) is None:
+            found = _each(self._sort_fields, rows, ({}, []), rejected)
+            rows = [known for known, _ in found]
+            keys = {name: name for name in set().union(*rows)}
+            unknown = DictionaryColumn.of([tuple(others) or None for _, others in found])
+        elif len(seen) == len(keys):
+            unknown = DictionaryColumn.repeat(None, len(rows))
+        else:
+            unknown = DictionaryColumn.of(list(map(tuple, rows))).map(partial(_unknown, known=keys))
+        return RawColumns(_pick(rows, keys), len(rows), unknown, rejected)
 
     def _plain_keys(self, keys: Iterable[object]) -> dict[object, str] | None:
         """The known keys with their fields, or None if one is nested or spelt in two ways."""
@@ -323,26 +296,33 @@ class Schema:
                 raise InputError(f"{name}: given twice, with different values")
 
 
-def _is_absent(cell: object) -> bool:
-    return cell is None
-
-
 def _is_empty(cell: object) -> bool:
     return cell is None or (isinstance(cell, str | bytes) and not cell.strip())
 
 
-def _pick(rows: Sequence[Row], keys: list[object]) -> list[list[Any]]:
+def _each(read: Callable[[Any], T], rows: Sequence[Any], empty: T, rejected: Rejections) -> list[T]:
+    """A row that cannot be read is rejected, and `empty` keeps its place."""
+    found = [empty] * len(rows)
+    for at, row in enumerate(rows):
+        try:
+            found[at] = read(row)
+        except InputError as error:
+            rejected[at] = error
+    return found
+
+
+def _pick(rows: Sequence[Row], keys: dict[object, str]) -> dict[str, RawColumn]:
     """The column under each key. Where every row has them all, one visit to each is quicker."""
     if len(keys) > 1:
         with suppress(KeyError):
             flat = list(chain.from_iterable(map(itemgetter(*keys), rows)))
-            return [flat[at :: len(keys)] for at in range(len(keys))]
-    return [list(map(dict.get, rows, repeat(key))) for key in keys]
+            return {name: flat[at :: len(keys)] for at, name in enumerate(keys.values())}
+    return {name: list(map(dict.get, rows, repeat(key))) for key, name in keys.items()}
 
 
-def _unknown(keys: Iterable[object], known: Mapping[object, str]) -> tuple[str, ...]:
+def _unknown(keys: Iterable[object], known: Mapping[object, str]) -> tuple[str, ...] | None:
     """Sorted, since a table keeps no order of fields for each row."""
-    return tuple(sorted(_printable(key) for key in keys if key not in known))
+    return tuple(sorted(_printable(key) for key in keys if key not in known)) or None
 
 
 def _printable(key: object) -> str:
@@ -381,7 +361,7 @@ def dict_of_columns(table: Any) -> dict[str, Any]:
 
 def as_column(name: object, values: Any) -> RawColumn:
     """Numbers as floats and strings as a dictionary, wherever that loses nothing."""
-    if isinstance(values, str | bytes) or not isinstance(values, Iterable):
+    if isinstance(values, str | bytes) or not hasattr(values, "__iter__"):
         raise InputError(
             f"the column {name!r} is a single value; for rows, pass a list of them", "malformed"
         )
@@ -390,22 +370,15 @@ def as_column(name: object, values: Any) -> RawColumn:
         numbers = np.asarray(values, np.float64)
         if dtype.kind == "f" or not (abs(numbers) >= _EXACT).any():
             return Numbers(numbers)
-    if hasattr(values, "factorize"):
-        return _from_series(values)
-    return _from_list(list(plain(values) if isinstance(values, np.ndarray) else values))  # type: ignore[call-overload]
-
-
-def _from_series(series: Any) -> RawColumn:
-    if series.dtype != object:  # where True and 1, or lists, could be mixed in
-        codes, distinct = series.factorize()
-        return DictionaryColumn(distinct.tolist(), codes)
-    return _from_list(series.where(series.notna(), None).tolist())
-
-
-def _from_list(values: list[Any]) -> RawColumn:
-    types = {*map(type, values)} - {type(None)}
+    if hasattr(values, "factorize"):  # a Series
+        if values.dtype != object:  # where True and 1, or lists, could be mixed in
+            codes, distinct = values.factorize()
+            return DictionaryColumn(distinct.tolist(), codes)
+        values = values.where(values.notna(), None).tolist()
+    cells: list[Any] = list(cast(Any, plain(values)) if isinstance(values, np.ndarray) else values)
+    types = {*map(type, cells)} - {type(None)}
     if types <= {str}:
-        return DictionaryColumn.of(values)
-    if types <= {int, float} and not any(abs(v) >= _EXACT for v in values if type(v) is int):
-        return Numbers.of(values)
-    return values
+        return DictionaryColumn.of(cells)
+    if types <= {int, float} and not any(abs(v) >= _EXACT for v in cells if type(v) is int):
+        return Numbers.of(cells)
+    return cells
