@@ -111,3 +111,12 @@ def test_ids_that_tell_no_time_put_the_request_first(real_rig, request_id, event
     settle(rig)
     rig.assert_holds([T[0]])
     assert (rig.call("LLEN", "reply:r"), rig.status["label_delay_seconds"]) == (1, 0)
+
+
+def test_a_request_that_is_answered_late_does_not_outdate_a_later_row(real_rig):
+    rig = real_rig({"features": {"color": "categorical"}, "id_field": "id"})
+    rig.add("requests", id=1, color="red", entry=entry_at(-1000))
+    rig.learn({"id": 1, "color": "blue", "y": "A"})
+    rig.drain(rig.predictor)
+    rig.learn({"id": 1, "y": "B"})
+    rig.assert_holds([{"color": "blue", "y": "B"}])

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import chain, count
+from itertools import chain, count, repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -124,7 +124,7 @@ class Ledger:
     ) -> Rejections:
         """`rows` are the batch's. Returns the reasons for those that were rejected."""
         if not any(ops) and self._are_new(batch):
-            self._learn_new(batch, rows)
+            self._learn_new(batch, rows, sent_ms)
             return {}
         self._pool = _Pool(self._layout, batch, rows, self._stored_rows())
         ids, labels, has_features = batch.ids.to_list(), batch.labels.to_list(), batch.has_features
@@ -184,11 +184,12 @@ class Ledger:
             return False
         return True
 
-    def _learn_new(self, batch: Batch, rows: list[Row]) -> None:
+    def _learn_new(self, batch: Batch, rows: list[Row], sent_ms: Sequence[int]) -> None:
         """What `_apply` and `_teach` would do with such rows, by the column."""
         ids: list[Any] = batch.ids.to_list()
         labels: list[Any] = batch.labels.to_list()
-        records = map(Learned, labels, rows, count(self._first_sequence))
+        sequences = count(self._first_sequence)
+        records = map(Learned, labels, rows, sequences, repeat(None), repeat(0), sent_ms)
         self.written = dict(zip(ids, records, strict=True))
         if self._spec.history:
             versions = map(Version, labels, rows, count(self._first_sequence))
@@ -209,6 +210,8 @@ class Ledger:
             self._without_ids.append(Version(event.label or "", event.row, new.sequence))
             return
         old, served = records.learned.get(id), records.served.get(id)
+        if served and old and served.answer.sent_ms and served.answer.sent_ms < old.row_ms:
+            served = served._replace(row=old.row)  # a predictor came to that request late
         if event.op == "withdraw":
             self._withdraw(id, event, old or Learned(), served)
             return
@@ -290,7 +293,8 @@ class Ledger:
         first = served if served and served.answer.status != DROPPED else None
         if first and not old.answer:
             old = old._replace(answer=self._score(id, first.answer, label, event.sent_ms))
-        new = old._replace(label=label, row=row)
+        row_ms = event.sent_ms if event.has_features else old.row_ms
+        new = old._replace(label=label, row=row, row_ms=row_ms)
         if not old.label:
             if self._window:
                 answer = served.answer if served else None

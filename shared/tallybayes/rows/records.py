@@ -75,6 +75,7 @@ class Learned(NamedTuple):
     sequence: int = 0  # in the order of learning
     answer: Answer | None = None  # the served answer that has been scored against a label
     forgotten_ms: int = 0  # when the id was last forgotten, so that a restore can do so again
+    row_ms: int = 0  # when an event last brought the row, which outdates any earlier request
 
 
 class Layout:
@@ -257,11 +258,11 @@ def pack_learned(records: Mapping[str, Learned]) -> dict[str, bytes]:
 
 
 def unpack_learned(record: bytes) -> Learned:
-    label, row, sequence, answer, *forgotten = unpack(record)
-    if not forgotten:  # formats 1 and 2: clean values, and whether an answer had been scored
+    label, row, sequence, answer, *times = unpack(record)
+    if not times:  # formats 1 and 2: clean values, and whether an answer had been scored
         scored = Answer(None, "") if answer else None
         return Learned(label, Row(clean=row), sequence, scored, int(label is None))
-    return Learned(label, Row(*row), sequence, answer and Answer(*answer), *forgotten)
+    return Learned(label, Row(*row), sequence, answer and Answer(*answer), *times)
 
 
 def unpack(body: bytes, use_list: bool = False) -> Any:
