@@ -184,6 +184,20 @@ def routing() -> list[Panel]:
                 "evicted early": shared_rate("evicted_early_ids_total"),
             },
         ),
+        graph(
+            "Review queue",
+            "Rows that wait for a label. `tallybayes review` lists them.",
+            "short",
+            {"waiting": shared("review_waiting")},
+            width=12,
+        ),
+        graph(
+            "Oldest row to review",
+            "How long the first row of the review queue has waited.",
+            SECONDS,
+            {"age": shared("review_age_seconds")},
+            width=12,
+        ),
     ]
 
 

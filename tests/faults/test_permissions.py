@@ -17,8 +17,8 @@ pytestmark = pytest.mark.faults
 ROW = '{"ticket": "%s", "subject": "refund", "team": "%s"}\n'
 SENDING = ["publish M rows.jsonl --wait", "predict M ticket=3 subject=hi", "label M 3 a --wait"]
 READING = [
-    *("status M", "inspect M", "dead M", "classes M", "history M", "export M m.json"),
     "export M counts.json --counts-only",
+    *("status M", "inspect M", "review M", "dead M", "classes M", "history M", "export M m.json"),
     *("compare M --spec spec.toml", "evaluate rows.jsonl --model M", "trainer M --drain"),
 ]
 CHANGING = [

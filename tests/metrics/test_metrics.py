@@ -135,3 +135,15 @@ def test_a_port_that_is_taken(real_rig):
     rig = real_rig(COLOR)
     with served(rig.trainer) as url, pytest.raises(SetupError, match="--metrics-port"):
         endpoint.serving([rig.trainer], "127.0.0.1", int(url.rpartition(":")[2])).__enter__()
+
+
+def test_a_withdrawal_lengthens_the_queue_and_lowers_no_counter(real_rig):
+    rig = real_rig({**COLOR, "id_field": "id"})
+    rig.ask({"id": 1, "color": "red"})
+    rig.learn({"id": 1, "y": "A"})
+    rig.client.withdraw(1)
+    rig.drain()
+    text = page(rig.trainer)
+    assert rig.status["served_scored"] == 0
+    for name in ("served_scored_total", "review_waiting"):
+        assert f'tallybayes_{name}{{model="{rig.model}"}} 1.0' in text

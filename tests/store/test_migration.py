@@ -73,6 +73,15 @@ def test_an_old_export_opens(real_rig, folder):
     check_answers(rig, expected)
 
 
+def test_old_ids_join_the_review_queue_if_their_status_was_kept(real_rig, folder):
+    restore(rig := real_rig(), folder)
+    rig.call("UNLINK", "deferred_ids")  # or its one open id would have a label on the way
+    migrate(rig.store)
+    expected = ["40"] if folder.parent.name == "v2" else []
+    assert (rig.status["review_waiting"], rig.queue) == (len(expected), expected)
+    assert (rig.client.get("40")["row"] is None) == (not rig.stored.spec.history)
+
+
 def test_an_old_store_opens_and_goes_on(real_rig, folder):
     rig = real_rig(reclaim_after=0.001)
     check_answers(rig, expected := restore(rig, folder))

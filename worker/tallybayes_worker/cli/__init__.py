@@ -23,6 +23,7 @@ COMMANDS = {
     "http": ("workers", "Serve every model over HTTP, in front of the workers."),
     "publish": ("events", "Send a file's rows as events."),
     "predict": ("predict", "Ask about one row, or about a file's rows."),
+    "review": ("predict", "List the rows that wait for a label, or write them to a file."),
     "label": ("events", "Give or correct the label of an id."),
     "forget": ("repairs", "Take out and erase the row of an id, or the rows of one person."),
     "status": ("reports", "Show counts, accuracy and backlog."),

@@ -25,6 +25,7 @@ from tallybayes_worker.cli.sources import check_columns
 from tallybayes_worker.cli.terminal import console, emit, note, say
 from tallybayes_worker.tables.reader import Rejects, chunks, open_table
 from tallybayes_worker.tables.records import ReadOptions, Record, Wanted
+from tallybayes_worker.tables.writer import reviewed
 
 Id = Annotated[str, Argument(metavar="ID", help="The value of the spec's id_field.")]
 
@@ -45,6 +46,7 @@ class _Upload:
             self._judges = Schema(spec, labelled=True, limits=NO_LIMITS), new_classifier(spec)
 
     def send(self, chunk: list[Record]) -> None:
+        chunk = reviewed(chunk, self.spec) if self.spec else chunk
         if self._to_skip:
             ends = [at + 1 for at, record in enumerate(chunk) if not record.error][: self._to_skip]
             chunk, self._to_skip = chunk[max(ends, default=0) :], self._to_skip - len(ends)

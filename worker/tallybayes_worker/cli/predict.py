@@ -1,12 +1,13 @@
-"""The command that asks a running predictor."""
+"""The commands that ask a running predictor, and that list the answers that wait for a label."""
 
 import io
+import json
 import math
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -17,12 +18,14 @@ from tallybayes.client.several import model_names
 from tallybayes.errors import InputError
 from tallybayes.learning.prediction import Prediction
 from tallybayes.spec import Spec
-from tallybayes.store.database import read_meta
+from tallybayes.store.database import Store, read_meta
+from tallybayes.store.review import LARGEST_PAGE, PAGE, QueuedRow, read_queue
 from tallybayes.values import quote
 from tallybayes_worker.cli import options as o
 from tallybayes_worker.cli.sources import check_columns
 from tallybayes_worker.cli.terminal import (
     bar,
+    conclude,
     emit,
     grid,
     note,
@@ -34,7 +37,7 @@ from tallybayes_worker.cli.terminal import (
 )
 from tallybayes_worker.tables.reader import Rejects, chunks, open_table
 from tallybayes_worker.tables.records import ReadOptions, Wanted
-from tallybayes_worker.tables.writer import AnswerWriter, OutputForm
+from tallybayes_worker.tables.writer import AnswerWriter, OutputForm, write_for_review
 
 _STATUS = {
     "ok": "",
@@ -91,6 +94,50 @@ def predict(
         raise InputError(answer.error)
     if not as_json:
         _show_answer(answer)
+
+
+def review(
+    model: o.ModelName,
+    output: Annotated[
+        Path | None, Option("--output", "-o", metavar="FILE", help="CSV, or .jsonl; a new file.")
+    ] = None,
+    limit: Annotated[
+        int | None, Option(min=1, metavar="N", help=f"The oldest N; else {PAGE}, or all with -o.")
+    ] = None,
+    redis: o.Redis = None,
+    as_json: o.Json = False,
+) -> None:
+    """Fill in any of the file's labels, and `publish` it."""
+    store = o.open_store(redis, model)
+    waiting, limit = read_queue(store, 0)["waiting"], limit or (None if output else PAGE)
+    rows = islice(_queued(store, min(limit or LARGEST_PAGE, LARGEST_PAGE)), limit)
+    if output:
+        # An earlier file may hold labels that are not yet published.
+        with output.open("x", encoding="utf-8", errors="replace", newline="") as out:
+            as_lines = output.suffix in (".jsonl", ".ndjson")
+            written = write_for_review(out, read_meta(store).spec, rows, as_lines)
+        report = {"model": model, "file": str(output), "waiting": waiting, "written": written}
+        conclude(as_json, report, f"wrote {written:,} of the {waiting:,} rows that wait: {output}")
+    elif as_json:
+        emit({"waiting": waiting, "rows": list(rows)})
+    else:
+        for row in rows:
+            status = "audit" if row["audit"] else row["status"] or "withdrawn"
+            answer = ", ".join(row.get("labels", [row["label"] or "no answer"]))
+            fields = json.dumps(row["row"], ensure_ascii=False)
+            say(
+                f"{row['id']}: {answer} ({status})",
+                f"    {fields[:200]}{'...' * (len(fields) > 200)}",
+            )
+        note(f"rows that wait for a label: {waiting:,}")
+
+
+def _queued(store: Store, page_rows: int) -> Iterator[QueuedRow]:
+    page = read_queue(store, page_rows)
+    yield from page["rows"]
+    while page["cursor"]:
+        page = read_queue(store, page_rows, page["cursor"])
+        yield from page["rows"]
 
 
 def _row(fields: list[str]) -> dict[str, str]:

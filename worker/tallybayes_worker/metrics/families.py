@@ -23,7 +23,7 @@ from tallybayes_worker.runtime.scheduler import Scheduler
 # A family's name, with a number, a histogram, or numbers by their labels. None gives no sample.
 Values = Iterator[tuple[str, Any]]
 
-_EVENT_OUTCOMES = ("learned", "duplicate", "corrected", "forgotten", "rejected")
+_EVENT_OUTCOMES = ("learned", "duplicate", "corrected", "withdrawn", "forgotten", "rejected")
 _WEIGHT_SERIES = 50
 _OVERVIEW_BUCKETS = ("0.25", "+Inf")  # the alert on slow answers reads these
 _HISTOGRAMS = ("request_seconds", "commit_seconds")
@@ -56,6 +56,8 @@ _REPORTED_IN_DETAILS = {
     "short_memory_ratio": ("short_memory_share", "Short memories' share of the blend: drift."),
     "model_cells": ("cells", "Counters that the model holds."),
     "model_ids": ("ids", "Ids that the model remembers."),
+    "review_waiting": ("review_waiting", "Rows in the review queue."),
+    "review_age_seconds": ("review_age_seconds", "How long the oldest of them has waited."),
     "history_rows": ("history_rows", "Rows that the history keeps."),
     "history_complete": ("history_complete", "Whether those are all that the model has learned."),
     "held": ("held", "Whether a repair or an import makes events wait."),
@@ -162,7 +164,8 @@ def of_status(status: ModelStatus, detailed: bool) -> Values:
     """Every worker says the same, so take the `max`."""
     report, rolling = status.to_dict(), status.rolling
     for name, (key, _) in (_REPORTED if detailed else _REPORTED_IN_OVERVIEW).items():
-        yield name, report.get(key)
+        withdrawn = status.stats[f"withdrawn_{key}"]  # added back, since a counter must not fall
+        yield name, report[key] + withdrawn if withdrawn else report.get(key)
     yield "too_few_audits", report["too_few_audits"] if status.spec.audit else None
     yield "rolling_rows", rolling.rows
     yield "workers", {"trainer": report["trainers"], "predictor": report["predictors"]}
