@@ -1,6 +1,6 @@
 """The export file: one JSON document, gzipped if its name ends in `.gz`.
 
-Each stored part is under its own name, with bytes in base64, except that `ids` holds each id's time
+Each stored part is under its name, with bytes in base64, except that `ids` holds each id's time
 and its two records. A history comes last, one record on each line, so it is never held in memory.
 """
 
@@ -27,6 +27,11 @@ from tallybayes.spec import FORMAT, Spec, check_format
 _ALWAYS = ("classes", "names", "memory", "stats", "window", "served_window")
 _RECORDS = ("learned", "served")
 _HISTORY_OPENS, _HISTORY_CLOSES = b', "history": [\n', b"]}"
+_CHUNK = 2**20
+_LONGEST_STRING = 2**27  # an id's record, made from the largest entry, is shorter
+_MARKS = b'",[{'  # every JSON value, and so every object in memory, comes with one
+_MARKS_PER_PACKED_BYTE = 32
+_SPARE_MARKS = 10**6
 _DAMAGE = (
     *(ValueError, KeyError, TypeError, AttributeError, RecursionError, OverflowError),
     *(EOFError, gzip.BadGzipFile, zlib.error),
@@ -64,7 +69,7 @@ def _pieces(snapshot: Snapshot) -> Iterator[bytes]:
         "tallybayes": FORMAT,
         "spec": snapshot.spec.stored(),
         **{name: parts.pop(name, b"" if PARTS[name].type == "string" else {}) for name in _ALWAYS},
-        "ids": {id: [time, *(own.get(id, b"") for own in records)] for id, time in times.items()},
+        "ids": {id: [time, *(part.get(id, b"") for part in records)] for id, time in times.items()},
         **{name: contents for name, contents in parts.items() if contents},
     }
     rows = iter(snapshot.history)
@@ -90,11 +95,8 @@ def _read_and_check(path: Path) -> tuple[Snapshot, Classifier]:
         parts = _read_parts(document)
         if document["tallybayes"] < FORMAT:
             tally = read_cells(spec, document)
-            tally.classes, tally.names, tally.parameters = (
-                parts["classes"],
-                parts["names"],
-                parts["memory"],
-            )
+            tally.classes, tally.names = parts["classes"], parts["names"]
+            tally.parameters = parts["memory"]
             parts |= checkpoint.as_parts(tally)
         snapshot = Snapshot(spec, parts, history)
         return snapshot, snapshot.classifier()
@@ -161,21 +163,12 @@ def _reporting_damage(path: Path) -> Iterator[None]:
         raise SetupError(f"{path} is not a whole tallybayes export: {why}") from None
 
 
-# Refusing a small gzip file that unpacks to a huge one, before any memory is spent on it.
-#
-# The ratio alone does not tell, as an honest export of repetitive rows packs as tightly. Its shape
-# does: none of its strings is very long, and its names all differ, so each costs packed bytes.
-#
-
-
-_CHUNK = 2**20
-_LONGEST_STRING = 2**27  # an id's record, made from the largest entry, is shorter
-_MARKS = b'",[{'  # every JSON value, and so every object in memory, comes with one
-_MARKS_PER_PACKED_BYTE = 32
-_SPARE_MARKS = 10**6
-
-
 def check_expansion(path: Path) -> None:
+    """Refuse a small gzip file that unpacks to a huge one, before any memory is spent on it.
+
+    The ratio alone does not tell, as an honest export of repetitive rows packs as tightly. Its
+    shape does: no string is very long, and its names all differ, so each costs packed bytes.
+    """
     unquoted = marks = 0
     with path.open("rb") as packed, gzip.open(packed) as file:
         while chunk := file.read(_CHUNK):

@@ -67,8 +67,6 @@ INDEXES = {
     for index in dict.fromkeys(part.listed_in for part in PARTS.values() if part.listed_in)
 }
 
-# A model at one instant, as plain data.
-
 
 class IndexedRow(NamedTuple):
     """A member of an index, with its value in each part that the index lists."""
@@ -80,6 +78,8 @@ class IndexedRow(NamedTuple):
 
 @dataclass
 class Snapshot:
+    """A model at one instant, as plain data."""
+
     spec: Spec
     parts: dict[str, Any] = field(default_factory=dict)  # by their names in `PARTS`
     # It can outgrow memory, so it is kept apart, and read as it is needed.

@@ -53,7 +53,7 @@ class Address:
         self._primary: tuple[Node, float] | None = None  # under Sentinel, and when it was found
         self._slots: list[tuple[int, int, Node]] = []  # of a cluster: first, last and primary
         try:
-            self._options = self._read(url)
+            self._options = self._read(url) | {"protocol": 2, "decode_responses": False}
             self._options.pop("timeout", None)  # of redis-py's blocking pool, which is not used
             self.max_connections: int | None = self._options.pop("max_connections", None)
             self.socket_timeout: float = self._options.setdefault("socket_timeout", 5.0)
@@ -92,11 +92,9 @@ class Address:
 
     def locate(self, key: str) -> Node:
         """The primary that holds that key. It is remembered until `forget` is called."""
-        if self.topology == "sentinel":
-            return self._sentinel_primary()
-        if self.topology == "cluster":
-            return self._holder(key, self._slots or self._read_slots())
-        return self._seeds[0]
+        if node := self.recall(key):
+            return node
+        return self._ask_sentinels() if self._service else self._holder(key, self._read_slots())
 
     def recall(self, key: str) -> Node | None:
         """What `locate` would say, unless it would have to ask a server."""
@@ -140,7 +138,7 @@ class Address:
 
     def _options_for(self, node: Node) -> dict[str, Any]:
         where = {} if "path" in self._options else {"host": node[0], "port": node[1]}
-        return {**_ANONYMOUS, **self._options, **where, "protocol": 2, "decode_responses": False}
+        return {**_ANONYMOUS, **self._options, **where}
 
     def _holder(self, key: str, slots: list[tuple[int, int, Node]]) -> Node:
         slot = key_slot(key.encode())
@@ -174,9 +172,7 @@ class Address:
         self._name = ",".join(f"{host}:{port}" for host, port in self._seeds)
         return dict(parse_url(f"{scheme[1]}://{login}{at}host/{database}?{parts.query}"))
 
-    def _sentinel_primary(self) -> Node:
-        if node := self.recall(""):
-            return node
+    def _ask_sentinels(self) -> Node:
         known = self._primary[0] if self._primary else None
 
         def ask(sentinel: Node) -> Node:
@@ -285,12 +281,6 @@ def code_of(error: Exception) -> str:
             return code
     word = re.match(r"[A-Z]+\b", str(error))
     return word[0] if word else "ERR"
-
-
-def moved_to(error: Exception) -> tuple[str, int] | None:
-    """The node that a MOVED error names, if it names its host."""
-    host, _, port = str(error).split()[-1].rpartition(":")
-    return (host, int(port)) if code_of(error) == "MOVED" and host else None
 
 
 def translate(

@@ -22,7 +22,7 @@ from hiredis import pack_command
 from redis.connection import AbstractConnection
 
 from tallybayes.errors import Unavailable
-from tallybayes.store.address import MOVING, Address, Node, code_of, moved_to, translate
+from tallybayes.store.address import MOVING, Address, Node, code_of, translate
 
 Command = tuple[str | bytes | int | float, ...]
 Argument = str | bytes | int
@@ -149,9 +149,12 @@ class Transport:
 
     def __init__(self, address: Address) -> None:
         self._address = address
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        most, self._pid = self._address.max_connections, os.getpid()
         self._idle: dict[Node, list[_Connection]] = {}
-        self._pid = os.getpid()
-        self._turns = self._new_limit()
+        self._turns = threading.Semaphore(most) if most else nullcontext()
 
     def exchange(
         self, node: Node, commands: Sequence[Command], overdue_s: float | None = None
@@ -162,7 +165,7 @@ class Transport:
         of blocked commands only ten times a second; with `overdue_s`, it is then woken to do so.
         """
         if self._pid != os.getpid():
-            self._pid, self._idle, self._turns = os.getpid(), {}, self._new_limit()
+            self._start_afresh()
         # A short socket_timeout is for a server that hangs, not for one that was told to wait.
         impatient = self._address.socket_timeout < 2 * LONGEST_BLOCK_S
         replies: list[Any] = []
@@ -225,10 +228,6 @@ class Transport:
         with self._failing(in_doubt=False):
             socket.connect()
         return _Connection(socket)
-
-    def _new_limit(self) -> threading.Semaphore | nullcontext[None]:
-        most = self._address.max_connections
-        return threading.Semaphore(most) if most else nullcontext()
 
     @contextmanager
     def _failing(self, in_doubt: bool) -> Iterator[None]:
@@ -295,7 +294,8 @@ class Link:
             first, error = failed[0], replies[failed[0]]
             code, tail = code_of(error), slice(first, None)
             if code == "MOVED":
-                self.address.forget(ask_first=moved_to(error))
+                host, _, port = str(error).split()[-1].rpartition(":")
+                self.address.forget(ask_first=(host, int(port)) if host else None)
             elif code in ("READONLY", "MASTERDOWN", "CLUSTERDOWN"):
                 # It is no longer the primary, and its host name may now lead to the new one.
                 disconnect()

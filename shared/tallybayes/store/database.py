@@ -5,6 +5,7 @@ import re
 import secrets
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache, lru_cache
+from itertools import islice
 from typing import Any, NamedTuple, Self
 
 from tallybayes.errors import NoSuchModel, SetupError, SpecError, TallybayesError
@@ -40,8 +41,11 @@ class Database:
         transport: Callable[[Address], Transport] = Transport,
         patience_s: float = 5.0,
     ) -> None:
-        self.prefix = check_prefix(prefix)
-        self.address = Address(url)
+        if not re.fullmatch(r"[A-Za-z0-9_.:-]{1,64}", prefix):
+            raise SetupError(
+                f"{quote(prefix)} is no key prefix: use 1 to 64 letters, digits or _.:-"
+            )
+        self.prefix, self.address = prefix, Address(url)
         self.transport = transport(self.address)
         self._patience_s = patience_s
 
@@ -62,16 +66,15 @@ class Database:
         for node, places in by_node.items():
             commands = [command for at in places for command in pipelines[at][1]]
             try:
-                replies, stop = self.transport.exchange(node, commands, overdue_s), 0
+                replies = iter(self.transport.exchange(node, commands, overdue_s))
             except TallybayesError as error:
                 for at in places:
                     results[at] = error
                 continue
             for at in places:
                 link, sent = pipelines[at]
-                start, stop = stop, stop + len(sent)
                 try:
-                    results[at] = link.resolve(sent, replies[start:stop])
+                    results[at] = link.resolve(sent, list(islice(replies, len(sent))))
                 except TallybayesError as error:
                     results[at] = error
         return results
@@ -140,16 +143,9 @@ def check_model(model: str) -> str:
     return model
 
 
-def check_prefix(prefix: str) -> str:
-    if not re.fullmatch(r"[A-Za-z0-9_.:-]{1,64}", prefix):
-        raise SetupError(f"{quote(prefix)} is no key prefix: use 1 to 64 letters, digits or _.:-")
-    return prefix
-
-
-# A model's `meta` hash: its spec, its format, and the head of its log.
-
-
 class Meta(NamedTuple):
+    """A model's `meta` hash."""
+
     spec: Spec
     revision: str  # changes with the spec
     head: str  # names the newest change

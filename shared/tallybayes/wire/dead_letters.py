@@ -15,7 +15,7 @@ import msgspec
 
 from tallybayes.errors import InputError
 from tallybayes.wire import codec
-from tallybayes.wire.entries import Entry, Message, Position, position
+from tallybayes.wire.entries import Entry, Message, Position, pairs, position
 
 MAX_ORIGINAL = 65_536  # characters
 TRACE_RECORDS = 10_000
@@ -72,33 +72,26 @@ class DeadLetter:
     def of(
         cls, message: Message, error: InputError, row: int | None = None, room: int = MAX_ORIGINAL
     ) -> "DeadLetter":
-        room = min(room, MAX_ORIGINAL)
+        room, op = min(room, MAX_ORIGINAL), message.op
         original = message.fields if row is None else message.sent_row(row)
         budget = _Budget(room)
         text = json.dumps(budget.copy(original, 0))
         cut = budget.spent or len(text) > room
-        op = message.op
         letter = cls(message.id.decode(), str(error), error.kind, text[:room], None, op, cut)
         if cut and error.kind == "internal":
-            letter = replace(letter, whole=codec.pack(_event_fields(message, row)))
+            fields = message.fields
+            if row is not None:
+                fields = _event(op, b"_msgpack", pack_row(message, row))
+            letter = replace(letter, whole=codec.pack(fields))
         return letter if row is None else replace(letter, row=message.first_row + row)
 
     @classmethod
     def read(cls, entry: Entry) -> "DeadLetter":
-        raw = dict(zip(entry[1][::2], entry[1][1::2], strict=True))
-        whole = raw.pop(b"whole", b"")
-        fields = {name.decode(): value.decode(errors="replace") for name, value in raw.items()}
-        return cls(
-            entry=fields.get("entry", ""),
-            reason=fields.get("reason", ""),
-            kind=fields.get("kind", ""),
-            original=fields.get("original", ""),
-            row=int(fields["row"]) if "row" in fields else None,
-            op=fields.get("op", ""),
-            cut="cut" in fields,
-            id=entry[0].decode(),
-            whole=whole,
-        )
+        raw = {name.decode(): value for name, value in pairs(entry[1])}
+        texts = ("entry", "reason", "kind", "original", "op")
+        fields: dict[str, Any] = {n: raw.get(n, b"").decode(errors="replace") for n in texts}
+        row, whole = int(raw["row"]) if "row" in raw else None, raw.get("whole", b"")
+        return cls(**fields, row=row, cut="cut" in raw, id=entry[0].decode(), whole=whole)
 
     def to_dict(self) -> dict[str, Any]:
         """What `tallybayes dead --json` prints."""
@@ -118,18 +111,11 @@ class DeadLetter:
             return list(codec.unpack_stored(self.whole)) if self.whole else []
         if self.row is None:
             return [text.encode(errors="surrogateescape") for text in json.loads(self.original)]
-        op = [b"_op", self.op.encode()] if self.op else []
-        return [*op, b"_json", f"[{self.original}]".encode()]
+        return _event(self.op, b"_json", f"[{self.original}]".encode())
 
 
-def _event_fields(message: Message, row: int | None) -> list[bytes]:
-    if row is None:
-        return message.fields
-    return [
-        *([b"_op", message.op.encode()] if message.op else []),
-        b"_msgpack",
-        pack_row(message, row),
-    ]
+def _event(op: str, *payload: bytes) -> list[bytes]:
+    return [b"_op", op.encode(), *payload] if op else [*payload]
 
 
 def pack_row(message: Message, row: int) -> bytes:

@@ -58,11 +58,7 @@ def pairs(flat: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
 # Packed columns: a dictionary with codes, or raw floats.
 
 
-_CODES: dict[str, np.dtype[Any]] = {
-    "u8": np.dtype("u1"),
-    "u16": np.dtype("<u2"),
-    "u32": np.dtype("<u4"),
-}
+_CODES = {f"u{8 * size}": np.dtype(f"<u{size}") for size in (1, 2, 4)}
 FLOATS = np.dtype("<f8")
 
 
@@ -79,6 +75,7 @@ def pack_column(column: RawColumn) -> object:
 
 
 def unpack_column(name: object, column: Any) -> RawColumn:
+    fault = "is neither an array nor packed"
     match column:
         case list():
             return column
@@ -90,13 +87,10 @@ def unpack_column(name: object, column: Any) -> RawColumn:
                 packed = column.get(width)
                 if isinstance(packed, bytes) and len(packed) % dtype.itemsize == 0:
                     codes = np.frombuffer(packed, dtype).astype(np.intp)
-                    if codes.max(initial=-1) >= len(values):
-                        raise InputError(
-                            f"the column {quote(name)} has a code past the end of its values",
-                            "malformed",
-                        )
-                    return DictionaryColumn(values, codes)
-    raise InputError(f"the column {quote(name)} is neither an array nor packed", "malformed")
+                    if codes.max(initial=-1) < len(values):
+                        return DictionaryColumn(values, codes)
+                    fault = "has a code past the end of its values"
+    raise _malformed(f"the column {quote(name)} {fault}")
 
 
 # Reading an entry.
@@ -141,10 +135,7 @@ class Message:
         rows, stop = self.rows, min(stop, len(self.rows))
         if (start, stop) == (0, len(rows)):
             return self
-        if isinstance(rows, Frame):
-            part: Any = Frame({n: _between(c, start, stop) for n, c in rows.columns.items()})
-        else:
-            part = rows[start:stop]
+        part = _part(rows, start, stop) if isinstance(rows, Frame) else rows[start:stop]
         more = self.has_more or stop < len(rows)
         return replace(self, rows=part, first_row=self.first_row + start, has_more=more)
 
@@ -155,7 +146,10 @@ class Message:
             row = row.row
         if not isinstance(row, UniformRow):
             return row
-        return _payload(self, self.fields[1]) if self.fields[0] in PAYLOAD_FIELDS else row.to_dict()
+        return self.parse(self.fields[1]) if self.fields[0] in PAYLOAD_FIELDS else row.to_dict()
+
+    def parse(self, payload: bytes) -> Any:
+        return codec.unpack(payload) if self.msgpack else codec.parse_json(payload)
 
 
 class Decoder:
@@ -187,9 +181,8 @@ class Decoder:
 
     def address(self, message: Message) -> None:
         """Read where the reply goes, and leave the payload untouched."""
-        flat = iter(message.fields)
         with suppress(InputError):
-            self._read_protocol(message, dict(zip(flat, flat, strict=True)))
+            self._read_protocol(message, dict(pairs(message.fields)))
 
     def _read_fields(self, message: Message) -> None:
         if not message.fields:
@@ -205,9 +198,12 @@ class Decoder:
             ]
             payloads += map(row.pop, named)
         if repeats:
-            _refuse_conflicts(message.fields)
+            seen: dict[bytes, bytes] = {}
+            for name, value in pairs(message.fields):
+                if seen.setdefault(name, value) != value:
+                    raise _malformed(f"{quote(name)} is given twice, with different values")
         if len(payloads) > 1:
-            raise InputError("the entry has more than one payload", "malformed")
+            raise _malformed("the entry has more than one payload")
         if payloads:
             message.ignored_fields = tuple(
                 name[:200].decode(errors="replace") for name in islice(row, _LISTED_FIELDS)
@@ -222,31 +218,30 @@ class Decoder:
         message.msgpack = b"_msgpack" in row
         if (token := row.pop(b"_reply", None)) is not None:
             if not _TOKEN.fullmatch(token):
-                raise InputError(
-                    f"_reply: {quote(token)} is not 1 to 128 letters, digits or _.:=+@-",
-                    "malformed",
+                raise _malformed(
+                    f"_reply: {quote(token)} is not 1 to 128 letters, digits or _.:=+@-"
                 )
             message.token = token
         if options := self._options.intersection(row):
             _read_options(message, {name: row.pop(name) for name in options})
         if (op := row.pop(b"_op", None)) is not None:
             if op.lower() not in (b"learn", b"forget", b"withdraw"):
-                raise InputError(f"_op: {quote(op)} is not learn, forget or withdraw", "malformed")
+                raise _malformed(f"_op: {quote(op)} is not learn, forget or withdraw")
             message.op = op.lower().decode().removeprefix("learn")
             if message.op and not self._spec.id_field:
-                raise InputError(f"_op: {message.op} needs a model with an id_field", "malformed")
+                raise _malformed(f"_op: {message.op} needs a model with an id_field")
         return [row.pop(name) for name in PAYLOAD_FIELDS if name in row]
 
     def _read_payload(self, message: Message, data: bytes) -> None:
         _check_size(message)
-        payload = _payload(message, data)
+        payload = message.parse(data)
         if type(payload) is dict and "_columns" not in payload:
             message.rows = [payload]
             return
         if type(payload) is dict:
             self._read_frame(message, payload["_columns"])
         elif type(payload) is not list:
-            raise InputError("the payload must be an object or an array", "malformed")
+            raise _malformed("the payload must be an object or an array")
         elif self._is_tuple(payload):
             message.rows = [payload]
         else:
@@ -259,7 +254,7 @@ class Decoder:
 
     def _read_frame(self, message: Message, columns: object) -> None:
         if not isinstance(columns, dict):
-            raise InputError("_columns must map names to arrays", "malformed")
+            raise _malformed("_columns must map names to arrays")
         message.rows = Frame({name: unpack_column(name, c) for name, c in columns.items()})
         packed = message.msgpack and any(isinstance(c, dict) for c in columns.values())
         message.shape = "packed" if packed else "array"
@@ -293,7 +288,7 @@ def _read_options(message: Message, options: dict[bytes, bytes]) -> None:
         message.keep = _flag("_keep", options[b"_keep"])
     if (top := options.get(b"_top")) is not None:
         if not re.fullmatch(rb"0*[1-9][0-9]{0,8}", top):
-            raise InputError(f"_top: {quote(top)} is no whole number above zero", "malformed")
+            raise _malformed(f"_top: {quote(top)} is no whole number above zero")
         message.top = int(top[-9:])
 
 
@@ -303,17 +298,17 @@ def check_context(context: object) -> str:
         with suppress(UnicodeError):
             return data.decode()
     reason = f"is not a string of at most {limits.CONTEXT_BYTES:,} bytes of UTF-8"
-    raise InputError(f"_context: {quote(context)} {reason}", "malformed")
-
-
-def _payload(message: Message, data: bytes) -> Any:
-    return codec.unpack(data) if message.msgpack else codec.parse_json(data)
+    raise _malformed(f"_context: {quote(context)} {reason}")
 
 
 def _flag(name: str, value: bytes) -> bool:
     if value.lower() not in _FLAGS:
-        raise InputError(f"{name}: {quote(value)} is neither 1 nor 0", "malformed")
+        raise _malformed(f"{name}: {quote(value)} is neither 1 nor 0")
     return _FLAGS[value.lower()]
+
+
+def _malformed(reason: str) -> InputError:
+    return InputError(reason, "malformed")
 
 
 def _check_size(message: Message) -> None:
@@ -322,13 +317,6 @@ def _check_size(message: Message) -> None:
             f"an entry of {message.size:,} bytes is over the limit of {limits.ENTRY_BYTES:,}",
             "limit",
         )
-
-
-def _refuse_conflicts(fields: list[bytes]) -> None:
-    seen: dict[bytes, bytes] = {}
-    for name, value in zip(fields[::2], fields[1::2], strict=True):
-        if seen.setdefault(name, value) != value:
-            raise InputError(f"{quote(name)} is given twice, with different values", "malformed")
 
 
 # Cutting a table into payloads that are within the limits on an entry.
@@ -357,15 +345,12 @@ def payloads(table: Table, max_rows: int, max_text: int = _TEXT_BYTES) -> Iterat
         return
     rows: Iterator[Any] = iter(table)
     while chunk := list(islice(rows, max_rows)):
-        if len(chunk) >= _WORTH_PACKING and {*map(type, chunk)} == {dict} and _alike(chunk):
+        are_dicts = len(chunk) >= _WORTH_PACKING and {*map(type, chunk)} == {dict}
+        if are_dicts and 0 < min(map(len, chunk)) == len(set().union(*chunk)):  # the same fields
             columns = {name: as_column(name, [row[name] for row in chunk]) for name in chunk[0]}
             yield from _from_frame(Frame(columns), max_rows, max_text)
         else:
             yield from _from_rows(chunk, max_text)
-
-
-def _alike(rows: list[dict[Any, Any]]) -> bool:
-    return 0 < min(map(len, rows)) == len(set().union(*rows))
 
 
 def _from_rows(rows: Sequence[Any], max_text: int) -> Iterator[Payload]:
@@ -387,8 +372,7 @@ def _from_frame(frame: Frame, max_rows: int, max_text: int) -> Iterator[Payload]
         excess = max(sum(distinct) / room, max(totals) / _COLUMN_BYTES)
     if excess > 1:
         for start, stop in _spans(len(frame), excess):
-            part = {name: _between(column, start, stop) for name, column in frame.columns.items()}
-            yield from _from_frame(Frame(part), max_rows, max_text)
+            yield from _from_frame(_part(frame, start, stop), max_rows, max_text)
     elif len(frame):
         columns = {name: pack_column(column) for name, column in frame.columns.items()}
         yield Payload(codec.pack({"_columns": columns}), len(frame))
@@ -399,8 +383,9 @@ def _spans(rows: int, parts: float) -> Iterator[tuple[int, int]]:
     return ((start, min(start + step, rows)) for start in range(0, rows, step))
 
 
-def _between(column: RawColumn, start: int, stop: int) -> RawColumn:
-    return column[start:stop] if isinstance(column, list) else column.take(np.arange(start, stop))
+def _part(frame: Frame, start: int, stop: int) -> Frame:
+    rows, columns = np.arange(start, stop), frame.columns.items()
+    return Frame({n: c[start:stop] if isinstance(c, list) else c.take(rows) for n, c in columns})
 
 
 def _text_bytes(column: RawColumn) -> tuple[int, int]:

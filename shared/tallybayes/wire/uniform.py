@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from itertools import chain, repeat
 from operator import itemgetter
-from typing import Any, ClassVar, Literal, Protocol
+from typing import Any, ClassVar, Literal
 
 import msgspec
 from msgspec.structs import astuple
@@ -24,53 +24,6 @@ _SHORTEST_RUN = 16  # entries that are worth building a decoder for
 _LARGEST_IN_RUN = 2**14  # bytes; larger entries gain nothing
 _SAMPLED_ROWS = 1000
 _REPEATS = 16  # of the average string in those rows, from which a field's are made literals
-
-
-class RunDecoder(Protocol):
-    def rows(self, entries: Sequence[Fields]) -> Sequence[UniformRow] | None:
-        """One row for each entry, or None unless they all fit."""
-
-
-class UniformDecoder(Decoder):
-    _run_decoder: RunDecoder | None = None
-
-    def decode_run(self, entries: Sequence[Entry]) -> list[Message] | None:
-        """What `decode` gives, but sooner. None unless each is one row, with the same fields."""
-        fields = [entry[1] for entry in entries]
-        if not (fields and all(fields) and (self._run_decoder or len(fields) >= _SHORTEST_RUN)):
-            return None
-        first = fields[0][0]
-        contents = map(itemgetter(-1) if first in PAYLOAD_FIELDS else b"".join, fields)
-        sizes = list(map(len, contents))
-        if max(sizes) > _LARGEST_IN_RUN:
-            return None
-        rows = self._run_decoder and self._run_decoder.rows(fields)
-        if not rows and len(fields) >= _SHORTEST_RUN:
-            self._run_decoder = self._run_decoder_like(self.decode(entries[0]))
-            rows = self._run_decoder and self._run_decoder.rows(fields)
-        if not rows:
-            return None
-        ids, form = [entry[0] for entry in entries], (repeat("row"), repeat(first == b"_msgpack"))
-        return list(map(Message, ids, fields, zip(rows), sizes, *form))
-
-    def _run_decoder_like(self, model: Message) -> RunDecoder | None:
-        row = model.rows[0] if model.shape == "row" and not model.error else None
-        if type(row) is not dict:
-            return None
-        names = model.fields[::2]
-        if names == list(row) and not self._protocol.intersection(names):
-            return PlainDecoder(names)
-        if len(names) > 1 or names[0] not in PAYLOAD_FIELDS or {*map(type, row)} != {str}:
-            return None
-        # A known field that is absent counts as null. An unknown one is reported, so it may not be.
-        spec = self._spec
-        label = None if self._requests or LABEL_ALIAS in row else spec.label
-        known = [*spec.features, *spec.extra_fields, *filter(None, [label, spec.id_field])]
-        spelt = {spec.fold(name): name for name in [*known, *row]}
-        optional = [spelt[folded] for folded in dict.fromkeys(map(spec.fold, known))]
-        with suppress(ValueError):  # a name that JSON would have to escape
-            return PayloadDecoder(names[0], [n for n in row if n not in optional], optional)
-        return None
 
 
 class _PayloadRow(msgspec.Struct, UniformRow, gc=False, forbid_unknown_fields=True):
@@ -165,3 +118,48 @@ class PlainDecoder:
     def rows(self, entries: Sequence[Fields]) -> Sequence[UniformRow] | None:
         alike = all(fields[::2] == self._names for fields in entries)
         return list(map(self._row, entries)) if alike else None
+
+
+RunDecoder = PayloadDecoder | PlainDecoder  # `rows` gives None unless every entry fits
+
+
+class UniformDecoder(Decoder):
+    _run_decoder: RunDecoder | None = None
+
+    def decode_run(self, entries: Sequence[Entry]) -> list[Message] | None:
+        """What `decode` gives, but sooner. None unless each is one row, with the same fields."""
+        fields = [entry[1] for entry in entries]
+        if not (fields and all(fields) and (self._run_decoder or len(fields) >= _SHORTEST_RUN)):
+            return None
+        first = fields[0][0]
+        contents = map(itemgetter(-1) if first in PAYLOAD_FIELDS else b"".join, fields)
+        sizes = list(map(len, contents))
+        if max(sizes) > _LARGEST_IN_RUN:
+            return None
+        rows = self._run_decoder and self._run_decoder.rows(fields)
+        if not rows and len(fields) >= _SHORTEST_RUN:
+            self._run_decoder = self._run_decoder_like(self.decode(entries[0]))
+            rows = self._run_decoder and self._run_decoder.rows(fields)
+        if not rows:
+            return None
+        ids, form = [entry[0] for entry in entries], (repeat("row"), repeat(first == b"_msgpack"))
+        return list(map(Message, ids, fields, zip(rows), sizes, *form))
+
+    def _run_decoder_like(self, model: Message) -> RunDecoder | None:
+        row = model.rows[0] if model.shape == "row" and not model.error else None
+        if type(row) is not dict:
+            return None
+        names = model.fields[::2]
+        if names == list(row) and not self._protocol.intersection(names):
+            return PlainDecoder(names)
+        if len(names) > 1 or names[0] not in PAYLOAD_FIELDS or {*map(type, row)} != {str}:
+            return None
+        # A known field that is absent counts as null. An unknown one is reported, so it may not be.
+        spec = self._spec
+        label = None if self._requests or LABEL_ALIAS in row else spec.label
+        known = [*spec.features, *spec.extra_fields, *filter(None, [label, spec.id_field])]
+        spelt = {spec.fold(name): name for name in [*known, *row]}
+        optional = [spelt[folded] for folded in dict.fromkeys(map(spec.fold, known))]
+        with suppress(ValueError):  # a name that JSON would have to escape
+            return PayloadDecoder(names[0], [n for n in row if n not in optional], optional)
+        return None

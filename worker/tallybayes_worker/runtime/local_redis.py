@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import IO, Any, Self
+from typing import IO, Self
 
 from tallybayes.errors import SetupError, Unavailable
 from tallybayes.store.database import Database
@@ -164,13 +164,8 @@ def fake() -> Iterator[str]:
             "or get a slow stand-in with pip install 'tallybayes[demo]'"
         ) from None
 
-    class Prompt(TcpFakeServer):
-        def get_request(self) -> tuple[socket.socket, Any]:
-            connection, peer = super().get_request()
-            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            return connection, peer
-
-    with Prompt((_LOOPBACK, 0)) as server:
+    with TcpFakeServer((_LOOPBACK, 0)) as server:
+        server.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # its clients' too
         server.daemon_threads = True
         threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
         try:

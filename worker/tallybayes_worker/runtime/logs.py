@@ -8,20 +8,15 @@ from datetime import UTC, datetime
 log = logging.getLogger("tallybayes")
 
 
-class _Lines(logging.Formatter):
-    def __init__(self, as_json: bool) -> None:
-        super().__init__()
-        self._as_json = as_json
-
-    def format(self, record: logging.LogRecord) -> str:
-        time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
-        line = {"time": time, "level": record.levelname.lower(), "message": record.getMessage()}
-        return json.dumps(line) if self._as_json else " ".join(line.values())
-
-
 def configure(log_format: str) -> None:
+    class Lines(logging.Formatter):
+        def format(self, record: logging.LogRecord) -> str:
+            time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
+            line = {"time": time, "level": record.levelname.lower(), "message": record.getMessage()}
+            return json.dumps(line) if log_format == "json" else " ".join(line.values())
+
     handler = logging.StreamHandler()
-    handler.setFormatter(_Lines(log_format == "json"))
+    handler.setFormatter(Lines())
     log.handlers, log.propagate = [handler], False
     log.setLevel(logging.INFO)
 

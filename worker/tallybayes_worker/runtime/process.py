@@ -33,10 +33,8 @@ class Discovery:
     def __init__(
         self, database: Database, selection: Selection, tuning: Tuning, clock: Clock
     ) -> None:
-        self._database = database
-        self._selection = selection
-        self._tuning = tuning
-        self._clock = clock
+        self._database, self._selection = database, selection
+        self._tuning, self._clock = tuning, clock
         self._registered: set[str] = set()
         self._scanned: set[str] = set()  # found by a scan, but not in the registry
 
@@ -84,11 +82,7 @@ class Discovery:
             with suppress(TallybayesError):
                 if not store.link.call("EXISTS", store.key("meta")):
                     catalog.unregister(store)
-        self._report(
-            self._selection.matching(streams - models - catalog.registered(self._database))
-        )
-
-    def _report(self, orphans: frozenset[str]) -> None:
+        orphans = self._selection.matching(streams - models - catalog.registered(self._database))
         for name in sorted(orphans - self._selection.streams_without_model)[:10]:
             log.warning("events wait for the model %s, which has not been created", name)
         self._selection.streams_without_model = orphans
@@ -133,9 +127,9 @@ def get_ready(schedulers: Sequence[Scheduler], spec: Spec | None, stop: threadin
     while not stop.is_set():
         try:
             warnings = _check_servers(first.database, first.selection, first.settings)
-            if spec:
-                for name in sorted(first.selection.names):
-                    _create(Store(first.database, name), spec)
+            for name in sorted(first.selection.names):
+                if spec and catalog.create(Store(first.database, name), spec)[1]:
+                    log.info("created the model %s", name)
         except Unavailable as outage:
             for scheduler in schedulers:
                 scheduler.beat = time.monotonic()
@@ -182,8 +176,3 @@ def _check_servers(database: Database, selection: Selection, settings: Settings)
     infos = [read_info(database.link(node)) for node in nodes]
     found = (check_server(info, database.address, settings.allow_eviction) for info in infos)
     return list(dict.fromkeys(chain.from_iterable(found)))
-
-
-def _create(store: Store, spec: Spec) -> None:
-    if catalog.create(store, spec)[1]:
-        log.info("created the model %s", store.model)

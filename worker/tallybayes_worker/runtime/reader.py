@@ -28,6 +28,8 @@ from tallybayes_worker.runtime.settings import Clock
 
 _SWEEP_S = 0.02
 _SWEEP_MODELS = 50
+_SHORT_STREAM_BYTES = 32 * 2**20  # four entries of the largest size, which any read may meet
+_COUNT_LASTS_S = 0.5
 
 Models = Sequence[ModelHandle]
 OnFault = Callable[[ModelHandle, Exception], None]
@@ -183,17 +185,6 @@ def _recover(models: Models) -> Models:
     return models
 
 
-# A fast path: under a backlog, a trainer reads its next entries in its commit's round trip.
-#
-# Without it the scheduler reads them between batches, and nothing else changes. All of it is here
-# and in `safe_count.lua`.
-#
-
-
-_SHORT_STREAM_BYTES = 32 * 2**20  # four entries of the largest size, which any read may meet
-_COUNT_LASTS_S = 0.5
-
-
 def safe_count(consumer: GroupConsumer, most: int) -> Command:
     """The reply is how many of the next entries are safe to read with no bound on their size."""
     return consumer.store.script(
@@ -209,9 +200,11 @@ def safe_count(consumer: GroupConsumer, most: int) -> Command:
 
 
 class ReadAhead:
-    """Each read is followed by a look at the next entries' size, so the next can be a plain one.
+    """Under a backlog, a trainer reads its next entries in its commit's round trip.
 
-    Where that look cannot tell, it is the slower read that bounds itself.
+    Without this the scheduler reads them between batches, and nothing else changes. Each read is
+    followed by a look at the next entries' size, so the next can be a plain one. Where that look
+    cannot tell, it is the slower read that bounds itself.
     """
 
     def __init__(self, model: ModelHandle) -> None:
