@@ -87,6 +87,8 @@ def quality() -> list[Panel]:
                 "served answers": shared("served_accuracy"),
                 "majority": majority,
                 "repeat the last label": shared("rolling_repeat_accuracy"),
+                "micro F1 of the tags": shared("micro_f1"),
+                "macro F1 of the tags": shared("macro_f1"),
             },
             width=16,
         ),

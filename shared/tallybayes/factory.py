@@ -8,6 +8,7 @@ from tallybayes.encoders import ENCODERS
 from tallybayes.learning.classifier import WORKING_SET, Classifier
 from tallybayes.learning.naive_bayes import NaiveBayes
 from tallybayes.learning.state import State
+from tallybayes.learning.tags import TagClassifier
 from tallybayes.spec import Spec
 
 SAMPLE_ROWS = 1000  # of a file, for whatever is fitted once
@@ -36,4 +37,6 @@ def without_ids(spec: Spec) -> Spec:
 
 
 def new_classifier(spec: Spec, working_set: int = WORKING_SET) -> Classifier:
+    if spec.multilabel:
+        return TagClassifier(State(spec), NaiveBayes, working_set)
     return Classifier(State(spec), Ensemble if spec.adaptive else NaiveBayes, working_set)

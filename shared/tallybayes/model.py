@@ -27,7 +27,7 @@ from tallybayes.learning.prediction import Prediction, Predictions, check_top, l
 from tallybayes.snapshot import export
 from tallybayes.snapshot.parts import Snapshot
 from tallybayes.spec import LABEL_ALIAS, Spec
-from tallybayes.values import quote, to_name
+from tallybayes.values import quote, tags_of, to_name
 
 
 class Model:
@@ -90,14 +90,14 @@ class Model:
             answer.probabilities = likeliest(answer.probabilities, top)
         return answer
 
-    def predict_one(self, x: Features) -> str | None:
-        """The answer, or None before anything is learned."""
-        return self._answer(x).label
+    def predict_one(self, x: Features) -> Any:
+        """The label, or the set of tags; None before anything is learned."""
+        return Predictions([[self._answer(x)]]).labels[0]
 
     def predict_proba_one(self, x: Features) -> dict[str, float]:
         return self._answer(x).probabilities
 
-    def predict_many(self, X: Table) -> list[str | None]:  # noqa: N803
+    def predict_many(self, X: Table) -> list[Any]:  # noqa: N803
         return self._answer_many(X).labels
 
     def predict_proba_many(self, X: Table) -> list[dict[str, float]]:  # noqa: N803
@@ -135,6 +135,10 @@ class TypedModel(Model):
         super().__init__(spec, sample)
         self._labels: dict[str, Any] = {}  # by folded name
 
+    @property
+    def labels(self) -> list[Any]:
+        return list(self._labels.values())
+
     def label_of(self, name: str) -> Any:
         return self._labels[self.spec.fold(name)]
 
@@ -152,9 +156,10 @@ class TypedModel(Model):
 
     def learn_row(self, x: Features, y: Any) -> None:
         row = self._events.parse_one(with_label(x, y))
-        self.declare([y])
-        Admission(self._classifier).admit(to_name(y))
-        self._classifier.learn_one(row, to_name(y))
+        self.declare(y if self.spec.multilabel else [y])
+        label = row.label or to_name(y)
+        Admission(self._classifier).admit(label)
+        self._classifier.learn_one(row, label)
 
     def learn_columns(self, columns: dict[str, Any], y: Any) -> None:
         """The labels must have been declared."""
@@ -165,14 +170,22 @@ class TypedModel(Model):
         self._classifier.learn(batch)
 
     def answer_columns(self, columns: dict[str, Any], labels: Iterable[Any]) -> tuple[Any, Floats]:
-        """Each row's answer as a position among `labels`, and its probabilities in that order."""
+        """Each row's answer as a position among `labels`, and its probabilities in that order.
+
+        A set of tags comes as a row of zeros and ones.
+        """
         batch = _checked(self._requests.parse(_frame(columns))).batch
         answers = self._classifier.predict(batch)[0]
         places = {self.spec.fold(to_name(label)): at for at, label in enumerate(labels)}
-        learned = np.array([places[self.spec.fold(name)] for name in answers.classes])
+        learned = np.array([places[self.spec.fold(name)] for name in answers.classes], int)
         probabilities = np.zeros((len(batch), len(places)))
         probabilities[:, learned] = answers.probabilities
-        return learned[answers.label.codes], probabilities
+        if not self.spec.multilabel:
+            return learned[answers.label.codes], probabilities
+        sets = np.zeros((len(answers.label.values) + 1, len(places)), int)
+        for row, label in zip(sets, answers.label.values, strict=False):
+            row[[places[self.spec.fold(tag)] for tag in tags_of(label)]] = 1
+        return sets[answers.label.codes], probabilities
 
 
 def _frame(columns: dict[str, Any]) -> Frame:

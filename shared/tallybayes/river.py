@@ -8,7 +8,7 @@ from river import base
 from tallybayes.model import TypedModel
 from tallybayes.spec import Spec
 
-__all__ = ["Classifier"]
+__all__ = ["Classifier", "MultiLabelClassifier"]
 
 
 class Classifier(base.Classifier):
@@ -27,6 +27,11 @@ class Classifier(base.Classifier):
     >>> model.predict_one({"subject": "buy"})
     True
     """
+
+    def __new__(cls, spec: Spec | Mapping[str, Any] | None = None) -> "Classifier":
+        """River tells a multi-label model by its class."""
+        has_tags = cls is Classifier and spec is not None and Spec.of(spec).multilabel
+        return object.__new__(MultiLabelClassifier if has_tags else cls)
 
     def __init__(self, spec: Spec | Mapping[str, Any]) -> None:
         self.spec = spec
@@ -51,3 +56,23 @@ class Classifier(base.Classifier):
     @classmethod
     def _unit_test_params(cls) -> Iterator[dict[str, Any]]:
         yield {"spec": {"label": "y", "features": {"x": "categorical"}}}
+
+
+class MultiLabelClassifier(Classifier, base.MultiLabelClassifier):
+    """What `Classifier` is for a spec with `multilabel`: a label is a dict of booleans."""
+
+    def __init__(self, spec: Spec | Mapping[str, Any]) -> None:
+        self.spec = spec
+        self.model = TypedModel(Spec.of(spec).but(multilabel=True))
+
+    def learn_one(self, x: dict[Any, Any], y: Any) -> None:
+        self.model.declare(y)
+        self.model.learn_row(x, [tag for tag, applies in y.items() if applies])
+
+    def predict_proba_one(self, x: dict[Any, Any], **kwargs: Any) -> dict[Any, Any]:
+        shares = dict.fromkeys(self.model.labels, 0.0) | super().predict_proba_one(x)
+        return {tag: {False: 1 - share, True: share} for tag, share in shares.items()}
+
+    def predict_one(self, x: dict[Any, Any], **kwargs: Any) -> dict[Any, bool]:
+        tags = {*map(self.model.label_of, self.model.predict_one(x) or ())}
+        return {tag: tag in tags for tag in self.model.labels}

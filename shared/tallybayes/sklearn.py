@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin
-from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.multiclass import check_classification_targets, is_multilabel
 from sklearn.utils.validation import (
     check_array,
     check_consistent_length,
@@ -31,7 +31,8 @@ class TallyBayesClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc
     `spec` is a `Spec` or a mapping shaped like its TOML file. Without one, it is inferred from the
     rows of `fit`, or of the first `partial_fit`. An array's columns are the spec's features, in
     order. Fitting sets `classes_`, `spec_`, and `model_`, whose `save` writes a file for
-    `tallybayes import`.
+    `tallybayes import`. If `y` is an indicator matrix its columns are tags, and so are those of
+    `predict` and `predict_proba`.
     """
 
     classes_: Any
@@ -51,13 +52,27 @@ class TallyBayesClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc
         columns = self._columns(X, reset=first)
         if y is None:
             raise ValueError("the classifier requires y to be passed, but the target y is None")
-        y = column_or_1d(check_array(y, dtype=None, ensure_2d=False, input_name="y"), warn=True)
+        tags = getattr(y, "columns", None)
+        y = check_array(y, accept_sparse=True, dtype=None, ensure_2d=False, input_name="y")
         check_consistent_length(columns[0], y)
         check_classification_targets(y)
-        known = [y, *([] if classes is None else [classes]), *([] if first else [self.classes_])]
-        labels = np.unique(np.concatenate(known))
+        if has_tags := is_multilabel(y):
+            labels = np.arange(y.shape[1]) if tags is None else np.asarray(tags)
+            if not (first or np.array_equal(labels, self.classes_)):
+                raise ValueError("y must have the same columns as in the first call")
+            y = [labels[row > 0].tolist() for row in (y.toarray() if hasattr(y, "toarray") else y)]
+        else:
+            y = column_or_1d(y, warn=True)
+            known = [
+                y,
+                *([] if classes is None else [classes]),
+                *([] if first else [self.classes_]),
+            ]
+            labels = np.unique(np.concatenate(known))
 
         model = self._new_model(columns, y) if first else self.model_
+        if model.spec.multilabel != has_tags:
+            raise ValueError("a spec with multilabel and an indicator matrix for y go together")
         model.declare(labels.tolist())
         model.learn_columns(dict(zip(self._names, columns, strict=True)), y)
         self.model_, self.classes_, self.spec_ = model, labels, model.spec
@@ -66,7 +81,7 @@ class TallyBayesClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc
     def predict(self, X: Any) -> Any:  # noqa: N803
         """The spec's answers, which under a threshold need not be the likeliest classes."""
         places = self._answer(X)[0]
-        return self.classes_[places]
+        return places if self.spec_.multilabel else self.classes_[places]
 
     def predict_proba(self, X: Any) -> Floats:  # noqa: N803
         return self._answer(X)[1]
@@ -76,7 +91,7 @@ class TallyBayesClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = True
+        tags.input_tags.allow_nan = tags.classifier_tags.multi_label = True
         return tags
 
     def _answer(self, table: Any) -> tuple[Any, Floats]:
@@ -104,6 +119,7 @@ class TallyBayesClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc
             raise ValueError(f"X has {len(columns)} columns, and the spec {len(self._names)}")
         named = dict(zip(self._names, columns, strict=True))
         spec = spec or _infer(named, y)
+        spec = spec.but(multilabel=True) if isinstance(y, list) else spec
         if spec.fold(spec.label) in map(spec.fold, named):
             raise ValueError(f"X holds the label's column {spec.label!r}; pass that as y alone")
         _check_present(spec, named)

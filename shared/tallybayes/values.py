@@ -1,11 +1,13 @@
 """What one raw value means: when it is missing, when two are the same, when it is refused."""
 
+import ast
 import datetime
+import json
 import math
 import re
 import reprlib
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from decimal import Decimal
 from itertools import groupby
@@ -18,6 +20,8 @@ import regex
 from tallybayes import limits
 from tallybayes.errors import InputError
 
+ALL_ROWS = " "  # the class that counts every row of a multilabel model; it sorts before any tag
+
 _WHOLE_FLOAT = re.compile(r"(0|-?[1-9][0-9]*)\.0+")
 _CONTAINERS: dict[type, str] = {dict: "an object", list: "an array"}
 _LONG_RUN = 32  # marks, which no language needs
@@ -25,6 +29,7 @@ _LONG_RUN = 32  # marks, which no language needs
 _MARKS = regex.compile(rf"[\p{{M}}\uff9e\uff9f]{{{_LONG_RUN},}}")
 _NEGATIVE = re.compile(r"\( *([\d.]+) *\)|([\d.]+) *[-\u2212]|\u2212([\d.]+)")
 _NOT_A_NUMBER = frozenset({"", "na", "n/a", "?"})
+_to_json = json.JSONEncoder(ensure_ascii=False).encode
 
 
 def fold(text: str, case_sensitive: bool = False) -> str:
@@ -58,6 +63,8 @@ def plain(value: object) -> object:
             return float(value)
         case np.generic() | np.ndarray():
             return value.tolist()
+        case set() | frozenset():
+            return sorted(value, key=str)
         case Mapping():
             return dict(value)
         case _ if type(value).__name__ in ("NAType", "NaTType"):  # pandas's, which is optional
@@ -100,6 +107,36 @@ def to_name(raw: object) -> str:
     return whole[1] if whole else text
 
 
+def to_tags(raw: object, separator: str) -> list[str] | None:
+    """The tags in an array, in the text of one, or joined by the separator. None if it is blank."""
+    if isinstance(raw, set | frozenset | np.ndarray):
+        raw = plain(raw)
+    if not isinstance(raw, list | tuple):
+        if not (text := to_text(raw, limits.TEXT_CHARS).strip()):
+            return None
+        raw = _read_array(text) if text.startswith("[") else text.split(separator)
+    if len(raw) > limits.TAGS:
+        raise InputError(f"{len(raw):,} tags is over the limit of {limits.TAGS} in a row", "limit")
+    tags = list(filter(None, map(to_name, raw)))
+    if tags and min(map(min, tags)) < " ":
+        raise InputError("a tag cannot hold a line break or another control character")
+    return tags
+
+
+def join_tags(tags: Iterable[str]) -> str:
+    """A set of tags as one label: a JSON array, in an order that letter case does not change."""
+    return _to_json(sorted(tags, key=lambda tag: (fold(tag), tag)))
+
+
+def tags_of(label: str | None) -> list[str]:
+    tags: list[str] = json.loads(label) if label else []
+    return tags
+
+
+def count_events(class_counts: Mapping[str, int]) -> int:
+    return class_counts.get(ALL_ROWS) or sum(class_counts.values())
+
+
 def to_number(raw: object) -> float:
     """A scalar as a float. Missing is NaN. Accountants write -5 as `(5)` or `5-`."""
     if type(raw) is float or type(raw) is int:
@@ -117,6 +154,15 @@ def to_number(raw: object) -> float:
         else:
             return _bounded(number)
     raise InputError(f"{quote(text)} is not a number")
+
+
+def _read_array(text: str) -> list[object]:
+    """As JSON has it, or as pandas writes a list to a cell."""
+    for parse in json.loads, ast.literal_eval:
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            if isinstance(array := parse(text), list):
+                return array
+    raise InputError(f'{quote(text)} starts as an array, and is none such as ["a", "b"]')
 
 
 def _in_order(form: Literal["NFD", "NFKD"], marks: str) -> str:

@@ -42,6 +42,16 @@ class Timeline:
         one_hot: Floats = (self.labels == np.arange(len(self.classes))[:, None]).astype(float)
         return one_hot
 
+    def labels_of(self, rows: Ints) -> tuple[Ints, Ints]:
+        """Each time that one of those rows is learned: its position among them, and the class."""
+        labels = self.labels.take(rows)
+        learned = (labels != MISSING).nonzero()[0]
+        return learned, labels if len(learned) == len(labels) else labels.take(learned)
+
+    def of_label(self, by_class: Floats) -> Floats:
+        """For each row, the figure of the class that it is learned as."""
+        return by_class.take(self.labels)
+
     @cached_property
     def _rows_before(self) -> Floats:
         return sum_before(self.one_hot)
@@ -143,11 +153,10 @@ class RunningCounts:
 
     def __init__(self, stored: SparseCounts, items: Items, timeline: Timeline) -> None:
         self._items, self._rows = items, len(timeline.labels)
-        labels, width = timeline.labels.take(items.rows), len(timeline.classes)
-        learned = (labels != MISSING).nonzero()[0]
+        (learned, labels), width = timeline.labels_of(items.rows), len(timeline.classes)
         token_of_item = owners(items.bounds)
         tokens = np.concatenate([stored.keys, token_of_item.take(learned)])
-        classes = np.concatenate([stored.classes, labels.take(learned)])
+        classes = np.concatenate([stored.classes, labels])
         cells = tokens * width + classes
         order = stable_order(cells)
         cell_bounds = firsts(cells.take(order))
@@ -167,7 +176,7 @@ class RunningCounts:
         bringing = learned.take(firsts(tokens[len(stored.keys) :])[:-1])
         bringing = bringing[known_from.take(token_of_item.take(bringing)) > 0]
         known_from[token_of_item.take(bringing)] = bringing + 1
-        self.known: Mask = known_from.take(token_of_item) <= np.arange(len(labels))  # by item
+        self.known: Mask = known_from.take(token_of_item) <= np.arange(len(items.rows))  # by item
         self.rows_of_new_tokens = items.rows.take(bringing)  # one for each token
 
     def raised(self, past: int = 0) -> tuple[Ints, Ints, Ints]:

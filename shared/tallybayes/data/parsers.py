@@ -12,8 +12,8 @@ from tallybayes import limits
 from tallybayes.data.columns import DictionaryColumn, Floats, Numbers
 from tallybayes.errors import InputError
 from tallybayes.spec import Spec
-from tallybayes.spec.changes import ClassRules
-from tallybayes.values import fold, to_name, to_number, to_text
+from tallybayes.spec.changes import ClassRules, TagRules
+from tallybayes.values import fold, to_name, to_number, to_tags, to_text
 
 RawColumn = list[Any] | DictionaryColumn[Any] | Numbers
 Rejections = dict[int, InputError]  # by row
@@ -129,6 +129,20 @@ class LabelField(_DictionaryField):
     def _convert(self, raw: object) -> str | None:
         label = to_name(raw)
         return None if fold(label, self._case_sensitive) in self._missing else self._present(label)
+
+
+class TagsField(_DictionaryField):
+    """A set of tags as one label."""
+
+    def __init__(self, name: str, spec: Spec) -> None:
+        super().__init__(name, spec)
+        self._separator, self._joined = spec.label_separator, TagRules(spec).joined
+
+    def _convert(self, raw: object) -> str | None:
+        if (tags := to_tags(raw, self._separator)) is None:
+            return None
+        named = [tag for tag in tags if fold(tag, self._case_sensitive) not in self._missing]
+        return None if tags and not named else self._joined(named)
 
 
 class IdField(_DictionaryField):

@@ -19,6 +19,7 @@ from tallybayes.data.parsers import (
     LabelField,
     RawColumn,
     Rejections,
+    TagsField,
 )
 from tallybayes.errors import InputError
 from tallybayes.limits import VALUE_CHARS
@@ -118,7 +119,7 @@ class Schema:
             field.limits, field.embed = limits, embed
         self.enabled = {name: self.features[name] for name in spec.enabled}
         self._counting_missing = [n for n, f in self.enabled.items() if f.when_missing is not None]
-        self._label = LabelField(spec.label, spec)
+        self._label = (TagsField if spec.multilabel else LabelField)(spec.label, spec)
         self._id = IdField(spec.id_field or "", spec)
 
         last = [spec.label] if labelled else []

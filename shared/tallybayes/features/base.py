@@ -43,6 +43,7 @@ class Feature(ABC, Generic[C]):
 
     # If it has several terms to weigh. The first is its log likelihood; the rest start at weight 0.
     term_names: tuple[str, ...] = ()
+    counts_several_labels = False  # `tally` takes a timeline in which a row has several classes
 
     def __init__(self, name: str, spec: Spec) -> None:
         self.name = name

@@ -71,7 +71,7 @@ class Gaussian(Feature[Numbers]):
         into.moments[self.name, band, label] = Moments(1, value, 0.0)
 
     def score(self, column: Numbers, timeline: Timeline) -> Evidence:
-        mean, variance, varies = self._normals(*self._running(column, timeline))
+        mean, variance, varies = self.normals(*self.running(column, timeline))
         scores = column.values - mean
         scores *= scores
         scores /= variance
@@ -84,7 +84,7 @@ class Gaussian(Feature[Numbers]):
     def score_one(self, value: float, classes: list[str]) -> RowEvidence:
         if self._curves is None or self._curves[0] != classes:
             with np.errstate(all="ignore"):
-                mean, variance, varies = self._normals(*self._stored(classes)[:, :, None])
+                mean, variance, varies = self.normals(*self._stored(classes)[:, :, None])
                 curves = np.hstack([mean, variance, np.log(math.tau * variance)])
             self._curves = classes, curves.tolist() if varies[0] else []
         scores = [
@@ -95,7 +95,7 @@ class Gaussian(Feature[Numbers]):
 
     def describe(self, classes: list[str], top: int) -> dict[str, Any]:
         n, means, m2 = self._stored(classes)
-        _, variance, varies = self._normals(n[:, None], means[:, None], m2[:, None])
+        _, variance, varies = self.normals(n[:, None], means[:, None], m2[:, None])
         deviations = np.sqrt(variance[:, 0]) if varies[0] else np.zeros(len(classes))
         return {
             "counts": n.astype(int).tolist(),
@@ -111,7 +111,7 @@ class Gaussian(Feature[Numbers]):
                 merged[label] = merged[label].merge(moments)
         return np.array([*merged.values()], float).reshape(-1, 3).T
 
-    def _running(self, column: Numbers, timeline: Timeline) -> tuple[Floats, Floats, Floats]:
+    def running(self, column: Numbers, timeline: Timeline) -> tuple[Floats, Floats, Floats]:
         n, shift, m2 = self._stored(timeline.classes)
         if not timeline.learns:
             return n[:, None], shift[:, None], m2[:, None]
@@ -121,7 +121,7 @@ class Gaussian(Feature[Numbers]):
         if not n.all():
             firsts = x.take((timeline.one_hot * column.present).argmax(axis=1))
             shift = np.where(n > 0, shift, firsts)
-        gaps = (x - shift.take(timeline.labels)) * column.present
+        gaps = (x - timeline.of_label(shift)) * column.present
         counts = timeline.running(n, column.present)
         sums = timeline.running(np.zeros_like(n), gaps)
         squares = timeline.running(m2, gaps * gaps)
@@ -131,7 +131,7 @@ class Gaussian(Feature[Numbers]):
         means += shift[:, None]
         return counts, means, squares
 
-    def _normals(self, n: Floats, mean: Floats, m2: Floats) -> tuple[Floats, Floats, Mask]:
+    def normals(self, n: Floats, mean: Floats, m2: Floats) -> tuple[Floats, Floats, Mask]:
         """Each class's mean and variance, and whether the feature varies at all."""
         total = n.sum(axis=0)
         centre = (n * mean).sum(axis=0) / total
@@ -144,7 +144,7 @@ class Gaussian(Feature[Numbers]):
             variance = (m2 + overall) / n
         else:
             variance = np.maximum(m2 / (n - (self._variance == "sample")), _FLOOR * overall)
-        if n[:, 0].min(initial=2) < 2:  # counts only grow along a batch
+        if n.min(initial=2) < 2:
             mean = np.where(n > 0, mean, centre)
             variance = np.where(n > 1, variance, overall)
         return mean, variance, overall > _CONSTANT * centre * centre + _TINY

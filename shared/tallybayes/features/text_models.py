@@ -57,9 +57,11 @@ class TokenModel(Counted[Texts]):
 
     def tally(self, column: Texts, timeline: Timeline, into: Tally) -> None:
         items, spellings = column.items, column.spellings(self.counts.spellings)
-        labels = timeline.labels.take(items.rows)
-        times = None if self.tokenizer.once else items.times
-        cells = sum_cells(items.keys, owners(items.bounds), labels, timeline.classes, times)
+        learned, labels = timeline.labels_of(items.rows)
+        times = None if self.tokenizer.once else items.times.take(learned)
+        cells = sum_cells(
+            items.keys, owners(items.bounds).take(learned), labels, timeline.classes, times
+        )
         cells.spellings = spellings
         into.count(self.name, cells if timeline.learned.all() else cells.take(slice(None)))
 

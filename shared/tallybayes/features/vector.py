@@ -253,7 +253,7 @@ class Vector(Weighted):
         counted = super().score(column, timeline)
         if not column.dimensions or not timeline.classes:
             return counted
-        means, novelty = self._score_means(column, timeline)
+        means, novelty = self.score_means(column, timeline)
         given = ~np.isnan(novelty)
         weight = _MEANS_WEIGHT if column.dimensions >= HASHED_FROM else _MEANS_ALONE_WEIGHT
         scores = _TOKENS_WEIGHT * counted.log_likelihood + self.scale * weight * means
@@ -277,14 +277,13 @@ class Vector(Weighted):
         counts = first[:, 0].astype(int).tolist()
         return super().describe(classes, top) | {"vectors": counts}
 
-    def _score_means(self, column: Embeddings, timeline: Timeline) -> tuple[Floats, Floats]:
+    def score_means(self, column: Embeddings, timeline: Timeline) -> tuple[Floats, Floats]:
         """The scores by class and row, and the novelty by row."""
         sums, squares = self._stack(timeline.classes, column.dimensions)
         dots, lengths = _running_dots(sums[:, 1:], column, timeline)
         # Learning x adds 2·x·S + |x|² to the squared length of its class's sum S.
-        with_label = dots[timeline.labels, np.arange(len(column))]
         n = timeline.running(sums[:, 0], column.present)
-        running = timeline.running(squares, 2 * with_label + lengths)
+        running = timeline.running(squares, 2 * dots + lengths)
         rows, met, some = n.sum(axis=0), np.count_nonzero(n, axis=0), np.maximum(n, 1)
         scatter = np.maximum(rows - (running / some).sum(axis=0), 0)
         spread = (scatter + _USUAL_SPREAD * _USUAL_ROWS) / (rows - met + _USUAL_ROWS)

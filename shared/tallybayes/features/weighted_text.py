@@ -139,6 +139,7 @@ def _by_item(by_row: Floats, met: Met) -> Floats:
 
 class Weighted(TokenModel):
     table = _WithSurplus
+    counts_several_labels = True
     counts: _WithSurplus
 
     def configure(self, spec: Spec) -> None:

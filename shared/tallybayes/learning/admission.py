@@ -6,7 +6,7 @@ from tallybayes.data.columns import Mask
 from tallybayes.data.schema import CleanRow, Parsed
 from tallybayes.errors import InputError, Kind
 from tallybayes.learning.classifier import Classifier
-from tallybayes.values import quote
+from tallybayes.values import ALL_ROWS, quote, tags_of
 
 _NO_FEATURES = "the row has none of the spec's features"
 
@@ -37,7 +37,7 @@ class Admission:
         """`screen`, but for the classes, which the caller must `admit` one row at a time."""
         batch, rejected = parsed
         for lacking, error in (
-            (~batch.labels.present, self._refusal("the label is missing")),
+            (~batch.labels.present, self._no_label()),
             (~batch.has_features & ~batch.ids.present, InputError(_NO_FEATURES)),
         ):
             for row in np.flatnonzero(lacking if exempt is None else lacking & ~exempt).tolist():
@@ -56,13 +56,21 @@ class Admission:
     def check(self, row: CleanRow) -> str:
         """`screen` for one row: its label, or the reason as an exception."""
         if row.label is None:
-            raise self._refusal("the label is missing")
+            raise self._no_label()
         if not row.values:
             raise InputError(_NO_FEATURES)
         self.admit(row.label)
         return row.label
 
     def _judge(self, label: str) -> InputError | None:
+        if not self._spec.multilabel:
+            return self._judge_class(label)
+        before = self._new.copy()
+        if error := next(filter(None, map(self._judge_class, tags_of(label))), None):
+            self._new = before
+        return error
+
+    def _judge_class(self, label: str) -> InputError | None:
         if reason := self._rules.are_set and self._rules.refusal(label):
             return self._refusal(reason)
         folded = self._spec.fold(label)
@@ -70,11 +78,15 @@ class Admission:
             return None
         if self._allowed is not None and folded not in self._allowed:
             return self._refusal(f"{quote(label)} is not in the spec's prior table")
-        if len(self._known) + len(self._new) >= self._spec.max_classes:
+        if len(self._known) - (ALL_ROWS in self._known) + len(self._new) >= self._spec.max_classes:
             limit = f"the limit of {self._spec.max_classes:,} (max_classes)"
             return self._refusal(f"{quote(label)} would be a class over {limit}", "limit")
         self._new.add(folded)
         return None
+
+    def _no_label(self) -> InputError:
+        hint = "; for a row with no tags, write []" if self._spec.multilabel else ""
+        return self._refusal(f"the label is missing{hint}")
 
     def _refusal(self, reason: str, kind: Kind = "label") -> InputError:
         return InputError(f"{self._spec.label}: {reason}", kind)

@@ -37,6 +37,12 @@ class ModelUpdate:
     unseen: dict[str, int] = field(default_factory=dict)  # rows, by feature
     served_scores: list[bytes] = field(default_factory=list)
     accepted_rows: int = 0  # that had no request, and would have been `ok` under the cutoff
+    with_tags: Outcomes | None = None  # of a multilabel model: each outcome, and then its tags'
+
+    @property
+    def window(self) -> Outcomes:
+        """What the rolling window gains."""
+        return self.outcomes if self.with_tags is None else self.with_tags
 
 
 class Classifier:
@@ -194,7 +200,7 @@ class Classifier:
             events,
             status=DictionaryColumn(STATUSES, statuses),
             label=DictionaryColumn(shown, answers),
-            ignored=_ignored(batch, np.hstack(unseen)),
+            ignored=ignored_fields(batch, np.hstack(unseen)),
             id=batch.ids,
             error=nothing,
             explanation=nothing,
@@ -271,7 +277,7 @@ class Classifier:
         return codes, written.spread([codes.positions[label] for label in folded], MISSING), names
 
 
-def _ignored(batch: Batch, unseen: Mask) -> DictionaryColumn[tuple[str, ...]]:
+def ignored_fields(batch: Batch, unseen: Mask) -> DictionaryColumn[tuple[str, ...]]:
     """Each row's unknown fields, and its features that had an unseen value."""
     rows = np.flatnonzero(unseen.any(axis=0))
     if not len(rows):

@@ -31,6 +31,7 @@ from numpy.typing import NDArray
 from tallybayes.data.columns import Floats, Ints, Mask
 from tallybayes.learning.audits import OK, PROBE
 from tallybayes.spec import Spec, seconds
+from tallybayes.values import tags_of
 
 SUMMARY = "checks"  # the parameter cell that says where they are
 
@@ -56,6 +57,9 @@ class Check(NamedTuple):
     accepted: bool  # it passed the cutoff, so it counts toward the precision
     key: int = 0  # of its id, by which a correction finds it
     claim: int = 0  # the class, as `_code` gives it
+
+    def passes(self, cutoff: float) -> bool:
+        return self.accepted and self.log_odds >= cutoff
 
 
 CHECK = np.dtype({"names": Check._fields, "formats": ["<f4", "<f4", "?", "?", "<u8", "<u4"]})
@@ -257,6 +261,27 @@ class CheckWindow:
                 self._add(check)
         return np.array(cutoffs)
 
+    def follow_tags(
+        self, rows: list[list[Check]], served: Mapping[int, list[Check]], sure: Mask
+    ) -> Floats:
+        """`follow` where a row claims each of its likely tags. Those `served` take its place."""
+        cutoffs = []
+        for at, checks in enumerate(rows):
+            self._correct(self._row)
+            cutoffs.append(cutoff := self.cutoff if self._spec.precision else -math.inf)
+            label = self.labels.get(self._row)
+            self._row += 1
+            if label and label.served:
+                checks = [c._replace(weight=label.served.weight) for c in served.get(at, ())]
+            elif at in served:
+                checks = served[at]
+            else:
+                checks = [check._replace(accepted=check.passes(cutoff)) for check in checks]
+                self.accepted_rows += bool(sure[at]) and all(check.accepted for check in checks)
+            for check in checks:
+                self._add(check._replace(key=_key(label.id) ^ check.claim) if label else check)
+        return np.array(cutoffs)
+
     def release(self, until_ns: int) -> None:
         """Every answer that was served by that time has its label now, so their checks count."""
         summary = self.summary
@@ -281,10 +306,23 @@ class CheckWindow:
 
     def _correct(self, row: int) -> None:
         for label in self.corrections.pop(row, ()):
+            if self._spec.multilabel:
+                self._correct_tags(label)
+                continue
             check = label.served or self._find(_key(label.id))[0]
             if check and self._counts(check):
                 right, weight = check.claim == _code(label.name), check.weight * bool(label.name)
                 self._meet(label, check._replace(right=right, weight=weight), revises=True)
+
+    def _correct_tags(self, label: Label) -> None:
+        data = b"".join(self._read(_block_cell(block)) for block in self.summary.blocks)
+        checks, tags = np.frombuffer(data, CHECK), {*map(_code, tags_of(label.name))}
+        for check in map(
+            Check._make, checks[checks["key"] ^ checks["claim"] == _key(label.id)].tolist()
+        ):
+            if check.weight:
+                weight = check.weight * bool(label.name)
+                self._revise(check._replace(right=check.claim in tags, weight=weight))
 
     def _meet(self, label: Label, check: Check, revises: bool = False) -> None:
         check = check._replace(key=_key(label.id))

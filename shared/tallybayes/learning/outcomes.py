@@ -1,20 +1,23 @@
 """How answers compared with the truth: the records of the rolling window, and their summary."""
 
 from collections import Counter
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tallybayes.data.columns import MISSING, Ints
+from tallybayes.data.columns import MISSING, Floats, Ints, Mask
 from tallybayes.learning.decision import Verdicts
 from tallybayes.learning.prediction import STATUSES
 from tallybayes.learning.state import ClassCodes
+from tallybayes.spec import Spec
 
 MIN_PROBABILITY = 1e-6  # log loss clips here
 _CONFUSED = 10
+_OF_TAG = -1  # the confidence of a record that is about one tag of the row before it
+_RECORDS_PER_ROW = 8  # that the window of a multilabel model has room for
 
 # Fixed-width, so that Redis can keep a window as one string. Classes go by their `ClassCodes`.
 OUTCOME = np.dtype(
@@ -44,6 +47,44 @@ def record(codes: ClassCodes, truths: Ints, verdicts: Verdicts) -> Outcomes:
     return outcomes
 
 
+def record_tags(
+    codes: ClassCodes, has: Mask, applies: Mask, probabilities: Floats, statuses: Ints
+) -> Outcomes:
+    """Each row's outcome as a whole, and after it one for each tag that it has or was given."""
+    rows, tags = np.vstack([np.ones(len(statuses), bool), has | applies]).T.nonzero()
+    outcomes, is_row = np.zeros(len(rows), OUTCOME), tags == 0
+    for name, chosen in ("truth", has), ("answer", applies):
+        by_tag = chosen * codes.by_position[:-1, None]
+        as_set = (by_tag.sum(axis=0) + 1) % 2**32  # the code of no tag, but by chance
+        outcomes[name] = np.vstack([as_set, by_tag])[tags, rows]
+    right = np.where(has, probabilities, 1 - probabilities)
+    outcomes["loss"][is_row] = -np.log(np.maximum(right, MIN_PROBABILITY)).sum(axis=0)
+    outcomes["confidence"] = np.where(is_row, 0, _OF_TAG)
+    outcomes["correct"] = outcomes["truth"] == outcomes["answer"]
+    outcomes["inconclusive"] = (statuses == STATUSES.index("inconclusive")).take(rows)
+    return outcomes
+
+
+def window_size(spec: Spec) -> int:
+    """In records."""
+    return spec.window * (_RECORDS_PER_ROW if spec.multilabel else 1)
+
+
+def is_of_row(outcomes: Outcomes) -> Mask:
+    found: Mask = outcomes["confidence"] != _OF_TAG
+    return found
+
+
+def of_rows(outcomes: Outcomes) -> Outcomes:
+    return outcomes[is_of_row(outcomes)]
+
+
+def last_rows(outcomes: Outcomes, rows: int) -> Outcomes:
+    """The outcomes of so many rows, with those of their tags."""
+    starts = np.flatnonzero(is_of_row(outcomes))[-rows:]
+    return outcomes[starts[0] if len(starts) else len(outcomes) :]
+
+
 @dataclass(frozen=True)
 class ClassQuality:
     labelled: int
@@ -57,6 +98,17 @@ class ClassQuality:
     @property
     def recall(self) -> float | None:
         return ratio(self.correct, self.labelled)
+
+    @property
+    def f1(self) -> float | None:
+        return ratio(2 * self.correct, self.labelled + self.answered)
+
+
+def f1_scores(tags: Collection[ClassQuality]) -> dict[str, float | None]:
+    """The macro mean leaves out the tags that no row had or was given."""
+    each = [tag.f1 for tag in tags if tag.f1 is not None]
+    pooled = ratio(2 * sum(t.correct for t in tags), sum(t.labelled + t.answered for t in tags))
+    return {"micro_f1": pooled, "macro_f1": ratio(sum(each), len(each))}
 
 
 @dataclass(frozen=True)
@@ -77,6 +129,10 @@ class Quality:
     @classmethod
     def of(cls, outcomes: Outcomes, classes: Iterable[str]) -> "Quality":
         codes = classes if isinstance(classes, ClassCodes) else ClassCodes(classes)
+        if not (is_row := is_of_row(outcomes)).all():
+            tags = outcomes[~is_row]
+            tags["confidence"] = 0
+            return replace(cls.of(outcomes[is_row], ()), classes=cls.of(tags, codes).classes)
         truths, answers = (codes.find(outcomes[name]) for name in ("truth", "answer"))
         # A miss between two classes that have been merged since is no miss.
         rows, right = len(outcomes), outcomes["correct"] | (truths == answers) & (truths != MISSING)

@@ -2,7 +2,7 @@
 
 import heapq
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from numbers import Integral
 from operator import itemgetter
@@ -12,7 +12,7 @@ import numpy as np
 
 from tallybayes.data.columns import MISSING, DictionaryColumn, Floats, Numbers
 from tallybayes.errors import InputError
-from tallybayes.values import quote
+from tallybayes.values import quote, tags_of
 
 Status = Literal["ok", "inconclusive", "untrained", "error"]
 STATUSES: list[Status] = ["ok", "inconclusive", "untrained", "error"]
@@ -33,12 +33,14 @@ class Prediction:
     audit: bool = False
     novelty: float | None = None
     context: str | None = None
+    # Of a multilabel model, likeliest first. `label` is then the same set as a JSON array.
+    labels: list[str] | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """The reply's form, which leaves out whatever does not exist."""
         reply: dict[str, Any] = {"status": self.status}
         if self.label is not None:
-            reply["label"] = self.label
+            reply |= {"label": self.label} if self.labels is None else {"labels": self.labels}
             reply["probabilities"] = self.probabilities
         reply["events"] = self.events
         reply["ignored"] = self.ignored
@@ -66,6 +68,7 @@ class Answers:
     audit: DictionaryColumn[bool]
     novelty: Numbers | DictionaryColumn[float]
     context: str | None = None  # of the request, in a reply that a client has read
+    multilabel: bool = False  # each label is a set of tags
 
     COLUMNS = ("status", "label", "ignored", "id", "error", "explanation", "audit", "novelty")
 
@@ -74,11 +77,12 @@ class Answers:
 
     def __getitem__(self, row: int) -> Prediction:
         label = self.label[row]
-        probabilities = zip(self.classes, self.probabilities[row].tolist(), strict=True)
+        probabilities = dict(zip(self.classes, self.probabilities[row].tolist(), strict=True))
+        tags = tags_of(label) if self.multilabel and label else None
         return Prediction(
             self.status[row] or "error",
             label,
-            {} if label is None else dict(probabilities),
+            {} if label is None else probabilities,
             self.events,
             list(self.ignored[row] or ()),
             self.id[row],
@@ -87,6 +91,7 @@ class Answers:
             bool(self.audit[row]),
             None if label is None else self.novelty[row],
             self.context,
+            labels=tags and sorted(tags, key=lambda tag: -probabilities[tag]),
         )
 
     def between(self, start: int, stop: int) -> Self:
@@ -94,7 +99,7 @@ class Answers:
             return self
         rows = np.arange(start, stop)
         columns = {name: getattr(self, name).take(rows) for name in self.COLUMNS}
-        return type(self)(self.classes, self.probabilities[start:stop], self.events, **columns)
+        return replace(self, probabilities=self.probabilities[start:stop], **columns)
 
     def fail(self, reasons: dict[int, str]) -> None:
         """Turn those rows' answers into errors."""
@@ -116,11 +121,16 @@ class Predictions(Sequence[Prediction]):
         self._starts = np.cumsum([0, *map(len, parts)])
 
     @cached_property
-    def labels(self) -> list[str | None]:
-        """Every row's label. Far quicker than reading the predictions one by one."""
-        labels: list[str | None] = []
+    def labels(self) -> list[Any]:
+        """Every row's label, or its set of tags. Far quicker than reading the rows one by one."""
+        labels: list[Any] = []
         for part in self._parts:
-            labels += part.label.to_list() if isinstance(part, Answers) else [p.label for p in part]
+            if not isinstance(part, Answers):
+                labels += [p.label if p.labels is None else {*p.labels} for p in part]
+            elif part.multilabel:
+                labels += [label and {*tags_of(label)} for label in part.label.to_list()]
+            else:
+                labels += part.label.to_list()
         return labels
 
     def __len__(self) -> int:

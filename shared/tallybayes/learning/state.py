@@ -16,6 +16,7 @@ from tallybayes.data.columns import MISSING, Floats, Ints
 from tallybayes.features.base import Feature
 from tallybayes.spec import Spec
 from tallybayes.spec.changes import ClassRules
+from tallybayes.values import ALL_ROWS, count_events
 
 CODES = "codes"  # the parameter cell
 NO_CLASS = 0  # the code of the answer of a model that had no class
@@ -39,7 +40,7 @@ class ClassCodes(Mapping[str, int]):
         self, classes: Iterable[str], cell: str = "", aliases: Mapping[str, str] | None = None
     ) -> None:
         self._aliases = aliases or {}
-        self._classes = dict.fromkeys(classes)
+        self._classes = dict.fromkeys(label for label in classes if label != ALL_ROWS)
         self._exceptions: dict[str, int] = json.loads(cell or "{}")
         taken = {NO_CLASS, *self._exceptions.values()}
         labels = {**self._aliases, **self._classes}
@@ -77,18 +78,18 @@ class ClassCodes(Mapping[str, int]):
         return np.where(self._sorted.take(at) == codes, self._positions.take(at), MISSING)
 
     def _assign(self, label: str, taken: set[int]) -> int:
-        if self._exceptions and (digest := _digest(label)) in self._exceptions:
-            return self._exceptions[digest]
+        if self._exceptions and (key := digest(label)) in self._exceptions:
+            return self._exceptions[key]
         code = usual = zlib.crc32(label.encode())
         while code in taken:
             code = (code + 1) % _CODE_SPACE
         if code != usual:
-            self._exceptions[_digest(label)] = code
+            self._exceptions[digest(label)] = code
         taken.add(code)
         return code
 
 
-def _digest(label: str) -> str:
+def digest(label: str) -> str:
     """The cell outlives a class that is forgotten, so it must not hold the name."""
     return hashlib.blake2b(label.encode(), digest_size=16).hexdigest()
 
@@ -118,7 +119,7 @@ class State:
     @cached_property
     def classes(self) -> list[str]:
         """Folded and sorted. The list is shared, so it is not to be changed."""
-        return sorted(self.class_counts)
+        return sorted(self.class_counts.keys() - {ALL_ROWS})
 
     @cached_property
     def codes(self) -> ClassCodes:
@@ -127,7 +128,7 @@ class State:
 
     @property
     def events(self) -> int:
-        return sum(self.class_counts.values())
+        return count_events(self.class_counts)
 
     @property
     def tables(self) -> dict[str, Counts]:

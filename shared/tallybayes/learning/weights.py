@@ -193,7 +193,7 @@ def read_weights(spec: Spec, cell: str) -> dict[str, Any]:
 
     A feature of several terms gets their sum.
     """
-    if not spec.learns_weights:
+    if not spec.learns_weights or spec.multilabel:
         return {}
     stored = json.loads(cell.split("\n")[1]) if cell else {}
     weights = {name: sum(stored.get(name, [1.0])) for name in [PRIOR, *spec.enabled]}

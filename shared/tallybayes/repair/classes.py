@@ -15,9 +15,11 @@ from tallybayes.counts.tally import Tally
 from tallybayes.errors import SpecError
 from tallybayes.learning.classifier import Classifier
 from tallybayes.learning.cutoff import SUMMARY, Summary
+from tallybayes.learning.tags import weights_cell
+from tallybayes.repair.rebuild import HistoryRows
 from tallybayes.repair.session import HeldModel, held_model
 from tallybayes.rows import history
-from tallybayes.rows.records import pack_learned, unpack_learned
+from tallybayes.rows.records import Layout, pack_learned, unpack_learned
 from tallybayes.snapshot import checkpoint
 from tallybayes.snapshot.parts import REPLICATED, IndexedRow, columns_of
 from tallybayes.spec.changes import ClassRules, nearest, settings_naming, with_alias
@@ -25,9 +27,15 @@ from tallybayes.store import catalog
 from tallybayes.store.commit import Commit
 from tallybayes.store.database import Store
 from tallybayes.store.migration import migrate
+from tallybayes.store.rows import Extent
 from tallybayes.store.staging import IndexReader, Staging, interrupted
 from tallybayes.store.status import as_texts
-from tallybayes.values import quote, to_name
+from tallybayes.values import ALL_ROWS, join_tags, quote, tags_of, to_name, to_tags
+
+_NO_MERGE = (
+    "merging two tags needs a history of every row, since a row that has both must count once; "
+    "without one, retire the tag instead"
+)
 
 
 class ClassChange(ABC):
@@ -41,6 +49,7 @@ class ClassChange(ABC):
         self._rules = ClassRules(self.spec)
         reads = [("HGETALL", key) for key in store.keys("classes", "names")]
         self._counts, self._names = map(as_texts, store.link.pipeline(reads))
+        self._names.pop(ALL_ROWS, None)
 
     def rows(self, label: str) -> int:
         return int(self._counts.get(self.spec.fold(label), 0))
@@ -86,17 +95,43 @@ class Rename(ClassChange):
         renames_back = fold(present(self.new)) == fold(self.old)
         if self.merges or (self._rules.counted(self.new) != self.new and not renames_back):
             self.new = self._existing(self.new)
+        if self.spec.multilabel:
+            to_tags([self.new], "")  # which refuses a name that no tag can have
+            if self.merges and (not self.spec.history or Extent.read(store).from_us):
+                raise SpecError(_NO_MERGE)
         self.spec = with_alias(self.spec, self.old, self.new)
 
     def _apply(self, model: HeldModel) -> None:
-        new = self.spec.fold(self.new)
-        tally = model.replica.classifier.dump().relabelled(self.spec.fold(self.old), new)
+        old, new, classifier = (
+            self.spec.fold(self.old),
+            self.spec.fold(self.new),
+            model.replica.classifier,
+        )
+        if self.spec.multilabel and old != new and new in classifier.class_counts:
+            self._untag_rows_with_both(classifier)
+        tally = classifier.dump().relabelled(old, new)
+        if weights := tally.parameters.pop(weights_cell(old), None):
+            tally.parameters.setdefault(weights_cell(new), weights)
         if new in tally.classes:
             tally.names[new] = self.new
         checks = Summary.read(tally.parameters.get(SUMMARY))
         if checks.positive == self.spec.fold(self.old):  # or the cutoff would start afresh
             tally.parameters[SUMMARY] = json.dumps(asdict(checks) | {"positive": new})
         self._swap_in(model, tally)
+
+    def _untag_rows_with_both(self, classifier: Classifier) -> None:
+        """Those rows lose the old tag, or they would count twice under the new one."""
+        layout, fold = Layout(self.live.spec), self.spec.fold
+        both, rows = {fold(self.old), fold(self.new)}, 0
+        for _, versions in HistoryRows(self._store, self.live):
+            rows += len(versions)
+            if found := [
+                v.row for v in versions if both <= {*map(fold, layout.rules.written(v.label))}
+            ]:
+                batch = layout.parse(found, [join_tags([self.old])] * len(found)).batch
+                classifier.add(-classifier.tally(batch).relabelled(ALL_ROWS, None))
+        if rows != classifier.events:
+            raise SpecError(_NO_MERGE)
 
 
 class Retire(ClassChange):
@@ -116,6 +151,7 @@ class Retire(ClassChange):
     def _apply(self, model: HeldModel) -> None:
         classifier, folded = model.replica.classifier, self.spec.fold(self.label)
         tally = classifier.dump().relabelled(folded, None)
+        tally.parameters.pop(weights_cell(folded), None)
         for key in _recent_rows_of(classifier, folded):
             del tally.parameters[key]
         self._swap_in(model, tally)
@@ -149,7 +185,7 @@ class Allow(ClassChange):
         edits = {}
         for name, _, (record,) in page:
             old = history.unpack(name, record)
-            new = [v._replace(label="") if self._rules.is_retired(v.label) else v for v in old]
+            new = [v._replace(label=self._without_retired(v.label)) for v in old]
             if new != old:
                 edits[name] = history.repack(name, new, record)
         return edits
@@ -158,11 +194,23 @@ class Allow(ClassChange):
         learned = {
             id: unpack_learned(old) for id, old in columns_of("id_times", page)["learned"].items()
         }
-        retired = self._rules.is_retired
-        new = {
-            id: old._replace(label="") for id, old in learned.items() if retired(old.label or "")
-        }
-        return pack_learned(new)
+        labels = {id: old.label and self._without_retired(old.label) for id, old in learned.items()}
+        return pack_learned(
+            {
+                id: old._replace(label=labels[id])
+                for id, old in learned.items()
+                if labels[id] != old.label
+            }
+        )
+
+    def _without_retired(self, label: str) -> str:
+        if self.spec.multilabel:
+            return (
+                join_tags(tag for tag in tags_of(label) if not self._rules.is_retired(tag))
+                if label
+                else ""
+            )
+        return "" if self._rules.is_retired(label) else label
 
 
 def _recent_rows_of(classifier: Classifier, label: str) -> list[str]:

@@ -20,14 +20,18 @@ from tallybayes.features.text import without_encoders
 from tallybayes.learning.admission import Admission
 from tallybayes.learning.classifier import ModelUpdate
 from tallybayes.learning.cutoff import check_cells
-from tallybayes.learning.outcomes import OUTCOME, Outcomes
+from tallybayes.learning.outcomes import OUTCOME, Outcomes, window_size
 from tallybayes.repair.session import Progress, no_progress
 from tallybayes.rows import history
 from tallybayes.rows.history import Version, ends_of_rows, in_effect, show_time
 from tallybayes.rows.records import Layout, Learned, Row, pack_learned, unpack_learned
 from tallybayes.snapshot.parts import INDEXES, REPLICATED, IndexedRow, Snapshot, columns_of
 from tallybayes.spec import Spec, changes
-from tallybayes.spec.changes import ClassRules, check_class_changes, inherit_class_changes
+from tallybayes.spec.changes import (
+    check_class_changes,
+    inherit_class_changes,
+    label_rules,
+)
 from tallybayes.store.database import Meta, Store, read_meta
 from tallybayes.store.migration import migrate
 from tallybayes.store.rows import HISTORY_KEYS, Extent, require_history
@@ -41,6 +45,7 @@ from tallybayes.store.staging import (
     interrupted,
 )
 from tallybayes.store.status import as_texts
+from tallybayes.values import count_events
 
 _SAMPLE_ROWS = 5000
 _CHUNK_ROWS = 4000
@@ -99,7 +104,7 @@ class Recount:
         update = self.classifier.test_then_tally(screened.batch.where(screened.taken))
         self.classifier.add(update.added)
         self.classifier.prune()
-        return update.outcomes
+        return update.window
 
     def take_back(self, versions: Sequence[Version]) -> None:
         update = ModelUpdate()
@@ -134,7 +139,7 @@ class Plan(NamedTuple):
 
 def plan(live: Spec, given: Spec, pages: Iterable[Sequence[Version]]) -> Plan:
     """Bins and pairs are fitted on rows from all over the history."""
-    spec, counted = _inherit(given, live), ClassRules(live).counted
+    spec, counted = _inherit(given, live), label_rules(live).counted
     sample, labels = _Spread(_SAMPLE_ROWS), Counter[str]()
     for versions in pages:
         sample.offer([version for version in versions if counted(version.label)])
@@ -149,6 +154,11 @@ def plan(live: Spec, given: Spec, pages: Iterable[Sequence[Version]]) -> Plan:
 def _inherit(given: Spec, live: Spec) -> Spec:
     spec = inherit_class_changes(changes.keep_former_defaults(given, live), live)
     check_class_changes(live, spec)
+    if live.multilabel != spec.multilabel:
+        raise SpecError(
+            "multilabel cannot change; write the rows out with `tallybayes history`, "
+            "and publish them to a new model"
+        )
     if live.id_field and not spec.id_field:
         raise SpecError("the history holds rows by id, so the new spec needs an id_field too")
     if live.fold(spec.label) in map(live.fold, (*live.features, *live.history_fields)):
@@ -186,7 +196,7 @@ class HistoryRows:
 
     def __iter__(self) -> Iterator[Chunk]:
         """In the order in which they were last written, without those of retired classes."""
-        counted, chunk, size = ClassRules(self.spec).counted, Chunk([], []), 0
+        counted, chunk, size = label_rules(self.spec).counted, Chunk([], []), 0
         for name, _, (record,) in self._copy:
             found = [v for v in in_effect(history.unpack(name, record)) if counted(v.label)]
             chunk.ids.extend([history.id_of(name)] * len(found))
@@ -311,8 +321,8 @@ class Rebuild:
             last = versions[at]
             versions[at] = Version(last.label if taken else "", row, sequence, *last[3:])
             sequence += taken
-        self._rows += len(outcomes)
-        self._window = np.concatenate([self._window, outcomes])[-self.spec.window :]
+        self._rows += int(screened.taken.sum())
+        self._window = np.concatenate([self._window, outcomes])[-window_size(self.spec) :]
         return screened
 
     def _check_losses(self, lasts: list[Version], screened: Screened) -> None:
@@ -382,4 +392,6 @@ class _Ids:
 
 
 def _events(store: Store) -> int:
-    return sum(map(int, store.link.call("HVALS", store.key("classes"))))
+    return count_events(
+        {c: int(n) for c, n in as_texts(store.link.call("HGETALL", store.key("classes"))).items()}
+    )

@@ -16,7 +16,7 @@ from tallybayes.rows import history
 from tallybayes.rows.history import Change, Span, Version, Where, by_row, without
 from tallybayes.rows.records import Layout, Learned, pack_learned, unpack_learned
 from tallybayes.snapshot.parts import IndexedRow
-from tallybayes.spec.changes import ClassRules
+from tallybayes.spec.changes import label_rules
 from tallybayes.store.commit import Commit
 from tallybayes.store.database import Store
 from tallybayes.store.migration import migrate
@@ -56,7 +56,7 @@ class Undo:
         self._meta = migrate(store)
         spec = self._meta.spec
         require_history(store, spec)
-        self._where, self._rules = Where(spec, where), ClassRules(spec)
+        self._where, self._rules = Where(spec, where), label_rules(spec)
         self._layout = Layout(spec)
         self._shown: dict[str, str] = {}
         require_coverage(self._store, self._span.since_us)

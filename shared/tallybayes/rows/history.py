@@ -283,7 +283,7 @@ def show_time(time_us: int) -> str:
 
 
 class Where:
-    """Conditions that must all hold. Values compare as categories do."""
+    """Conditions that must all hold. Values compare as categories do; one tag matches a set."""
 
     def __init__(self, spec: Spec, conditions: Mapping[str, str]) -> None:
         self._spec, self._layout = spec, Layout(spec)
@@ -297,12 +297,21 @@ class Where:
                 )
         wanted = {known[spec.fold(name)]: value for name, value in conditions.items()}
         self._id = wanted.pop(spec.id_field or "", None)
+        self._tag = None
+        if spec.multilabel and spec.label in wanted:
+            self._tag = spec.fold(
+                self._layout.rules.of_names.present(to_name(wanted.pop(spec.label)))
+            )
         if spec.label in wanted:
             wanted[spec.label] = self._present(to_name(wanted[spec.label]))
         self._wanted = {name: self._as_category(value) for name, value in wanted.items()}
 
     def holds(self, id: str | None, version: Version) -> bool:
         if self._id not in (None, id):
+            return False
+        if self._tag is not None and self._tag not in map(
+            self._spec.fold, self._layout.rules.written(version.label)
+        ):
             return False
         if not self._wanted:
             return True
@@ -324,7 +333,7 @@ def as_event(layout: Layout, id: str | None, version: Version) -> dict[str, Any]
     """A row that JSON can hold, and that reads back to the same counts."""
     spec = layout.spec
     named = {spec.id_field: id} if spec.id_field and id else {}
-    return named | readable(layout, version.row) | {spec.label: layout.rules.present(version.label)}
+    return named | readable(layout, version.row) | {spec.label: layout.rules.written(version.label)}
 
 
 def readable(layout: Layout, row: Row) -> dict[str, Any]:

@@ -19,7 +19,7 @@ from tallybayes.data.parsers import NO_LIMITS, Embed, Field, RawColumn, Rejectio
 from tallybayes.data.schema import Parsed, RawColumns, Schema
 from tallybayes.encoders import ENCODERS
 from tallybayes.spec import FeatureSpec, Spec
-from tallybayes.spec.changes import ClassRules
+from tallybayes.spec.changes import label_rules
 from tallybayes.wire import codec
 from tallybayes.wire.entries import sent_ms
 
@@ -82,7 +82,7 @@ class Layout:
     """One spec's rows: from raw columns, to a batch again, and to and from bytes."""
 
     def __init__(self, spec: Spec, embed: Embed = ENCODERS.embed) -> None:
-        self.spec, self.rules, self._embed = spec, ClassRules(spec), embed
+        self.spec, self.rules, self._embed = spec, label_rules(spec), embed
         self._counted = [name if f.enabled else None for name, f in spec.features.items()]
         self._others = [n for n in (*spec.features, *spec.extra_fields) if n not in self._counted]
         self._places = {spec.fold(name): at for at, name in enumerate(self._counted) if name}

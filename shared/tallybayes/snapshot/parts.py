@@ -8,6 +8,7 @@ from tallybayes.factory import new_classifier
 from tallybayes.learning.classifier import Classifier
 from tallybayes.snapshot import checkpoint
 from tallybayes.spec import Spec
+from tallybayes.values import count_events
 
 # How a commit's values join the stored ones. `store/lua/lib/merge.lua` has a function for each.
 Merge = Literal[
@@ -91,7 +92,7 @@ class Snapshot:
 
     @property
     def events(self) -> int:
-        return sum(self.parts.get("classes", {}).values())
+        return count_events(self.parts.get("classes", {}))
 
     @property
     def ids(self) -> int:

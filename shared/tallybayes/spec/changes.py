@@ -9,7 +9,7 @@ from typing import Any
 from tallybayes.errors import SpecError
 from tallybayes.spec.kinds import KINDS, FeatureSpec, SpecTable, seconds
 from tallybayes.spec.settings import Spec
-from tallybayes.values import quote
+from tallybayes.values import join_tags, quote, tags_of
 
 _NAMING_ONE = ("positive", "default_label")
 
@@ -22,6 +22,7 @@ class ClassRules:
         self._aliases = {fold(old): new for old, new in spec.aliases.items()}
         self._retired = {*map(fold, spec.retired)}
         self._allowed = {*map(fold, spec.classes or ())}
+        self.of_names = self  # the rules for the name of one class
         self.are_set = bool(self._aliases or self._retired or self._allowed)
 
     @property
@@ -31,6 +32,10 @@ class ClassRules:
     def present(self, label: str) -> str:
         """The name that the class has now."""
         return self._aliases.get(self._spec.fold(label), label) if self._aliases else label
+
+    def written(self, label: str) -> Any:
+        """The present label as JSON has it."""
+        return self.present(label)
 
     def is_retired(self, label: str) -> bool:
         return bool(self._retired) and self._spec.fold(self.present(label)) in self._retired
@@ -47,6 +52,34 @@ class ClassRules:
             closest = nearest(self._spec, label, self._spec.classes or ())
             return f"{quote(label)} is not one of the spec's classes; the nearest is {closest!r}"
         return None
+
+
+class TagRules(ClassRules):
+    """The same for labels that are sets of tags. A set loses its retired tags, and still counts."""
+
+    def __init__(self, spec: Spec) -> None:
+        super().__init__(spec)
+        self.of_names = ClassRules(spec)
+
+    def joined(self, tags: Iterable[str]) -> str:
+        by_folded: dict[str, str] = {}
+        for tag in filter(None, map(self.of_names.counted, tags)):
+            by_folded.setdefault(self._spec.fold(tag), tag)
+        return join_tags(by_folded.values())
+
+    def present(self, label: str) -> str:
+        return self.joined(tags_of(label)) if label and self.are_set else label
+
+    def written(self, label: str) -> list[str]:
+        return tags_of(self.present(label))
+
+    def is_retired(self, label: str) -> bool:
+        return False
+
+
+def label_rules(spec: Spec) -> ClassRules:
+    """For the labels of rows, as opposed to the names of classes."""
+    return (TagRules if spec.multilabel else ClassRules)(spec)
 
 
 def nearest(spec: Spec, label: str, names: Iterable[str]) -> str:

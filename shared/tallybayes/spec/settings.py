@@ -59,6 +59,8 @@ class Spec(SpecTable):
     """The label, the features and the arithmetic of one model. See docs/spec.md."""
 
     label: Name
+    multilabel: bool = False
+    label_separator: Live[str] = Field(default=",", min_length=1, max_length=10)
     alpha: Live[Alpha] = 1.0
     smoothing: Live[Literal["laplace", "feature_count"]] = "laplace"
     variance: Live[Literal["shrunk", "sample", "population"]] = "shrunk"
@@ -118,9 +120,17 @@ class Spec(SpecTable):
 
     @model_validator(mode="after")
     def _decides_one_way(self) -> Self:
-        if self.threshold is not None and self.precision:
+        if self.multilabel:
+            for name in ("positive", "adaptive", "prior", "default_label"):
+                if getattr(self, name):
+                    raise ValueError(
+                        f"{name} has no meaning with multilabel, where each tag is a yes or a no"
+                    )
+        elif self.label_separator != ",":
+            raise ValueError("label_separator needs multilabel = true")
+        elif self.threshold is not None and self.precision:
             raise ValueError("positive takes either threshold or precision, not both")
-        if not self.precision and (self.positive is None) != (self.threshold is None):
+        elif not self.precision and (self.positive is None) != (self.threshold is None):
             raise ValueError("positive and threshold go together; or give positive a precision")
         if self.max_novelty is not None and not any(f.has_vector for f in self.features.values()):
             raise ValueError("max_novelty needs a vector feature, or text with embed")

@@ -23,7 +23,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from tallybayes.learning.classifier import ModelUpdate
-from tallybayes.learning.outcomes import OUTCOME
+from tallybayes.learning.outcomes import OUTCOME, window_size
 from tallybayes.rows.deferred import DeferredEvent
 from tallybayes.snapshot import checkpoint
 from tallybayes.snapshot.parts import PARTS, Merge
@@ -135,7 +135,7 @@ class Commit:
             slice={**self.slice._asdict(), "stop": self.slice.stop or False}
             if self.slice
             else False,
-            max_classes=spec.max_classes,
+            max_classes=spec.max_classes + spec.multilabel,
             dead_letters=DEAD_LETTERS,
             trace_records=TRACE_RECORDS,
             types=_TYPES,
@@ -152,9 +152,9 @@ class Commit:
         yield _Change.of("classes", {label: n for label, n in classes.items() if n})
         yield _Change.of("memory", self.update.added.parameters)
         yield _Change.of("stats", {name: n for name, n in self.stats.items() if n})
-        kept = spec.window * OUTCOME.itemsize
-        outcomes = self.update.outcomes[-spec.window :].tobytes()
         yield _Change.of("served_window", dict.fromkeys(self.unscored, OUTCOME.itemsize), "strike")
+        kept = window_size(spec) * OUTCOME.itemsize
+        outcomes = self.update.window[-window_size(spec) :].tobytes()
         for part, data in ("window", outcomes), ("served_window", self.served_outcomes[-kept:]):
             yield _Change.of(part, {kept: data} if data else {})
         yield _Change.of("learned", self.learned)

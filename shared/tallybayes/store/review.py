@@ -117,7 +117,7 @@ def read_id(store: Store, id: str | int) -> StoredId | None:
     return {
         "id": id,
         "row": _as_sent(layout, row),
-        "label": learned.label or None,
+        "label": layout.rules.written(learned.label) if learned.label else None,
         "answer": _shown(layout, answer) if answer and answer.status in _STATUSES else None,
         "waiting": store.link.call("ZSCORE", store.key("review"), id) is not None,
     }
@@ -134,14 +134,18 @@ def _as_sent(layout: Layout, row: Row) -> dict[str, Any] | None:
 
 def _shown(layout: Layout, answer: Answer) -> ServedAnswer:
     """Classes go by their present names, and retired ones are not offered."""
-    shares = Counter[str]()
+    shares, counted = Counter[str](), layout.rules.of_names.counted
     for label, share in (answer.probabilities or {}).items():
-        if name := layout.rules.counted(label):
+        if name := counted(label):
             shares.update({name: share})
-    return {
-        "label": answer.label and layout.rules.present(answer.label),
+    given = answer.label and layout.rules.written(answer.label)
+    shown: ServedAnswer = {
+        "label": None if layout.spec.multilabel else given,
         "probabilities": dict(shares.most_common()),
         "status": _STATUSES.get(answer.status),
         "audit": answer.status == audits.AUDITED,
         "served_at": show_time(1000 * answer.sent_ms) if answer.sent_ms else None,
     }
+    if layout.spec.multilabel:
+        shown["labels"] = sorted(given or (), key=lambda tag: -shares[tag])
+    return shown

@@ -12,7 +12,15 @@ from tallybayes.adaptive import BLEND, members
 from tallybayes.errors import NoSuchModel, SetupError, TallybayesError, Unavailable
 from tallybayes.learning.audits import OK, RECENT, Returns
 from tallybayes.learning.cutoff import SUMMARY, CheckWindow, Estimate, Summary, probability
-from tallybayes.learning.outcomes import OUTCOME, Quality, ratio
+from tallybayes.learning.outcomes import (
+    OUTCOME,
+    Quality,
+    f1_scores,
+    last_rows,
+    of_rows,
+    ratio,
+    window_size,
+)
 from tallybayes.learning.state import CODES, ClassCodes
 from tallybayes.learning.weights import WEIGHTS, read_weights
 from tallybayes.rows.history import show_time
@@ -33,6 +41,7 @@ from tallybayes.store.streams import (
     pause_commands,
     pause_reasons,
 )
+from tallybayes.values import ALL_ROWS, count_events
 from tallybayes.wire.entries import pairs
 
 _STREAMS: tuple[Stream, ...] = ("events", "requests")
@@ -59,7 +68,7 @@ class Routing(NamedTuple):
             # With ids the labels may come mostly for hard rows, and then they would mislead.
             if spec.id_field or coverage is None:
                 return cls()
-            if rolling.ok_accuracy is None:
+            if rolling.ok_accuracy is None or spec.multilabel:
                 return cls(coverage)
             return cls(coverage, *Estimate.of(rolling.ok_accuracy, coverage * rolling.rows))
         key = store.key("memory")
@@ -84,7 +93,7 @@ class Routing(NamedTuple):
 
 def _commands(store: Store, spec: Spec, exact: bool) -> dict[str, Command]:
     """What to read for a `ModelStatus`, which takes the replies under the same names."""
-    key, tail = store.key, -spec.window * OUTCOME.itemsize
+    key, tail = store.key, -window_size(spec) * OUTCOME.itemsize
     return {
         **{name: ("HGETALL", key(name)) for name in ("classes", "names", "stats", "paused")},
         **{stream: Backlog.command(store, stream, exact) for stream in _STREAMS},
@@ -116,13 +125,17 @@ class ModelStatus:
 
         # What it has learned, and how well. Classes go by their folded names.
         self.classes = {c: int(n) for c, n in sorted(as_texts(replies["classes"]).items())}
-        self.events = sum(self.classes.values())
+        self.events = count_events(self.classes)
+        self.classes.pop(ALL_ROWS, None)
         self.names = {label: label for label in self.classes} | as_texts(replies["names"])
+        self.names.pop(ALL_ROWS, None)
         self.stats = Counter({name: int(n) for name, n in as_texts(replies["stats"]).items()})
         blend, exceptions, weights = ((cell or b"").decode() for cell in replies["parameters"])
         codes = ClassCodes(self.classes, exceptions, ClassRules(spec).folded_aliases)
-        self.rolling = Quality.of(np.frombuffer(replies["window"], OUTCOME), codes)
-        self.served = Quality.of(np.frombuffer(replies["served_window"], OUTCOME), codes)
+        self.rolling, self.served = (
+            Quality.of(last_rows(np.frombuffer(replies[name], OUTCOME), spec.window), codes)
+            for name in ("window", "served_window")
+        )
         self.routing = Routing.read(store, spec, self.stats, self.rolling)
         self.weights = read_weights(spec, weights)  # `prior_weight` and `weights`, if learned
         self.members = members(blend)  # of an adaptive model
@@ -157,6 +170,7 @@ class ModelStatus:
         """What `tallybayes status --json` prints."""
         stats, replies, since_us = self.stats, self._replies, self._since_us
         events, requests = self.backlogs["events"], self.backlogs["requests"]
+        tags = self.rolling.classes if self.spec.multilabel else {}
         # A user's groups that keep a stream from being trimmed.
         slow = {"events": events.behind, "requests": requests.behind}
         slow["predictions"] = replies["slow_reader"]
@@ -170,6 +184,11 @@ class ModelStatus:
             "rolling_majority_accuracy": self.rolling.majority_accuracy,
             "rolling_repeat_accuracy": self.rolling.repeat_accuracy,
             "rolling_log_loss": self.rolling.log_loss,
+            **f1_scores(tags.values()),
+            "tags": {
+                self.names[t]: {"precision": q.precision, "recall": q.recall}
+                for t, q in tags.items()
+            },
             "confused": [
                 {"label": self.names[label], "answer": self.names[answer], "rows": rows}
                 for label, answer, rows in self.rolling.confused
@@ -224,13 +243,13 @@ def read_accuracy(store: Store) -> dict[str, Any]:
     spec = read_meta(store).spec
     window, classes, codes = store.link.pipeline(
         [
-            ("GETRANGE", store.key("window"), -spec.window * OUTCOME.itemsize, -1),
+            ("GETRANGE", store.key("window"), -window_size(spec) * OUTCOME.itemsize, -1),
             ("HGETALL", store.key("classes")),
             ("HGET", store.key("memory"), CODES),
         ]
     )
     known = ClassCodes(as_texts(classes), (codes or b"").decode(), ClassRules(spec).folded_aliases)
-    outcomes, rows, points = np.frombuffer(window, OUTCOME), 0, []
+    outcomes, rows, points = of_rows(np.frombuffer(window, OUTCOME))[-spec.window :], 0, []
     for part in np.array_split(outcomes, min(len(outcomes) // 10, 50) or 1) if window else []:
         rows += len(part)
         points.append({"rows": rows, "accuracy": Quality.of(part, known).accuracy})

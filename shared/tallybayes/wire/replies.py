@@ -11,6 +11,7 @@ from pydantic_core import to_json
 from tallybayes import limits
 from tallybayes.data.columns import DictionaryColumn
 from tallybayes.learning.prediction import Answers, Prediction, likeliest
+from tallybayes.values import join_tags
 from tallybayes.wire import codec
 from tallybayes.wire.entries import FLOATS, Message, pack_column, unpack_column
 
@@ -72,6 +73,7 @@ def _pack_answers(answers: Answers) -> dict[str, Any]:
         "classes": answers.classes,
         "probabilities": answers.probabilities.astype(FLOATS, copy=False).tobytes(),
         "events": answers.events,
+        **({"multilabel": True} if answers.multilabel else {}),
     }
 
 
@@ -83,6 +85,7 @@ def _unpack_answers(reply: dict[str, Any]) -> Answers:
         np.frombuffer(reply["probabilities"], FLOATS).reshape(rows, len(classes)),
         reply["events"],
         context=reply.get("context"),
+        multilabel=reply.get("multilabel", False),
         **{
             name: columns.get(name, DictionaryColumn.repeat(None, rows)) for name in Answers.COLUMNS
         },
@@ -122,4 +125,6 @@ def _packed_with(
 
 def _prediction(reply: dict[str, Any]) -> Prediction:
     """Fields that a newer predictor has added are passed over."""
+    if "labels" in reply:
+        reply["label"] = join_tags(reply["labels"])
     return Prediction(**{name: reply[name] for name in Prediction.__slots__ if name in reply})

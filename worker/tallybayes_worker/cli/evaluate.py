@@ -90,7 +90,8 @@ class Plan:
             check_columns(table, training, spec, labelled=True)
             if self.precision:
                 positive = self.positive or spec.positive
-                spec = spec.but(precision=self.precision, positive=positive, threshold=None)
+                threshold = spec.threshold if spec.multilabel else None
+                spec = spec.but(precision=self.precision, positive=positive, threshold=threshold)
             trial = Trial(spec, training, self.positive)
             if testing or self.test:
                 trial.train(training, rejects)
@@ -102,7 +103,7 @@ class Plan:
             if testing and board.rows:
                 board = trial.test(testing, rejects)
             _require_rows(board, rejects)
-            note_labels(table, trial.class_counts, board.positive)
+            note_labels(table, trial.class_counts, board.positive or spec.multilabel)
             if trial.sorted_by_class and not self.test:
                 table.note("it is sorted by class, which distorts these figures; pass --shuffle")
         board, rejected = self._test_on(self.test, trial) if self.test else (board, 0)
@@ -205,7 +206,7 @@ def _summary(report: dict[str, Any]) -> Iterator[RenderableType]:
     yield from (ui.grid(_headlines(report)), "")
     classes = sorted(report["classes"].items(), key=lambda item: -item[1]["rows"])
     yield ui.table(
-        ["class", "rows", "precision", "recall"],
+        ["tag" if "micro_f1" in report else "class", "rows", "precision", "recall"],
         [
             (name, ui.number(c["rows"]), ui.percent(c["precision"]), ui.percent(c["recall"]))
             for name, c in classes[:_LISTED_CLASSES]
@@ -213,6 +214,8 @@ def _summary(report: dict[str, Any]) -> Iterator[RenderableType]:
     )
     if len(classes) > _LISTED_CLASSES:
         yield f"and {len(classes) - _LISTED_CLASSES} smaller classes, which --json lists"
+    if "micro_f1" in report:
+        return
     yield from ("", _confusion(report["confusion"]), "")
     if "weights" in report:
         yield from (ui.weights_table(report), "")
@@ -224,11 +227,24 @@ def _summary(report: dict[str, Any]) -> Iterator[RenderableType]:
 def _headlines(report: dict[str, Any]) -> Iterator[tuple[object, ...]]:
     tested = "train_accuracy" in report or "model" in report
     yield "rows", ui.number(report["rows"]), "tested" if tested else "each scored, then learned"
-    yield "accuracy", ui.text(f"{report['accuracy']:.2%}", "bold"), f"{report['correct']:,} right"
-    yield "  majority", f"{report['baseline_accuracy']:.2%}", "always the commonest label"
-    yield "  repeat", f"{report['repeat_accuracy']:.2%}", "always the label before"
-    if len(report["classes"]) > 3:
-        yield "  top 3", f"{report['top3_accuracy']:.2%}", "the label is among the three likeliest"
+    if "micro_f1" in report:
+        yield "micro F1", ui.text(f"{report['micro_f1'] or 0:.3f}", "bold"), "over all the tags"
+        yield "macro F1", f"{report['macro_f1'] or 0:.3f}", "the mean of each tag's F1"
+        yield "accuracy", f"{report['accuracy']:.2%}", "the whole set is right"
+    else:
+        yield (
+            "accuracy",
+            ui.text(f"{report['accuracy']:.2%}", "bold"),
+            f"{report['correct']:,} right",
+        )
+        yield "  majority", f"{report['baseline_accuracy']:.2%}", "always the commonest label"
+        yield "  repeat", f"{report['repeat_accuracy']:.2%}", "always the label before"
+        if len(report["classes"]) > 3:
+            yield (
+                "  top 3",
+                f"{report['top3_accuracy']:.2%}",
+                "the label is among the three likeliest",
+            )
     if "precision" in report:
         target = f"of what is acted on is right; the target is {report['target_precision']:.1%}"
         yield "precision", ui.text(ui.percent(report["precision"]), "bold"), target

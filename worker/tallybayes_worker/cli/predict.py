@@ -16,7 +16,7 @@ from typer import Argument, BadParameter, Option
 
 from tallybayes.client.several import model_names
 from tallybayes.errors import InputError
-from tallybayes.learning.prediction import Prediction
+from tallybayes.learning.prediction import Prediction, likeliest
 from tallybayes.spec import Spec
 from tallybayes.store.database import Store, read_meta
 from tallybayes.store.review import LARGEST_PAGE, PAGE, QueuedRow, read_queue
@@ -197,7 +197,8 @@ def _answer_file(
 
 
 def _show_answer(answer: Prediction) -> None:
-    show(text(f"{answer.label or 'no answer'}{_STATUS[answer.status]}", "bold"))
+    shown = answer.label if answer.labels is None else ", ".join(answer.labels) or "no tags"
+    show(text(f"{shown or 'no answer'}{_STATUS[answer.status]}", "bold"))
     if answer.probabilities:
         show(probability_bars(answer.probabilities))
     if answer.novelty is not None:
@@ -206,14 +207,18 @@ def _show_answer(answer: Prediction) -> None:
         say("marked for an audit: send its label, whether the answer is right or wrong")
     if answer.ignored:
         say(f"ignored, as unknown or unseen: {', '.join(answer.ignored)}")
-    if answer.explanation and answer.label and len(scores := answer.explanation["score"]) > 1:
+    if answer.explanation and answer.labels is not None:
+        for tag in answer.labels or likeliest(answer.probabilities, 1):
+            say("", f"log odds of {tag}:")
+            show(_reasons(answer.explanation, tag, None))
+    elif answer.explanation and answer.label and len(scores := answer.explanation["score"]) > 1:
         others = sorted(scores.keys() - {answer.label})
         rival = max(others, key=lambda name: -math.inf if scores[name] is None else scores[name])
         say("", f"log odds of {answer.label} against {rival}:")
         show(_reasons(answer.explanation, answer.label, rival))
 
 
-def _reasons(explanation: dict[str, Any], label: str, rival: str) -> Table:
+def _reasons(explanation: dict[str, Any], label: str, rival: str | None) -> Table:
     terms = [("prior", explanation["prior"])]
     for name, scores in explanation["features"].items():
         terms.append((name, scores))
@@ -221,7 +226,9 @@ def _reasons(explanation: dict[str, Any], label: str, rival: str) -> Table:
     terms.append(("total", explanation["score"]))
 
     def odds(scores: dict[str, float | None]) -> float:
-        ours, theirs = (-math.inf if (s := scores[c]) is None else s for c in (label, rival))
+        ours, theirs = (
+            -math.inf if (s := scores[c] if c else 0) is None else s for c in (label, rival)
+        )
         return 0.0 if ours == theirs else ours - theirs
 
     pulls = [(name, odds(scores)) for name, scores in terms]
@@ -231,7 +238,7 @@ def _reasons(explanation: dict[str, Any], label: str, rival: str) -> Table:
             f"  {name}",
             bar(abs(pull) / scale, "green" if pull >= 0 else "red"),
             f"{pull:+.3f}",
-            label if pull > 0 else rival if pull < 0 else "",
+            label if pull > 0 else rival or "against" if pull < 0 else "",
         )
         for name, pull in pulls
     )

@@ -52,7 +52,13 @@ _FIGURES = {
     "coverage": "coverage",
     "inconclusive": "inconclusive",
 }
-_SCORES = {"log_loss": "log loss", "average_precision": "average precision", "roc_auc": "ROC AUC"}
+_SCORES = {
+    "micro_f1": "micro F1",
+    "macro_f1": "macro F1",
+    "log_loss": "log loss",
+    "average_precision": "average precision",
+    "roc_auc": "ROC AUC",
+}
 _LISTED_CLASSES = 10
 _FOUND = {
     "ids": "ids",

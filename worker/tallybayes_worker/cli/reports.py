@@ -73,14 +73,7 @@ def _status_lines(state: ModelStatus) -> Iterator[tuple[str, str]]:
         yield from _routing_lines(s)
     yield "classes", _some([f"{name} {n:,}" for name, n in classes]) or "none yet"
     yield "scored", f"{s['correct']:,} right of {s['scored']:,}"
-    if state.rolling.rows:
-        accuracy = f"{percent(s['rolling_accuracy'])} over the last {state.rolling.rows:,}"
-        majority, repeat = (percent(s[f"rolling_{of}_accuracy"]) for of in ("majority", "repeat"))
-        yield "accuracy", f"{accuracy} (majority {majority}, repeating the last label {repeat})"
-    if pairs := [f"{c['label']} as {c['answer']} {c['rows']:,}" for c in s["confused"][:3]]:
-        yield "confused", ", ".join(pairs)
-    if state.drift is not None:
-        yield "drift", f"short memories carry {percent(state.drift)} of the blend"
+    yield from _quality_lines(state, s)
     if state.spec.id_field:
         yield from _id_lines(state, s)
     yield from _repair_lines(s)
@@ -103,6 +96,22 @@ def _status_lines(state: ModelStatus) -> Iterator[tuple[str, str]]:
     for stream, group in s["held_back_by"].items():
         yield "trimming", f"the group {group!r} is behind, and holds back the {stream} stream"
     yield from _spec_lines(state)
+
+
+def _quality_lines(state: ModelStatus, s: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    if state.rolling.rows:
+        accuracy = f"{percent(s['rolling_accuracy'])} over the last {state.rolling.rows:,}"
+        majority, repeat = (percent(s[f"rolling_{of}_accuracy"]) for of in ("majority", "repeat"))
+        yield "accuracy", f"{accuracy} (majority {majority}, repeating the last label {repeat})"
+    if s["micro_f1"] is not None:
+        yield (
+            "F1",
+            f"micro {s['micro_f1']:.3f}, macro {s['macro_f1']:.3f}; `classes` lists each tag",
+        )
+    if pairs := [f"{c['label']} as {c['answer']} {c['rows']:,}" for c in s["confused"][:3]]:
+        yield "confused", ", ".join(pairs)
+    if state.drift is not None:
+        yield "drift", f"short memories carry {percent(state.drift)} of the blend"
 
 
 def _spec_lines(state: ModelStatus) -> Iterator[tuple[str, str]]:
@@ -170,7 +179,8 @@ def _id_lines(state: ModelStatus, s: dict[str, Any]) -> Iterator[tuple[str, str]
 
 def _routing_lines(s: dict[str, Any]) -> Iterator[tuple[str, str]]:
     precision, low, high = (percent(s[f"precision{end}"]) for end in ("", "_low", "_high"))
-    known = f"{precision} of the ok answers are right (95% interval {low} to {high})"
+    checked = "sure tags" if s["tags"] else "ok answers"
+    known = f"{precision} of the {checked} are right (95% interval {low} to {high})"
     yield (
         "precision",
         "unknown: no recent ok answer is checked" if s["precision"] is None else known,

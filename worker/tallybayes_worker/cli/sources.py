@@ -1,6 +1,6 @@
 """Where a command's spec comes from: a TOML file, or inference from a table."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -18,6 +18,8 @@ from tallybayes_worker.tables.delimited import NO_HEADER, is_copy
 from tallybayes_worker.tables.reader import TableFile, chunks
 from tallybayes_worker.tables.records import FileError, Record, Wanted, peek
 
+_SEPARATORS = ",;|"
+
 
 @dataclass
 class SpecSource:
@@ -27,6 +29,9 @@ class SpecSource:
     label: o.Label = None
     ignore: o.Ignore = None
     adaptive: o.Adaptive = False
+    multilabel: Annotated[
+        bool, Option("--multilabel", help="A label holds any number of tags, as in a,b or a;b.")
+    ] = False
     embed: Annotated[
         str | None,
         Option(metavar="ENCODER", help="Add a vector to each text: a model id or a folder."),
@@ -38,6 +43,7 @@ class SpecSource:
             spec = Spec.load(self.path)
             if self.ignore or spec.fold(self.label or spec.label) != spec.fold(spec.label):
                 raise BadParameter("--label and --ignore are for inferring a spec, not for --spec")
+            spec = spec.but(multilabel=True) if self.multilabel else spec
             self.given = self._embedded(spec.but(adaptive=True) if self.adaptive else spec)
 
     @property
@@ -62,10 +68,15 @@ class SpecSource:
         head, records = peek((r for r in training or table if not r.error), lambda r: r.size)
         label, size = self.wanted.label, SampleSize(growth=1) if self.given else SampleSize()
         _refuse_wrapped(head, label)
-        sample = Sample((record.row for record in records), label, size)
+        separator = _separator(head, label) if self.multilabel else ""
+        if self.given and self.given.multilabel:
+            separator = self.given.label_separator
+        sample = Sample((record.row for record in records), label, size, separator)
         spec = self.given or self._infer(table, sample, stored, _rewritten(head))
         table.wanted = Wanted.of(spec)
-        if warn_of_labels:
+        if not (self.given or spec.multilabel) and (joined := _joined(sample.classes)):
+            table.note(f"labels such as {quote(joined)} look like several tags; pass --multilabel")
+        if warn_of_labels and not spec.multilabel:
             note_labels(table, sample.classes, spec.positive)
         for warning in review(sample, spec):
             table.note(warning)
@@ -119,9 +130,25 @@ class SpecSource:
         return ENCODERS.trust(spec)
 
 
-def note_labels(table: TableFile, counts: Mapping[str, int], positive: str | None) -> None:
-    for warning in [*misspelt(counts), *(() if positive else rare(counts))]:
+def note_labels(table: TableFile, counts: Mapping[str, int], rare_is_meant: object) -> None:
+    for warning in [*misspelt(counts), *(() if rare_is_meant else rare(counts))]:
         table.note(warning)
+
+
+def _separator(head: list[Record], label: str) -> str:
+    fields = (field for record in head for field in flatten(record.row))
+    cells = "".join(v for name, v in fields if fold(name) == fold(label) and isinstance(v, str))
+    return max(_SEPARATORS, key=cells.count)
+
+
+def _joined(labels: Collection[str]) -> str | None:
+    """A label with a later part that starts another label, or is one."""
+    for separator in _SEPARATORS:
+        split = {label: [part.strip() for part in label.split(separator)] for label in labels}
+        firsts = {parts[0] for parts in split.values()}
+        if found := [label for label, parts in split.items() if firsts.intersection(parts[1:])]:
+            return found[0]
+    return None
 
 
 def check_columns(table: TableFile, records: Iterable[Record], spec: Spec, labelled: bool) -> None:

@@ -1,13 +1,22 @@
 """The figures of an evaluation, summed up as rows come, in memory that does not grow with them."""
 
-from collections import Counter
+from collections import Counter, defaultdict
+from dataclasses import astuple
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tallybayes.data.columns import Floats, Ints, Mask
-from tallybayes.learning.outcomes import ClassQuality, Outcomes, ratio
-from tallybayes.learning.state import ClassCodes
+from tallybayes.errors import InputError
+from tallybayes.learning.outcomes import (
+    ClassQuality,
+    Outcomes,
+    Quality,
+    f1_scores,
+    is_of_row,
+    ratio,
+)
+from tallybayes.learning.state import NO_CLASS, ClassCodes
 from tallybayes.spec import Spec
 from tallybayes.values import to_name
 
@@ -125,6 +134,9 @@ class Scoreboard:
         self._by_confidence.add(np.where(trained, confidence, -np.inf), outcomes["correct"])
         self._by_class.add(odds, is_followed > 0)
         self._add_labels(outcomes, codes, trained & ~outcomes["inconclusive"])
+        self._count(outcomes)
+
+    def _count(self, outcomes: Outcomes) -> None:
         self._loss += float(outcomes["loss"].sum())
         self._inconclusive += int(outcomes["inconclusive"].sum())
         self._add_to_curves(outcomes["confidence"], outcomes["correct"])
@@ -163,10 +175,7 @@ class Scoreboard:
             **self._under_target(),
             **self._ranking_of_positive(names, labelled),
             "thresholds": self._thresholds(),
-            "classes": {
-                name: {"rows": c.labelled, "precision": c.precision, "recall": c.recall}
-                for name, c in classes.items()
-            },
+            "classes": _by_class(classes),
             "confusion": confusion,
             "curve": self._points(),
             "reliability": [
@@ -237,3 +246,52 @@ class Scoreboard:
             {"row": end, "accuracy": right / (end - start)}
             for start, end, right in zip(starts, ends, sums, strict=False)
         ]
+
+
+class TagScoreboard(Scoreboard):
+    """For a multilabel model. A row is right if its whole set is."""
+
+    def __init__(self, spec: Spec, positive: str | None = None) -> None:
+        if positive:
+            raise InputError("a positive class has no meaning with tags: each is listed")
+        super().__init__(spec)
+        self._tags: defaultdict[str, Ints] = defaultdict(lambda: np.zeros(3, np.intp))
+
+    def add(self, outcomes: Outcomes, codes: ClassCodes, trained: Mask, counted: Mask) -> None:
+        rows = (is_row := is_of_row(outcomes)).cumsum() - 1
+        ok = (counted & trained)[rows] & ~outcomes["inconclusive"]
+        acted_on = ok & ~is_row & (outcomes["answer"] != NO_CLASS)
+        self._acted_on += int(acted_on.sum())
+        self._acted_rightly += int(outcomes["correct"][acted_on].sum())
+        self._ok += int(ok[is_row].sum())
+        for tag, quality in Quality.of(outcomes[counted[rows]], codes).classes.items():
+            self._tags[tag] += astuple(quality)
+        self._count(outcomes[is_row][counted])
+
+    def threshold_curve(self) -> Curve:
+        raise InputError("there is no plot for a model with tags")
+
+    def report(self, names: dict[str, str], majority: str | None = None) -> dict[str, Any]:
+        tags = {names[tag]: ClassQuality(*self._tags[tag].tolist()) for tag in sorted(names)}
+        return {
+            "rows": self.rows,
+            "correct": self.correct,
+            "accuracy": ratio(self.correct, self.rows),
+            **f1_scores(tags.values()),
+            "log_loss": ratio(self._loss, self.rows),
+            "inconclusive": ratio(self._inconclusive, self.rows),
+            **self._under_target(),
+            "classes": _by_class(tags),
+            "curve": self._points(),
+        }
+
+
+def new_scoreboard(spec: Spec, positive: str | None = None) -> Scoreboard:
+    return (TagScoreboard if spec.multilabel else Scoreboard)(spec, positive)
+
+
+def _by_class(classes: dict[str, ClassQuality]) -> dict[str, Any]:
+    return {
+        name: {"rows": c.labelled, "precision": c.precision, "recall": c.recall}
+        for name, c in classes.items()
+    }

@@ -21,7 +21,8 @@ from tallybayes.learning.weights import WEIGHTS, read_weights
 from tallybayes.repair.rebuild import Converter, Recount
 from tallybayes.rows.history import Version
 from tallybayes.spec import Spec
-from tallybayes_worker.evaluation.scoreboard import Scoreboard
+from tallybayes.values import ALL_ROWS, tags_of
+from tallybayes_worker.evaluation.scoreboard import Scoreboard, new_scoreboard
 from tallybayes_worker.tables.reader import Rejects, chunks
 from tallybayes_worker.tables.records import Record
 
@@ -59,7 +60,7 @@ class Trial:
     def test_then_train(
         self, records: Iterable[Record], rejects: Rejects, delay: int
     ) -> Scoreboard:
-        board = Scoreboard(self.classifier.spec, self._positive)
+        board = new_scoreboard(self.classifier.spec, self._positive)
         if delay:
             self._with_late_labels(board, self._training(records, rejects), delay)
         else:
@@ -77,7 +78,7 @@ class Trial:
             self.classifier.learn(batch)
 
     def test(self, records: Iterable[Record], rejects: Rejects) -> Scoreboard:
-        board = Scoreboard(self.classifier.spec, self._positive)
+        board = new_scoreboard(self.classifier.spec, self._positive)
         for batch in self._batches(records, rejects):
             self._score(board, batch, learn=False)
         return board
@@ -85,7 +86,11 @@ class Trial:
     @property
     def class_counts(self) -> dict[str, int]:
         """The rows learned of each class, under its name as written."""
-        return {self.names[label]: n for label, n in self.classifier.class_counts.items()}
+        return {
+            self.names[label]: n
+            for label, n in self.classifier.class_counts.items()
+            if label != ALL_ROWS
+        }
 
     @property
     def sorted_by_class(self) -> bool:
@@ -95,7 +100,7 @@ class Trial:
     def _batches(self, records: Iterable[Record], rejects: Rejects) -> Iterator[Batch]:
         for chunk in chunks(records):
             if len(batch := rejects.screen(chunk, self._schema, self.classifier)):
-                for label in batch.labels.values:
+                for label in self._classes(batch):
                     self.names.setdefault(self._schema.spec.fold(label), label)
                 yield batch
 
@@ -110,11 +115,15 @@ class Trial:
     def _score(self, board: Scoreboard, batch: Batch, learn: bool) -> ModelUpdate:
         learned, counted = np.full(len(batch), learn), np.ones(len(batch), bool)
         update = self.classifier.test_then_tally(batch, learned, watch=board.watch)
-        board.add(update.outcomes, self._codes(batch), self._trained(batch, learned), counted)
+        board.add(update.window, self._codes(batch), self._trained(batch, learned), counted)
         return update
 
     def _codes(self, batch: Batch) -> ClassCodes:
-        return self.classifier.codes.including(map(self._schema.spec.fold, batch.labels.values))
+        return self.classifier.codes.including(map(self._schema.spec.fold, self._classes(batch)))
+
+    def _classes(self, batch: Batch) -> Iterable[str]:
+        labels = batch.labels.values
+        return chain.from_iterable(map(tags_of, labels)) if self._schema.spec.multilabel else labels
 
     def _trained(self, batch: Batch, learned: Mask) -> Mask:
         """Which rows meet a model that knows two classes. Before that, no answer is `ok`."""
@@ -138,7 +147,7 @@ class Trial:
             both, learned = late.interleave(batch)
             trained = self._trained(both, learned)
             update = late.test_then_tally(both, learned, trained, board.watch)
-            board.add(update.outcomes, self._codes(both), trained, ~learned)
+            board.add(update.window, self._codes(both), trained, ~learned)
             self._commit(update)
 
 
@@ -191,7 +200,7 @@ class LateLabels:
 
         update = self._classifier.test_then_tally(both, learned, scores, watch_claims, window)
         self._served_scores += compress(update.served_scores, ~learned)
-        if self._classifier.spec.precision:
+        if claims and self._classifier.spec.precision:
             odds, right = np.hstack(claims)
             accepted = trained & ~update.outcomes["inconclusive"] & self._is_claim(update)
             columns = odds, trained, right, accepted
@@ -252,7 +261,7 @@ def mcnemar(one: int, other: int) -> float:
 class _Replay:
     def __init__(self, spec: Spec, convert: Callable[[Version], Version]) -> None:
         self._recount, self._convert, self._rejected = Recount(spec), convert, 0
-        self._trial, self.board = Trial(self._recount.classifier), Scoreboard(spec)
+        self._trial, self.board = Trial(self._recount.classifier), new_scoreboard(spec)
 
     def add(self, versions: Sequence[Version]) -> tuple[Mask, Mask]:
         """Which rows the spec took, and which it had right."""

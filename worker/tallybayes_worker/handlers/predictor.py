@@ -80,6 +80,8 @@ class PredictionBatch:
         self._layout = layout
         self._is_tracked = bool(self._spec.id_field or self._spec.checks_answers)
         self._sampler = sampler
+        # The claims of an answer with tags go with its served scores.
+        self._claims_one = self._spec.checks_answers and not self._spec.multilabel
         self._explained: list[Batch] = []
         # By request: each row's id and then its record; a letter for each answer's status.
         self._records: dict[bytes, list[str | bytes]] = defaultdict(list)
@@ -147,7 +149,7 @@ class PredictionBatch:
             if not (self._is_tracked and request.keep):
                 continue
             odds, sent = 0.0, Row()
-            if self._spec.checks_answers:
+            if self._claims_one:
                 shown, shares = [*answer.probabilities], [*answer.probabilities.values()]
                 code = MISSING if answer.label is None else shown.index(answer.label)
                 (odds,) = self._log_odds(np.array([shares]), np.array([code]))
@@ -182,7 +184,7 @@ class PredictionBatch:
                 self._explained.append(batch.where(explained))
         if not self._is_tracked:
             return
-        checked = self._spec.checks_answers
+        checked = self._claims_one
         rows = map(
             Scored,
             batch.ids.to_list(),

@@ -133,7 +133,9 @@ async def label(request: Request, model: Name, id: Id, query: EventQuery) -> Res
     """Give or correct the label of an id."""
     fields = await _json_object(request, '{"label": "billing"}')
     gateway = await _front(request).gateway(model)
-    if fields.keys() != {"label"} or not to_name(fields["label"]):
+    if fields.keys() != {"label"} or not (
+        (isinstance(fields["label"], list) and gateway.spec.multilabel) or to_name(fields["label"])
+    ):
         raise HttpError(422, 'the body must hold a label and no more: {"label": "billing"}')
     event = label_fields(id_field(gateway.spec, model), _exact_id(request), fields["label"])
     return await _send(gateway, [(event, 1)], query.wait)

@@ -205,7 +205,7 @@ Rows = Row | list[Row]
 
 
 class Label(TypedDict):
-    label: str | float | bool
+    label: str | float | bool | list[str]
 
 
 # `Spec` finds a feature's options through the registry of kinds, which its own schema cannot show.
@@ -266,6 +266,8 @@ class Status(TypedDict):
     classes: dict[str, int]
     rolling_accuracy: float | None
     rolling_log_loss: float | None
+    micro_f1: float | None
+    macro_f1: float | None
     served: int
     served_accuracy: float | None
     rejected: int

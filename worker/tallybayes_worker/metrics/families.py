@@ -49,6 +49,8 @@ _REPORTED_IN_DETAILS = {
     "served_accuracy_inconclusive": ("served_accuracy_inconclusive", "And of the inconclusive."),
     "audit_return_ratio": ("audit_return_share", "Share of the recent audits that got a label."),
     "rolling_repeat_accuracy": ("rolling_repeat_accuracy", "Of repeating the label before."),
+    "micro_f1": ("micro_f1", "F1 over all the tags of the window."),
+    "macro_f1": ("macro_f1", "The mean of each tag's F1 over the window."),
     "rolling_log_loss": ("rolling_log_loss", "Mean log loss over the window, in nats."),
     "served_accuracy": ("served_accuracy", "Accuracy of the latest answers that got a label."),
     "served_labelled_ratio": ("labelled_share", "Share of answers with an id that got a label."),

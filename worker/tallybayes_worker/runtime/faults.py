@@ -71,7 +71,7 @@ class OutageLog:
 
 def ordinary_messages(classifier: Classifier) -> list[Message]:
     """Made-up entries that nothing should fail on: one row, and a batch of them."""
-    label = next(iter(classifier.class_counts), "1")
+    label = next(iter(classifier.classes), "1")
     names = islice(cycle(classifier.spec.enabled), _CONTROL_ROWS)
     rows = [{name: "1", LABEL_ALIAS: label} for name in names]
     return [Message(b"0-1", [], rows[:1]), Message(b"0-1", [], rows, shape="array")]

@@ -10,6 +10,7 @@ from prometheus_client import Histogram
 from tallybayes.data.columns import Batch
 from tallybayes.data.schema import CleanRow
 from tallybayes.learning.prediction import Answers, Prediction
+from tallybayes.values import tags_of
 
 BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 30.0)
 CLASS_SERIES = 50  # the most classes that get a series of their own
@@ -44,7 +45,8 @@ class Meters:
         self.count_rows(batch.where(~answers.error.present))
         self.outcomes.update(dict(answers.status.frequencies()))
         for label, times in answers.label.frequencies():
-            self._count_answer(label, times)
+            for name in tags_of(label) if answers.multilabel else [label]:
+                self._count_answer(name, times)
         for names, times in answers.ignored.frequencies():
             self.unseen.update({name: times for name in names if name in batch.features})
 
@@ -52,7 +54,8 @@ class Meters:
         self.rows += 1
         self.outcomes[answer.status] += 1
         if answer.label is not None:
-            self._count_answer(answer.label, 1)
+            for name in [answer.label] if answer.labels is None else answer.labels:
+                self._count_answer(name, 1)
         if len(row.values) < len(features):
             self.missing.update(name for name in features if name not in row.values)
         if answer.ignored:

@@ -61,8 +61,11 @@ class AnswerWriter:
     def write(self, record: Record, *answers: Prediction) -> None:
         row, values = record.original or record.row, list[Any]()
         for answer in answers:
-            probability = answer.probabilities.get(answer.label or "")
-            values += [answer.label, probability, answer.status, answer.error]
+            probability: Any = answer.probabilities.get(answer.label or "")
+            label: Any = answer.label
+            if answer.labels is not None:
+                label, probability = answer.labels, [*map(answer.probabilities.get, answer.labels)]
+            values += [label, probability, answer.status, answer.error]
             values += [getattr(answer, name) for name in self._further]
         if self._as_json:
             added = {n: v for n, v in zip(self._added, values, strict=True) if v is not None}
