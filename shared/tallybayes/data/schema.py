@@ -234,7 +234,7 @@ class Schema:
         seen = set().union(*rows)
         unknown: DictionaryColumn[Any]
         if (keys := self._plain_keys(seen)) is None:
-            found = _each(self._sort_fields, rows, ({}, []), rejected)
+            found = _each(self._sort_fields, rows, (Row(), list[str]()), rejected)
             rows = [known for known, _ in found]
             keys = {name: name for name in set().union(*rows)}
             unknown = DictionaryColumn.of([tuple(others) or None for _, others in found])
@@ -367,7 +367,7 @@ def as_column(name: object, values: Any) -> RawColumn:
             f"the column {name!r} is a single value; for rows, pass a list of them", "malformed"
         )
     dtype = getattr(values, "dtype", None)
-    if isinstance(dtype, np.dtype) and dtype.kind in "iuf" and np.ndim(values) == 1:  # type: ignore[arg-type]
+    if isinstance(dtype, np.dtype) and dtype.kind in "iuf" and np.ndim(values) == 1:
         numbers = np.asarray(values, np.float64)
         if dtype.kind == "f" or not (abs(numbers) >= _EXACT).any():
             return Numbers(numbers)

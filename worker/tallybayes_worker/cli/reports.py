@@ -26,6 +26,8 @@ from tallybayes_worker.cli.terminal import (
 )
 
 _CLASS_COLUMNS = 6  # the largest classes; --json has them all
+_GAUSSIAN = {"values": "counts", "mean": "means", "deviation": "deviations"}  # a row's key
+_VECTOR = {"vectors": "vectors"}
 
 
 def status(model: o.ModelName, redis: o.Redis = None, as_json: o.Json = False) -> None:
@@ -163,16 +165,9 @@ def _id_lines(state: ModelStatus, s: dict[str, Any]) -> Iterator[tuple[str, str]
         ok, unsure = (percent(s[f"served_accuracy_{of}"]) for of in ("ok", "inconclusive"))
         yield "", f"{ok} of the ok answers matched their first label, {unsure} of the others"
     if state.spec.default_label:
-        early = f"; max_ids evicted {s['evicted_early']:,} before their time" * bool(
-            s["evicted_early"]
-        )
-        yield (
-            "defaults",
-            f"{s['defaulted']:,} ids were learned as {state.spec.default_label}{early}",
-        )
-    if s["review_waiting"]:
-        age = f"the oldest for {s['review_age_seconds']:,.0f} s"
-        yield "review", f"{s['review_waiting']:,} rows wait for a label, {age}"
+        learned = f"{s['defaulted']:,} ids were learned as {state.spec.default_label}"
+        early = f"; max_ids evicted {s['evicted_early']:,} before their time"
+        yield "defaults", learned + (early if s["evicted_early"] else "")
     effects = ("duplicate", "corrected", "forgotten", "evicted")
     yield "ids", ", ".join([f"{s['ids']:,} held", *(f"{s[e]:,} {e}" for e in effects)])
 
@@ -181,10 +176,8 @@ def _routing_lines(s: dict[str, Any]) -> Iterator[tuple[str, str]]:
     precision, low, high = (percent(s[f"precision{end}"]) for end in ("", "_low", "_high"))
     checked = "sure tags" if s["tags"] else "ok answers"
     known = f"{precision} of the {checked} are right (95% interval {low} to {high})"
-    yield (
-        "precision",
-        "unknown: no recent ok answer is checked" if s["precision"] is None else known,
-    )
+    unknown = "unknown: no recent ok answer is checked"
+    yield "precision", unknown if s["precision"] is None else known
     yield "coverage", f"{percent(s['coverage'])} of the answers are ok"
     if s["target_precision"]:
         found = f"{s['cutoff']:.6g}" if s["cutoff"] else "none: too few labelled answers reach it"
@@ -198,31 +191,22 @@ def _routing_lines(s: dict[str, Any]) -> Iterator[tuple[str, str]]:
 
 
 def _feature(feature: dict[str, Any], classes: dict[str, int]) -> Iterator[RenderableType]:
-    if feature["kind"] == "gaussian":
-        rows = {"values": "counts", "mean": "means", "deviation": "deviations"}
-        yield table(
-            ["", *classes],
-            [
-                [name, *(number(feature[k][at]) for at in classes.values())]
-                for name, k in rows.items()
-            ],
+    figures = [
+        [name, *(number(feature[key][at]) for at in classes.values())]
+        for name, key in (_GAUSSIAN if feature["kind"] == "gaussian" else _VECTOR).items()
+        if key in feature
+    ]
+    if figures:
+        yield table(["", *classes], figures)
+    if feature["kind"] in ("gaussian", "vector"):
+        return
+    rows = []
+    for value in feature["values"]:
+        counts, shares = value["counts"], value["probabilities"]
+        rows.append(
+            [value["value"], *(f"{counts[c]:,} ({shares[c]:.4f})" for c in classes.values())]
         )
-        return
-    if "vectors" in feature:
-        counts = [number(feature["vectors"][at]) for at in classes.values()]
-        yield table(["", *classes], [["vectors", *counts]])
-    if feature["kind"] == "vector":
-        return
-    yield table(
-        ["count (probability)", *classes],
-        [
-            [
-                v["value"],
-                *(f"{v['counts'][at]:,} ({v['probabilities'][at]:.4f})" for at in classes.values()),
-            ]
-            for v in feature["values"]
-        ],
-    )
+    yield table(["count (probability)", *classes], rows)
     if hidden := feature["distinct"] - len(feature["values"]):
         yield f"and {hidden:,} rarer values"
     if telling := feature["telling"][:8]:
@@ -232,11 +216,7 @@ def _feature(feature: dict[str, Any], classes: dict[str, int]) -> Iterator[Rende
 def _blend(found: dict[str, Any]) -> Iterator[RenderableType]:
     pairs, members = found["pairs"], found["members"]
     yield text(f"the blend, with {pairs['kept']:,} of {pairs['possible']:,} pairs", "bold")
-    yield table(
-        ["member", "", "weight", "log loss"],
-        [
-            (m["name"], bar(m["weight"]), f"{m['weight']:.3f}", f"{m['log_loss']:.3f}")
-            for m in members
-        ],
-        left=2,
-    )
+    rows = [
+        (m["name"], bar(m["weight"]), f"{m['weight']:.3f}", f"{m['log_loss']:.3f}") for m in members
+    ]
+    yield table(["member", "", "weight", "log loss"], rows, left=2)

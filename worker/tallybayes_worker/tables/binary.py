@@ -25,7 +25,7 @@ from tallybayes_worker.tables.records import (
 
 _UNPACKED_FREELY = 64 * 2**20
 _COMPRESSION_RATIO = 200  # real tables reach about 30
-_SHEET_ROWS = 2**20  # Excel's own limit
+_SHEET_ROWS = 2**20  # Excel's limit
 _BATCH_ROWS = 1000  # of Parquet
 _BATCH_BYTES = 32 * 2**20
 _PLAIN = frozenset({str, int, float, bool, type(None)})

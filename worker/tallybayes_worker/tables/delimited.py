@@ -183,7 +183,7 @@ class Grid:
             differ = (len({*map(fold, cells)}) > 1 for cells in self.cells_under(name))
             if not label or (fold(name) == fold(label) and any(differ)):
                 raise FileError(f"two columns are named {quote(name)}; rename with --columns")
-        # A value that happens to be a wanted name has rows like its own above it, and recurs below.
+        # A value that happens to be a wanted name has similar rows above it, and recurs below.
         above = any(r.line < self.line and _filled(r.cells) == len(names) for r in self.head)
         below = [r.cells for r in self.head if r.line > self.line and r.cells != self.written]
         recurs = any(a == b != "" for r in below for a, b in zip(r, self.written, strict=False))
