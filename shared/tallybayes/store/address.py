@@ -53,7 +53,7 @@ class Address:
         self._primary: tuple[Node, float] | None = None  # under Sentinel, and when it was found
         self._slots: list[tuple[int, int, Node]] = []  # of a cluster: first, last and primary
         try:
-            self._options = self._read(url) | {"protocol": 2, "decode_responses": False}
+            self._options = self._read(url)
             self._options.pop("timeout", None)  # of redis-py's blocking pool, which is not used
             self.max_connections: int | None = self._options.pop("max_connections", None)
             self.socket_timeout: float = self._options.setdefault("socket_timeout", 5.0)
@@ -138,7 +138,7 @@ class Address:
 
     def _options_for(self, node: Node) -> dict[str, Any]:
         where = {} if "path" in self._options else {"host": node[0], "port": node[1]}
-        return {**_ANONYMOUS, **self._options, **where}
+        return {**_ANONYMOUS, **self._options, **where, "protocol": 2, "decode_responses": False}
 
     def _holder(self, key: str, slots: list[tuple[int, int, Node]]) -> Node:
         slot = key_slot(key.encode())
@@ -188,8 +188,9 @@ class Address:
         try:
             node = self._ask_seeds(ask)
         except Unavailable:
-            if not (node := known):
+            if not known:
                 raise
+            node = known
         self._primary = node, time.monotonic()
         return node
 

@@ -28,11 +28,11 @@ from tallybayes.rows.deferred import DeferredEvent
 from tallybayes.snapshot import checkpoint
 from tallybayes.snapshot.parts import PARTS, Merge
 from tallybayes.spec import Spec
-from tallybayes.store import unknown_fields
 from tallybayes.store.connection import Argument, Command
 from tallybayes.store.database import Store, new_token
 from tallybayes.store.replica import Replica
 from tallybayes.store.rows import history_limits, retention
+from tallybayes.store.streams import unknown_field_options
 from tallybayes.wire import codec
 from tallybayes.wire.dead_letters import TRACE_RECORDS, DeadLetter, Rejection, trace_records
 from tallybayes.wire.entries import position
@@ -52,13 +52,8 @@ class _Change(NamedTuple):
     """Values for one stored part. An empty value deletes its field."""
 
     part: str
-    fields: list[Argument]
-    values: list[Argument]
-    merge: Merge
-
-    @classmethod
-    def of(cls, part: str, values: Mapping[Any, Argument], merge: Merge | None = None) -> "_Change":
-        return cls(part, list(values), list(values.values()), merge or PARTS[part].merge)
+    values: Mapping[Any, Argument]
+    merge: Merge | None = None  # if not the part's usual rule
 
 
 class Pending(NamedTuple):
@@ -116,14 +111,14 @@ class Commit:
         spec, added, removed = replica.classifier.spec, self.update.added, self.update.removed
         # Such a commit always moves the head, which then vouches for the ids' records too.
         ordered = bool(in_stream_order(spec) or self.holder or self.prunes)
-        changes = [change for change in self._changes(spec) if change.fields]
-        classes = next((change.fields for change in changes if change.part == "classes"), [])
+        changes = [change for change in self._changes(spec) if change.values]
+        classes = next((change.values for change in changes if change.part == "classes"), ())
         return store.script(
             "commit",
             self.entries,
             [checkpoint.pack_delta(added, removed)] if added or removed or ordered else [],
-            [added.names.get(str(label), label) for label in classes],
-            *(items for change in changes for items in (change.fields, change.values)),
+            [added.names.get(label, label) for label in classes],
+            *([*items] for _, by_field, _ in changes for items in (by_field, by_field.values())),
             trace_records(self.rejections),
             *(letter.fields() for letter in self.letters),
             keys=_TYPES,
@@ -139,39 +134,36 @@ class Commit:
             dead_letters=DEAD_LETTERS,
             trace_records=TRACE_RECORDS,
             types=_TYPES,
-            changes=[{"part": change.part, "merge": change.merge} for change in changes],
+            changes=[{"part": c.part, "merge": c.merge or PARTS[c.part].merge} for c in changes],
             token=self.token,
             **retention(spec),
             **history_limits(spec),
-            **unknown_fields.options(self.unknown_fields),
+            **(unknown_field_options(self.unknown_fields) if self.unknown_fields else {}),
         )
 
     def _changes(self, spec: Spec) -> Iterator[_Change]:
         classes = Counter(self.update.added.classes)
         classes.subtract(self.update.removed.classes)
-        yield _Change.of("classes", {label: n for label, n in classes.items() if n})
-        yield _Change.of("memory", self.update.added.parameters)
-        yield _Change.of("stats", {name: n for name, n in self.stats.items() if n})
-        yield _Change.of("served_window", dict.fromkeys(self.unscored, OUTCOME.itemsize), "strike")
+        yield _Change("classes", {label: n for label, n in classes.items() if n})
+        yield _Change("memory", self.update.added.parameters)
+        yield _Change("stats", {name: n for name, n in self.stats.items() if n})
+        yield _Change("served_window", dict.fromkeys(self.unscored, OUTCOME.itemsize), "strike")
         kept = window_size(spec) * OUTCOME.itemsize
         outcomes = self.update.window[-window_size(spec) :].tobytes()
         for part, data in ("window", outcomes), ("served_window", self.served_outcomes[-kept:]):
-            yield _Change.of(part, {kept: data} if data else {})
-        yield _Change.of("learned", self.learned)
-        yield _Change.of("served", self.consumed)
-        yield _Change.of("served", self.reopened, "fill")
-        yield _Change.of("history", self.history)
-        yield _Change.of("history", self.history_edits, "history_edit")
-        yield from self._deferrals()
-
-    def _deferrals(self) -> Iterator[_Change]:
+            yield _Change(part, {kept: data} if data else {})
+        yield _Change("learned", self.learned)
+        yield _Change("served", self.consumed)
+        yield _Change("served", self.reopened, "fill")
+        yield _Change("history", self.history)
+        yield _Change("history", self.history_edits, "history_edit")
         gone = dict.fromkeys([event.name for event in self.released], "")
-        yield _Change.of("deferred", {e.name: codec.pack(e) for e in self.deferred} | gone)
+        yield _Change("deferred", {e.name: codec.pack(e) for e in self.deferred} | gone)
         order = {event.name: str(position(event.entry)[0]) for event in self.deferred}
-        yield _Change.of("deferred_order", order | gone)
+        yield _Change("deferred_order", order | gone)
         ids = Counter(event.id for event in self.deferred)
         ids.subtract(event.id for event in self.released)
-        yield _Change.of("deferred_ids", ids)
+        yield _Change("deferred_ids", ids)
 
 
 def read_slices(store: Store) -> dict[bytes, int]:

@@ -4,6 +4,8 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from difflib import get_close_matches
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,12 +27,19 @@ from tallybayes.learning.state import CODES, ClassCodes
 from tallybayes.learning.weights import WEIGHTS, read_weights
 from tallybayes.rows.history import show_time
 from tallybayes.snapshot.checkpoint import COUNTERS
-from tallybayes.spec import FORMAT, Spec, changes
+from tallybayes.spec import FORMAT, RESERVED, Spec, changes
 from tallybayes.spec.changes import ClassRules
-from tallybayes.store import unknown_fields
 from tallybayes.store.catalog import Found
 from tallybayes.store.connection import Command
-from tallybayes.store.database import ALL_KEYS, Database, Meta, Store, checked, read_meta
+from tallybayes.store.database import (
+    ALL_KEYS,
+    UNKNOWN_FIELDS,
+    Database,
+    Meta,
+    Store,
+    checked,
+    read_meta,
+)
 from tallybayes.store.rows import Extent
 from tallybayes.store.streams import (
     Backlog,
@@ -44,6 +53,7 @@ from tallybayes.store.streams import (
 from tallybayes.values import ALL_ROWS, count_events
 from tallybayes.wire.entries import pairs
 
+SHOWN_FIELDS = 20  # of the unknown ones
 _STREAMS: tuple[Stream, ...] = ("events", "requests")
 _MODELS_PER_TRIP = 50  # so that Redis serves others in between
 
@@ -91,6 +101,32 @@ class Routing(NamedTuple):
         )
 
 
+class UnknownField(NamedTuple):
+    """One that rows have and the spec lacks. A misspelt one silently costs accuracy."""
+
+    name: str
+    rows: int
+    nearest: str | None  # the feature that it resembles most, if it resembles any
+
+
+def _unknown_fields(spec: Spec, reply: list[bytes]) -> list[UnknownField]:
+    """The commonest first. A label in a request is left out, as is what is now a feature."""
+    if not reply:
+        return []
+    fields = [*spec.features, *spec.history_fields, spec.label, *RESERVED]
+    known = {spec.fold(name) for name in [*fields, spec.id_field] if name}
+    counts, features = as_texts(reply).items(), tuple(spec.features)
+    unknown = [(name, rows) for name, rows in counts if spec.fold(name) not in known][:SHOWN_FIELDS]
+    return [UnknownField(name, int(rows), _nearest(name, features)) for name, rows in unknown]
+
+
+@lru_cache(4096)  # every scrape asks again
+def _nearest(name: str, features: tuple[str, ...]) -> str | None:
+    by_folded = {feature.casefold(): feature for feature in features}
+    close = get_close_matches(name.casefold(), by_folded, n=1, cutoff=0.5)
+    return by_folded[close[0]] if close else None
+
+
 def _commands(store: Store, spec: Spec, exact: bool) -> dict[str, Command]:
     """What to read for a `ModelStatus`, which takes the replies under the same names."""
     key, tail = store.key, -window_size(spec) * OUTCOME.itemsize
@@ -110,7 +146,7 @@ def _commands(store: Store, spec: Spec, exact: bool) -> dict[str, Command]:
         "history": Extent.command(store),
         "oldest_row": ("ZRANGE", key("history_times"), 0, 0, "WITHSCORES"),
         "hold": ("EXISTS", key("hold")),
-        "unknown_fields": unknown_fields.command(store),
+        "unknown_fields": ("ZRANGE", key(UNKNOWN_FIELDS), 0, -1, "REV", "WITHSCORES"),
     }
 
 
@@ -121,7 +157,7 @@ class ModelStatus:
         self.bytes = size  # None where the server will not say
         self.needs_migration = meta.format < FORMAT
         self.dead: int = replies["dead"]
-        self.unknown_fields = unknown_fields.read(spec, replies["unknown_fields"])
+        self.unknown_fields = _unknown_fields(spec, replies["unknown_fields"])
 
         # What it has learned, and how well. Classes go by their folded names.
         self.classes = {c: int(n) for c, n in sorted(as_texts(replies["classes"]).items())}

@@ -13,7 +13,6 @@ from tallybayes.errors import InputError, SetupError
 from tallybayes.learning.audits import expected
 from tallybayes.rows.history import show_time
 from tallybayes.spec import FORMAT, Spec
-from tallybayes.store import unknown_fields
 from tallybayes.store.connection import Argument, BulkyCommand, Command, Link, Script
 from tallybayes.store.database import GROUPS, UNKNOWN_FIELDS, Store, read_meta
 from tallybayes.store.rows import ID_KEYS, history_limits, retention
@@ -26,7 +25,9 @@ Stream = Literal["events", "requests"]
 ALIVE_MS = 5000  # since a worker's last heartbeat
 READ_BYTES = 4 * 2**20
 BLOCKING_COUNT = 4  # such a read is not bounded by size, so it takes few entries
+KEPT_FIELDS = 50  # unknown ones; their set grows to twice that before it is cut back
 
+_NAME_CHARS = 100  # of such a field
 _NEARLY_FULL = 0.9  # of maxmemory
 _LETTER_PAGE = 200
 _MAX_FIELDS = 7000  # what Lua can pass to one command
@@ -126,7 +127,7 @@ class GroupConsumer:
         return [self._read(count, "0"), (*self.pending(), "-", "+", count, self.name)]
 
     def pending(self) -> Command:
-        """The group's count of pending entries, the oldest, the newest, and who holds any."""
+        """The group's count of pending entries, the oldest, the newest, and who has any."""
         return ("XPENDING", self.key, self.group)
 
     def oldest_pending(self, count: int) -> list[bytes]:
@@ -147,11 +148,10 @@ class GroupConsumer:
 
     def note_try(self, entry: bytes) -> int:
         """Count an attempt at one entry, in a place that outlives this process."""
-        tries: int = self.store.run_script("try", tag=self._tag(entry))
-        return tries
+        return int(self.store.run_script("try", tag=f"{self.stream} {entry.decode()}"))
 
     def clear_tries(self, entry: bytes) -> Command:
-        return ("HDEL", self.store.key("tries"), self._tag(entry))
+        return ("HDEL", self.store.key("tries"), f"{self.stream} {entry.decode()}")
 
     def pause(self, reason: str, seconds: int) -> Command:
         return self.store.script("pause", worker=self._worker, reason=reason, seconds=seconds)
@@ -161,9 +161,6 @@ class GroupConsumer:
 
     def leave(self) -> Command:
         return self.store.script("leave", keys=[self.stream], group=self.group, consumer=self.name)
-
-    def _tag(self, entry: bytes) -> str:
-        return f"{self.stream} {entry.decode()}"
 
     def _read(self, count: int, after: str) -> Command:
         reader = {"group": self.group, "consumer": self.name}
@@ -229,7 +226,7 @@ def delivery(store: Store, spec: Spec, replies: Sequence[Reply], unknown: Counte
     script = _answer_script(bool(options), streams, bool(unknown))
     if unknown:
         keys.append(store.key(UNKNOWN_FIELDS))
-        options |= unknown_fields.options(unknown)
+        options |= unknown_field_options(unknown)
     command = script(keys, *lists, **options)
     return BulkyCommand(command) if any(type(r.body) is memoryview for r in replies) else command
 
@@ -239,6 +236,12 @@ def _answer_script(records: bool, streams: bool, unknown: bool) -> Script:
     """Each library adds to the time of every call, so it has only those that it needs."""
     wanted = {"served": records, "predictions": streams, "unknown_fields": unknown}
     return Script("answer", *filter(wanted.get, wanted))
+
+
+def unknown_field_options(counts: Counter[str]) -> dict[str, Any]:
+    """What a script needs to count the rows that have fields which the spec lacks."""
+    commonest = {name[:_NAME_CHARS]: rows for name, rows in counts.most_common(KEPT_FIELDS)}
+    return {"unknown_fields": commonest, "kept_fields": KEPT_FIELDS}
 
 
 # Whether a server is fit to hold a model. Uses INFO alone, as managed services forbid CONFIG.

@@ -7,7 +7,8 @@ import pytest
 from support.data import COLOR, T
 from support.rig import as_spec
 from tallybayes.store import catalog
-from tallybayes.store.unknown_fields import KEPT, SHOWN
+from tallybayes.store.status import SHOWN_FIELDS
+from tallybayes.store.streams import KEPT_FIELDS
 
 SPEC = {"features": {"color": "categorical", "account_days": "gaussian"}}
 
@@ -50,9 +51,9 @@ def test_endless_names_are_bounded_and_hide_no_misspelling(real_rig):
         rows = [T[0] | {f"{batch}-{n}-{'x' * 500}": 1} for n in range(40)]
         rig.learn(rows + [T[0] | {"colour": "red"}] * 2 * (batch >= 6))
     names = rig.call("ZRANGE", "unknown_fields", 0, -1)
-    assert len(names) <= 2 * KEPT
+    assert len(names) <= 2 * KEPT_FIELDS
     assert max(map(len, names)) == 100
-    assert (listed(rig)[0], len(listed(rig))) == (("colour", 12, "color"), SHOWN)
+    assert (listed(rig)[0], len(listed(rig))) == (("colour", 12, "color"), SHOWN_FIELDS)
 
 
 def test_a_field_that_becomes_a_feature_is_no_longer_listed(real_rig):
