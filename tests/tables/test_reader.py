@@ -184,3 +184,29 @@ def test_memory_stays_flat(tmp_path):
         return most
 
     assert peak(20_000) < 1.2 * peak(3000)
+
+
+def test_a_json_array_takes_the_values_that_json_lines_do(read):
+    rows = ['{"y": NaN}', '{"y": 18446744073709551615}', '{"y": 1e400}', '{"y": "\\ud83d"}']
+    assert repr(read(f"[{', '.join(rows)}]")) == repr(read("\n".join(rows)))
+
+
+@pytest.mark.parametrize("indent", [None, 1])
+def test_a_json_array_longer_than_any_line_may_be(read, indent):
+    rows = [{"y": n, "text": 'a "],[{" b' * 900} for n in range(1000)]
+    assert read(json.dumps(rows, indent=indent)) == rows
+
+
+def test_json_objects_of_several_lines_each(read):
+    rows = [{"y": n, "inner": {"a": [1, 2]}} for n in range(3)]
+    assert read("\n".join(json.dumps(row, indent=2) for row in rows)) == rows
+
+
+def test_json_lines_below_a_comment(read):
+    assert read('# an export\n{"y": 1}\n{"y": 2}\n') == [{}, {"y": 1}, {"y": 2}]
+
+
+@pytest.mark.parametrize("document", [{"data": [{"x": 1, "y": "a"}]}, {"y": {"0": "a", "1": "b"}}])
+def test_rows_inside_one_object_are_refused_with_the_cause(cli, tmp_path, document):
+    (path := tmp_path / "rows.json").write_text(json.dumps(document))
+    assert "must be an array of objects" in cli("evaluate", path, "--label", "y").error
