@@ -1,13 +1,14 @@
 """Erasing one person: what goes, what stays, and what is said to be out of reach."""
 
 import json
+from collections import Counter
 
 import pytest
 
 from support.repairs import forget, kept_rows, rebuild, undo
 from support.rig import entry_at
 from tallybayes import InputError, SpecError
-from tallybayes.repair.forget import Forget, Found, Unreached
+from tallybayes.repair.forget import Forget
 from tallybayes.store import transfer
 
 FEATURES = {"features": {"note": "text", "size": "gaussian"}}
@@ -45,15 +46,15 @@ def test_nothing_of_the_person_is_left_even_after_a_restore(real_rig, settings):
     assert "zebrafish" in stored_bytes(rig)
 
     repair = forget(rig, WHO="ÄNN")
-    assert repair.found == Found(ids=4, rows_without_ids=1, deferred=1, dead_letters=3)
-    assert repair.unreached == Unreached(waiting_entries=1)
+    assert repair.found == Counter(ids=4, rows_without_ids=1, deferred_events=1, dead_letters=3)
+    assert repair.unreached == Counter(waiting_entries=1)
     for _ in range(3):
         rig.assert_holds(theirs)
         assert "zebrafish" not in stored_bytes(rig)
         assert [row["who"] for row in kept_rows(rig)] == ["bob"] * 2
         assert (rig.status["deferred"], rig.status["history_rows"]) == (0, 2)
         assert [json.loads(letter.original)["who"] for letter in rig.letters] == ["bob"]
-        assert Forget(rig.store, {"who": "änn"}).found == Found()
+        assert Forget(rig.store, {"who": "änn"}).found == Counter()
         transfer.copy_in(rig.store, backup, replace=True)
     rig.learn({"id": 4, "y": "A"})
     rig.assert_holds([*theirs, BOB | {"y": "A"}])
@@ -80,7 +81,9 @@ def test_it_says_what_it_could_not_search(rig):
     rig.learn([{"id": 1, "who": "ann", "y": "A"}, *rest])
     rig.learn({"size": "x" * 70_000, "who": "ann", "y": "A"})
     rig.send(rest[0])
-    assert forget(rig, who="ann").unreached == Unreached(1, 1, 1, 1)
+    assert forget(rig, who="ann").unreached == dict.fromkeys(
+        ["rows_no_longer_kept", "rows_without_the_field", "cut_dead_letters", "waiting_entries"], 1
+    )
     rig.assert_holds(rest)
 
 

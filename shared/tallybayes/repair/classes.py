@@ -17,7 +17,7 @@ from tallybayes.learning.classifier import Classifier
 from tallybayes.learning.cutoff import SUMMARY, Summary
 from tallybayes.learning.tags import weights_cell
 from tallybayes.repair.rebuild import HistoryRows
-from tallybayes.repair.session import HeldModel, held_model
+from tallybayes.repair.session import ModelOnHold, on_hold
 from tallybayes.rows import history
 from tallybayes.rows.records import Layout, pack_learned, unpack_learned
 from tallybayes.snapshot import checkpoint
@@ -56,11 +56,11 @@ class ClassChange(ABC):
 
     def run(self) -> None:
         if not self.is_done:
-            with held_model(self._store, self.live) as model:
+            with on_hold(self._store, self.live) as model:
                 self._apply(model)
 
     @abstractmethod
-    def _apply(self, model: HeldModel) -> None: ...
+    def _apply(self, model: ModelOnHold) -> None: ...
 
     def _existing(self, label: str) -> str:
         """The class as it is shown."""
@@ -74,7 +74,7 @@ class ClassChange(ABC):
         hint = f"; the nearest is {quote(nearest(self.spec, label, names))}" if names else ""
         raise SpecError(f"the model {self._store.model} has no class {quote(label)}{hint}")
 
-    def _swap_in(self, model: HeldModel, tally: Tally) -> None:
+    def _swap_in(self, model: ModelOnHold, tally: Tally) -> None:
         with Staging(self._store, REPLICATED) as staging:
             staging.write(checkpoint.as_parts(tally))
             staging.install(self.spec, model.replaced)
@@ -101,7 +101,7 @@ class Rename(ClassChange):
                 raise SpecError(_NO_MERGE)
         self.spec = with_alias(self.spec, self.old, self.new)
 
-    def _apply(self, model: HeldModel) -> None:
+    def _apply(self, model: ModelOnHold) -> None:
         old, new, classifier = (
             self.spec.fold(self.old),
             self.spec.fold(self.new),
@@ -148,7 +148,7 @@ class Retire(ClassChange):
                 )
             self.spec = self.spec.but(retired=(*self.spec.retired, self.label))
 
-    def _apply(self, model: HeldModel) -> None:
+    def _apply(self, model: ModelOnHold) -> None:
         classifier, folded = model.replica.classifier, self.spec.fold(self.label)
         tally = classifier.dump().relabelled(folded, None)
         tally.parameters.pop(weights_cell(folded), None)
@@ -171,7 +171,7 @@ class Allow(ClassChange):
         others = [name for name in spec.retired if spec.fold(name) != spec.fold(self.label)]
         self.spec = spec.but(retired=others)
 
-    def _apply(self, model: HeldModel) -> None:
+    def _apply(self, model: ModelOnHold) -> None:
         for page in IndexReader(self._store, "history_times").pages():
             if edits := self._unlabelled_versions(page):
                 model.commit(Commit(history_edits=edits))

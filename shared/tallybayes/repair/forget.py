@@ -10,12 +10,11 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 
 from tallybayes.data.schema import Schema
 from tallybayes.errors import InputError, SpecError
-from tallybayes.repair.session import HeldModel, held_model
+from tallybayes.repair.session import ModelOnHold, on_hold
 from tallybayes.rows import history
 from tallybayes.rows.deferred import DeferredEvent
 from tallybayes.rows.history import Version, Where, in_effect, readable
@@ -32,24 +31,6 @@ from tallybayes.store.transfer import DeferredReader, mark_erased
 from tallybayes.values import quote, to_name, to_text
 from tallybayes.wire.dead_letters import DeadLetter
 from tallybayes.wire.entries import Decoder, Message, raw_columns
-
-
-@dataclass
-class Found:
-    ids: int = 0
-    rows_without_ids: int = 0
-    deferred: int = 0
-    dead_letters: int = 0
-
-
-@dataclass
-class Unreached:
-    """What may hold the value too, and cannot be searched."""
-
-    rows_not_kept: int = 0  # they are counted, but neither an id nor the history has them
-    rows_without_field: int = 0
-    cut_dead_letters: int = 0
-    waiting_entries: int = 0
 
 
 class Forget:
@@ -73,23 +54,25 @@ class Forget:
         self._history_pages = IndexReader(store, "history_times", page_rows)
         self._ids, self._blocks = set[str](), Counter[str]()
         self._deferred: dict[str, list[DeferredEvent]] = {}
-        self.unreached = Unreached()
+        self.unreached = Counter[str]()  # what may hold the value too, and cannot be searched
 
         events = sum(map(int, store.link.call("HVALS", store.key("classes"))))
         counted = self._search()
         self._search_dead_letters()
-        self.unreached.rows_not_kept = max(events - sum(n for n, _ in counted.values()), 0)
-        self.unreached.rows_without_field = sum(n for _, n in counted.values())
+        self.unreached["rows_no_longer_kept"] = max(events - sum(n for n, _ in counted.values()), 0)
+        self.unreached["rows_without_the_field"] = sum(n for _, n in counted.values())
 
     @property
-    def found(self) -> Found:
-        deferred = sum(len(self._deferred.get(id, ())) for id in self._ids)
-        return Found(len(self._ids), self._blocks.total(), deferred, len(self._letters))
+    def found(self) -> Counter[str]:
+        found = Counter(ids=len(self._ids), rows_without_ids=self._blocks.total())
+        found["deferred_events"] = sum(len(self._deferred.get(id, ())) for id in self._ids)
+        found["dead_letters"] = len(self._letters)
+        return found
 
     def run(self) -> None:
         store = self._store
         if self._ids or self._blocks:
-            with held_model(store, self._meta) as model:
+            with on_hold(store, self._meta) as model:
                 self._search()
                 self._erase_dead_letters()  # first, as some are known only by these ids
                 model.commit_in_steps(sorted(self._ids), partial(self._erase_ids, model), 1)
@@ -98,7 +81,7 @@ class Forget:
             self._erase_dead_letters()
         self._write_checkpoint()
         backlogs = [Backlog.read(store, "events"), Backlog.read(store, "requests")]
-        self.unreached.waiting_entries = sum(each.unread + each.pending for each in backlogs)
+        self.unreached["waiting_entries"] = sum(each.unread + each.pending for each in backlogs)
 
     # Searching.
 
@@ -159,12 +142,12 @@ class Forget:
                 yield id, Version(to_name(label), self._layout.arrange(fields))
 
     def _search_dead_letters(self) -> None:
-        self._letters, self.unreached.cut_dead_letters = list[str](), 0
+        self._letters, self.unreached["cut_dead_letters"] = list[str](), 0
         for letter in dead_letters(self._store):
             if self._is_letter_with_value(letter):
                 self._letters.append(letter.id)
             elif letter.cut and not letter.whole:
-                self.unreached.cut_dead_letters += 1
+                self.unreached["cut_dead_letters"] += 1
 
     def _is_letter_with_value(self, letter: DeadLetter) -> bool:
         """One that cannot be read as rows is searched as text, for each value as whole words."""
@@ -183,7 +166,7 @@ class Forget:
         if self._letters:
             self._store.link.call("XDEL", self._store.key("dead"), *self._letters)
 
-    def _erase_ids(self, model: HeldModel, ids: list[str]) -> Commit:
+    def _erase_ids(self, model: ModelOnHold, ids: list[str]) -> Commit:
         now_ms = server_time_us(self._store) // 1000
         records, _ = read_records(self._store, self._layout, ids, now_ms, 2**40)
         # Since the search, an id may have been forgotten and given to another row.
@@ -202,21 +185,16 @@ class Forget:
             history=ledger.history_records(now_ms),
         )
 
-    def _erase_rows(self, model: HeldModel, blocks: list[str]) -> Commit:
-        change, gone = Commit(), list[Version]()
+    def _erase_rows(self, model: ModelOnHold, blocks: list[str]) -> Commit:
+        edits, gone, has_value = {}, list[Version](), partial(self._where.holds, None)
         records = self._store.link.call("HMGET", self._store.key("history"), *blocks)
         for name, record in zip(blocks, records, strict=True):
-            kept, erased = list[Version](), list[Version]()
-            for version in history.unpack(name, record) if record else ():
-                (erased if self._where.holds(None, version) else kept).append(version)
-            if erased:
-                mark_erased(self._store, self._layout, name, erased[0], self._fields)
-                change.history_edits[name] = history.repack(name, kept, record)
+            if record:  # or it has been trimmed since the search
+                edits[name], erased = history.split_block(name, record, has_value)
+                mark_erased(self._store, self._layout, name, erased, self._fields)
                 gone += erased
-        changes = [(version, Version()) for version in gone]
-        history.revise(model.replica.classifier, self._layout, changes, change.update)
-        change.stats["forgotten"] = len(gone)
-        return change
+        update = history.taking_out(model.replica.classifier, self._layout, gone)
+        return Commit(update=update, history_edits=edits, stats=Counter(forgotten=len(gone)))
 
     def _write_checkpoint(self) -> None:
         """The log spells the words of the erased rows until it is folded and trimmed."""

@@ -18,7 +18,6 @@ from tallybayes.errors import InputError, SpecError
 from tallybayes.factory import fit_spec, new_classifier
 from tallybayes.features.text import without_encoders
 from tallybayes.learning.admission import Admission
-from tallybayes.learning.classifier import ModelUpdate
 from tallybayes.learning.cutoff import check_cells
 from tallybayes.learning.outcomes import OUTCOME, Outcomes, window_size
 from tallybayes.repair.session import Progress, no_progress
@@ -107,8 +106,7 @@ class Recount:
         return update.window
 
     def take_back(self, versions: Sequence[Version]) -> None:
-        update = ModelUpdate()
-        history.revise(self.classifier, self.layout, [(v, Version()) for v in versions], update)
+        update = history.taking_out(self.classifier, self.layout, versions)
         self.classifier.add(update.added)
         self.classifier.add(-update.removed)
 

@@ -22,7 +22,7 @@ def no_progress(rows: int) -> None:
 
 
 @dataclass
-class HeldModel:
+class ModelOnHold:
     store: Store
     replica: Replica
     holder: str
@@ -53,7 +53,7 @@ class HeldModel:
 
 
 @contextmanager
-def held_model(store: Store, planned_on: Meta) -> Iterator[HeldModel]:
+def on_hold(store: Store, planned_on: Meta) -> Iterator[ModelOnHold]:
     """The model is loaded first, so that learning pauses no longer than it must."""
     replica = Replica.load(store)
     with holding(store) as holder:
@@ -61,4 +61,4 @@ def held_model(store: Store, planned_on: Meta) -> Iterator[HeldModel]:
             replica = Replica.load(store)
         if replica.revision != planned_on.revision:
             raise interrupted(store)
-        yield HeldModel(store, replica, holder)
+        yield ModelOnHold(store, replica, holder)

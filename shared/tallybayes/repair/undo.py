@@ -11,7 +11,7 @@ from functools import partial
 from typing import NamedTuple
 
 from tallybayes.learning.audits import QUEUED
-from tallybayes.repair.session import HeldModel, Progress, held_model, no_progress
+from tallybayes.repair.session import ModelOnHold, Progress, no_progress, on_hold
 from tallybayes.rows import history
 from tallybayes.rows.history import Change, Span, Version, Where, by_row, without
 from tallybayes.rows.records import Layout, Learned, pack_learned, unpack_learned
@@ -69,7 +69,7 @@ class Undo:
 
     def run(self, progress: Progress = no_progress) -> Undone:
         undone, step = Undone(), self._page_rows
-        with held_model(self._store, self._meta) as model:
+        with on_hold(self._store, self._meta) as model:
             require_coverage(self._store, self._span.since_us)
             for edits in self._edits():
                 before = undone.rows
@@ -103,7 +103,7 @@ class Undo:
             struck += doomed
         return _Edit(row, kept, changes, changed, struck - len(changes)) if struck else None
 
-    def _commit(self, model: HeldModel, edits: list[_Edit]) -> Commit:
+    def _commit(self, model: ModelOnHold, edits: list[_Edit]) -> Commit:
         changes = [each for edit in edits for each in edit.changes]
         change = Commit(stats=Counter(undone=len(changes)))
         history.revise(model.replica.classifier, self._layout, changes, change.update)

@@ -121,6 +121,11 @@ def revise(
         classifier.revise(into, Revisions(*batches, sequences))
 
 
+def taking_out(classifier: Classifier, layout: Layout, versions: Sequence[Version]) -> ModelUpdate:
+    revise(classifier, layout, [(v, Version()) for v in versions], update := ModelUpdate())
+    return update
+
+
 # Records as bytes.
 
 
@@ -179,6 +184,16 @@ def repack(name: str, versions: Sequence[Version], record: bytes) -> bytes:
     """Those versions in place of a stored record's, under its time."""
     body = pack_ids({name[1:]: versions})[name] if id_of(name) else _pack_versions(versions)
     return b"%d %b" % (time_of(record), body)
+
+
+def split_block(
+    name: str, record: bytes, is_erased: Callable[[Version], bool]
+) -> tuple[bytes, list[Version]]:
+    """A block without some of its rows, and those rows."""
+    kept, erased = list[Version](), list[Version]()
+    for version in unpack(name, record):
+        (erased if is_erased(version) else kept).append(version)
+    return repack(name, kept, record), erased
 
 
 def unpack(name: str, record: bytes) -> list[Version]:

@@ -11,7 +11,7 @@ from itertools import chain
 from typing import Any
 
 from tallybayes.adaptive import recent_rows
-from tallybayes.errors import InputError, SpecError
+from tallybayes.errors import SpecError
 from tallybayes.learning.audits import QUEUED
 from tallybayes.learning.classifier import Classifier, ModelUpdate
 from tallybayes.learning.cutoff import SUMMARY, Summary, check_cells
@@ -36,18 +36,11 @@ from tallybayes.store.migration import refuse_beside_old_workers
 from tallybayes.store.replica import Replica
 from tallybayes.store.rows import Extent, server_time_us
 from tallybayes.store.staging import PAGE_ROWS, DiskCopy, IndexReader, Replaced, Staging, holding
-from tallybayes.values import to_name
 from tallybayes.wire import codec
 from tallybayes.wire.entries import position
 
-_PAGED = {
-    "deferred",
-    "deferred_order",
-    "deferred_ids",
-    *INDEXES,
-    *chain.from_iterable(INDEXES.values()),
-}
-_WHOLE = [name for name in PARTS if name not in _PAGED and name not in REPLICATED]
+_PAGED = (*INDEXES, *chain(*INDEXES.values()), "deferred", "deferred_order", "deferred_ids")
+_WHOLE = {name: part.type for name, part in PARTS.items() if name not in (*_PAGED, *REPLICATED)}
 _STAGED_BYTES = 2**21
 
 
@@ -70,9 +63,43 @@ def copy_out(store: Store, page_ids: int = PAGE_ROWS) -> Snapshot:
     A replica follows the counters, and the large parts are read in pages. One script then reads
     the last changes to both, and the small parts whole.
     """
-    while (snapshot := _Copy(store, page_ids).take()) is None:
+    while (snapshot := _try_to_copy(store, page_ids)) is None:
         pass
     return snapshot
+
+
+def _try_to_copy(store: Store, page_rows: int) -> Snapshot | None:
+    """None if the model was replaced or went back in time meanwhile."""
+    edits, replica, reply = Extent.read(store).edits, Replica.load(store), None
+    readers = [IndexReader(store, index, page_rows) for index in ("id_times", "history_times")]
+    ids, records, deferred = dict[str, IndexedRow](), DiskCopy(), DeferredReader(store, page_rows)
+    keepers = (lambda page: ids.update((row.name, row) for row in page), records.add)
+    while reply is None or not deferred.take(reply.pop()):
+        deferred.read()
+        for reader, keep in zip(readers, keepers, strict=True):
+            for page in chain(reader.pages(), [[]]):
+                keep(page)
+                if not replica.catch_up():  # before the log is trimmed past it
+                    return None
+        reply = store.run_script(
+            "snapshot",
+            keys=PARTS,
+            position=f"{replica.position}-0",
+            pages=[reader.next_page() for reader in readers],
+            deferred=deferred.next_page(),
+            whole=list(_WHOLE.items()),
+        )
+    head, log, whole, tails = reply
+    parts = dict(zip(_WHOLE, map(_contents, whole), strict=True)) | _as_parts(deferred.events)
+    if not replica.advance(head, log) or parts["history_stats"].get("edits", 0) != edits:
+        return None
+    for reader, keep, (tail, _) in zip(readers, keepers, tails, strict=True):
+        keep(reader.take(tail))
+    # Members leave an index from its oldest end.
+    oldest_id, oldest_record = (float(oldest or math.inf) for _, oldest in tails)
+    records.drop_before(oldest_record)
+    parts |= columns_of("id_times", [row for row in ids.values() if row.time_us >= oldest_id])
+    return Snapshot(replica.classifier.spec, Snapshot.of(replica.classifier).parts | parts, records)
 
 
 def copy_counts(store: Store) -> Snapshot:
@@ -109,19 +136,19 @@ def copy_in(store: Store, snapshot: Snapshot, replace: bool) -> Kept:
     return kept
 
 
-def mark_erased(store: Store, layout: Layout, block: str, row: Version, fields: list[str]) -> None:
-    """Have a restore erase that block's rows that are like this one in those fields."""
-    mark = f"{block} {_digest(layout, block, row, fields)}"
-    store.link.call("HSET", store.key("erased_rows"), mark, json.dumps(fields))
+def mark_erased(
+    store: Store, layout: Layout, block: str, rows: list[Version], fields: list[str]
+) -> None:
+    """Have a restore erase that block's rows that are like one of these in those fields."""
+    for digest in {_digest(layout, block, row, fields) for row in rows}:
+        store.link.call("HSET", store.key("erased_rows"), f"{block} {digest}", json.dumps(fields))
 
 
-def _digest(layout: Layout, block: str, version: Version, fields: list[str]) -> str:
+def _digest(layout: Layout, block: str, version: Version, fields: Iterable[str]) -> str:
     fold = layout.spec.fold
     row = {fold(name): value for name, value in history.as_event(layout, None, version).items()}
-    with suppress(InputError):  # such as an array, which no condition can name
-        values = [fold(to_name(row.get(fold(name)))) for name in fields]
-        return hashlib.blake2b(json.dumps([block, values]).encode(), digest_size=8).hexdigest()
-    return ""
+    values = [row.get(fold(name)) for name in fields]
+    return hashlib.blake2b(json.dumps([block, values]).encode(), digest_size=8).hexdigest()
 
 
 class DeferredReader:
@@ -256,38 +283,30 @@ class _Restore:
         staging.write({"learned": pack_learned(ledger.written), "id_times": times})
         staging.remove("served", [id for id in ids if id not in self._kept.ids])
         if layout.spec.history:
-            placed, erased = (
-                dict(zip(names, times.values(), strict=True)),
-                ledger.history_records(0),
-            )
-            stamped = {name: b"%d %b" % (placed[name], erased[name]) for name in names}
+            placed = dict(zip(names, times.values(), strict=True))
+            stamped = {n: b"%d %b" % (placed[n], r) for n, r in ledger.history_records(0).items()}
             staging.write({"history": stamped, "history_times": placed})
         return rows
 
-    def _erased_rows(self) -> dict[str, dict[str, list[str]]]:
+    def _erased_rows(self) -> dict[str, dict[str, bytes]]:
         """What `mark_erased` has stored: by block, each digest with its fields."""
-        marks, cursor = defaultdict[str, dict[str, list[str]]](dict), None
+        marks, cursor, key = defaultdict[str, Any](dict), None, self._store.key("erased_rows")
         while cursor != b"0":
-            cursor, flat = self._store.link.call(
-                "HSCAN", self._store.key("erased_rows"), cursor or 0
-            )
+            cursor, flat = self._store.link.call("HSCAN", key, cursor or 0)
             for mark, fields in zip(flat[::2], flat[1::2], strict=True):
                 block, digest = mark.decode().split()
-                marks[block][digest] = json.loads(fields)
+                marks[block][digest] = fields
         return marks
 
-    def _forget_rows(self, classifier: Classifier, block: str, marks: dict[str, list[str]]) -> int:
-        (record,), kept, gone = self._staging.read("history", [block]), [], []
-        lists = [list(fields) for fields in {*map(tuple, marks.values())}]
-        for version in history.unpack(block, record) if record else ():
-            if any(_digest(self._new, block, version, fields) in marks for fields in lists):
-                gone.append((version, Version()))
-            else:
-                kept.append(version)
-        if record and gone:
-            history.revise(classifier, self._new, gone, update := ModelUpdate())
-            _apply(classifier, update)
-            self._staging.write({"history": {block: history.repack(block, kept, record)}})
+    def _forget_rows(self, classifier: Classifier, block: str, marks: dict[str, bytes]) -> int:
+        if not (record := self._staging.read("history", [block])[0]):
+            return 0
+        lists = [*map(json.loads, {*marks.values()})]
+        record, gone = history.split_block(
+            block, record, lambda v: any(_digest(self._new, block, v, f) in marks for f in lists)
+        )
+        self._staging.write({"history": {block: record}})
+        _apply(classifier, history.taking_out(classifier, self._new, gone))
         return len(gone)
 
     def _keep_deferred(self, forgotten: set[str]) -> None:
@@ -304,65 +323,6 @@ class _Restore:
         return self._snapshot.parts.get(part, {}).get(name)
 
 
-class _Copy:
-    def __init__(self, store: Store, page_rows: int) -> None:
-        self._store = store
-        self._edits = Extent.read(store).edits
-        self._replica = Replica.load(store)
-        self._readers = {index: IndexReader(store, index, page_rows) for index in INDEXES}
-        self._rows: dict[str, dict[str, IndexedRow]] = {index: {} for index in INDEXES}
-        self._history, self._deferred = DiskCopy(), DeferredReader(store, page_rows)
-
-    def take(self) -> Snapshot | None:
-        """None if the model was replaced or went back in time meanwhile."""
-        reply = None
-        while reply is None or not self._deferred.take(reply.pop()):
-            self._deferred.read()
-            for index, reader in self._readers.items():
-                for page in reader.pages():
-                    self._note(index, page)
-                    if not self._replica.catch_up():  # before the log is trimmed past it
-                        return None
-            if not self._replica.catch_up():
-                return None
-            reply = self._read_the_rest()
-        head, log, whole, tails = reply
-        parts = {name: _contents(name, flat) for name, flat in zip(_WHOLE, whole, strict=True)}
-        edits = parts["history_stats"].get("edits", 0)
-        if not self._replica.advance(head, log) or edits != self._edits:
-            return None
-        for index, (tail, oldest) in zip(self._readers, tails, strict=True):
-            self._note(index, self._readers[index].take(tail))
-            parts |= self._not_evicted(index, float(oldest or math.inf))
-        parts |= _as_parts(self._deferred.events)
-        counters = Snapshot.of(self._replica.classifier)
-        return Snapshot(counters.spec, counters.parts | parts, history=self._history)
-
-    def _read_the_rest(self) -> Any:
-        return self._store.run_script(
-            "snapshot",
-            keys=PARTS,
-            position=f"{self._replica.position}-0",
-            pages=[reader.next_page() for reader in self._readers.values()],
-            deferred=self._deferred.next_page(),
-            whole=[(name, PARTS[name].type) for name in _WHOLE],
-        )
-
-    def _note(self, index: str, rows: list[IndexedRow]) -> None:
-        if index == "history_times":
-            self._history.add(rows)
-        else:
-            self._rows[index].update((row.name, row) for row in rows)
-
-    def _not_evicted(self, index: str, oldest_us: float) -> dict[str, Any]:
-        """Members leave an index from its oldest end."""
-        if index == "history_times":
-            self._history.drop_before(oldest_us)
-            return {}
-        rows = [row for row in self._rows[index].values() if row.time_us >= oldest_us]
-        return {name: _typed(name, part) for name, part in columns_of(index, rows).items()}
-
-
 def _apply(classifier: Classifier, update: ModelUpdate) -> None:
     classifier.add(update.added)
     classifier.add(-update.removed)
@@ -377,19 +337,11 @@ def _as_parts(deferred: Iterable[DeferredEvent]) -> dict[str, Any]:
     }
 
 
-def _contents(name: str, reply: Any) -> Any:
+def _contents(reply: Any) -> Any:
+    """Of a string, or of a hash of totals."""
     if isinstance(reply, bytes):
         return reply
-    return _typed(name, dict(zip(map(bytes.decode, reply[::2]), reply[1::2], strict=True)))
-
-
-def _typed(name: str, values: dict[str, Any]) -> dict[str, Any]:
-    part = PARTS[name]
-    if part.binary:
-        return values
-    if part.type == "zset":
-        return {key: int(float(value)) for key, value in values.items()}
-    return {key: int(value) if part.is_numeric else value.decode() for key, value in values.items()}
+    return dict(zip(map(bytes.decode, reply[::2]), map(int, reply[1::2]), strict=True))
 
 
 def _in_pages(rows: Iterable[IndexedRow]) -> Iterator[list[IndexedRow]]:

@@ -22,12 +22,10 @@ from tallybayes.store import streams
 from tallybayes.store.database import Store, read_meta
 from tallybayes_worker.cli import options as o
 from tallybayes_worker.cli.sources import check_columns
-from tallybayes_worker.cli.terminal import console, emit, note, say
+from tallybayes_worker.cli.terminal import conclude, console, emit, note, say
 from tallybayes_worker.tables.reader import Rejects, chunks, open_table
 from tallybayes_worker.tables.records import ReadOptions, Record, Wanted
 from tallybayes_worker.tables.writer import reviewed
-
-Id = Annotated[str, Argument(metavar="ID", help="The value of the spec's id_field.")]
 
 _SHOWN_REASONS = 10
 
@@ -81,17 +79,15 @@ def publish(
             heading = [f"for {upload.model}:"] if len(uploads) > 1 and upload.rejects.count else []
             note(*heading, *upload.rejects.summary())
         rejected = [run_blocking(u.publisher.wait(None)) if wait else None for u in uploads]
-    is_useless = any(u.rejects.count for u in uploads) and not any(
-        u.rejects.passed for u in uploads
-    )
-    if is_useless and not wait:
+    passed = sum(upload.rejects.passed for upload in uploads)
+    if any(upload.rejects.count for upload in uploads) and not (passed or wait):
         raise InputError(f"{file}: every row was rejected")
     _report(uploads, rejected, as_json)
 
 
 def label(
     model: o.ModelName,
-    id: Id,
+    id: Annotated[str, Argument(metavar="ID", help="The value of the spec's id_field.")],
     label: Annotated[str, Argument(metavar="LABEL", help="The true class.")],
     wait: o.Wait = False,
     redis: o.Redis = None,
@@ -112,10 +108,8 @@ def dead(
     read_meta(store)
     if replay:
         moved, kept = streams.replay(store)
-        if as_json:
-            emit({"model": model, "replayed": moved, "kept": kept})
-        else:
-            say(f"sent {moved:,} again" + (f"; {kept:,} stay, as they were cut" if kept else ""))
+        done = f"sent {moved:,} again" + (f"; {kept:,} stay, as they were cut" if kept else "")
+        conclude(as_json, {"model": model, "replayed": moved, "kept": kept}, done)
         return
     letters = list(streams.dead_letters(store))
     if as_json:
@@ -141,7 +135,10 @@ def _uploads(names: list[str], skip: str | None, redis: str | None) -> list[_Upl
 def _send_file(file: str, layout: ReadOptions, uploads: list[_Upload]) -> None:
     specs = [upload.spec for upload in uploads if upload.spec]
     wanted = Wanted.of(*specs) if specs else Wanted()
-    with open_table(file, layout, wanted, note) as table, _progress() as progress:
+    errors = console(stderr=True)
+    columns = TextColumn("{task.description}"), BarColumn(), TaskProgressColumn()
+    progress = Progress(*columns, console=errors, transient=True, disable=not errors.is_terminal)
+    with open_table(file, layout, wanted, note) as table, progress:
         bar, parts = progress.add_task("sending", total=table.size), chunks(table)
         first = next(parts, [])
         for spec in specs:
@@ -255,9 +252,3 @@ def _cut_short(cause: str, uploads: list[_Upload], in_doubt: bool) -> Tallybayes
     if most != sent:
         advice += f", or with --skip {','.join(map(str, most))} if `status` shows that they did"
     return TallybayesError(f"{PublishError(cause, sum(sent), sum(most) - sum(sent))}; {advice}")
-
-
-def _progress() -> Progress:
-    errors = console(stderr=True)
-    columns = TextColumn("{task.description}"), BarColumn(), TaskProgressColumn()
-    return Progress(*columns, console=errors, transient=True, disable=not errors.is_terminal)

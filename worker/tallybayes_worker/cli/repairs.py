@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any
 
 from rich.console import RenderableType
 from typer import Argument, BadParameter, Option
@@ -60,18 +60,6 @@ _SCORES = {
     "roc_auc": "ROC AUC",
 }
 _LISTED_CLASSES = 10
-_FOUND = {
-    "ids": "ids",
-    "rows_without_ids": "rows without ids",
-    "deferred": "deferred events",
-    "dead_letters": "dead letters",
-}
-_UNREACHED = {
-    "rows_not_kept": "rows that are counted but no longer kept",
-    "rows_without_field": "rows that lack the field",
-    "cut_dead_letters": "dead letters that were cut short",
-    "waiting_entries": "entries that wait for a worker",
-}
 _USAGE = "rename OLD NEW, retire NAME, or allow NAME"
 
 Where = Annotated[
@@ -177,13 +165,13 @@ def forget(
 
         def run(_: object) -> fleet.Result:
             repair.run()
-            erased, unreached = vars(repair.found), vars(repair.unreached)
-            lines = [f"erased {_listed(erased, _FOUND) or 'nothing'}"]
+            erased, unreached = repair.found, repair.unreached
+            lines = [f"erased {_listed(erased) or 'nothing'}"]
             if any(unreached.values()):
-                lines.append(f"could not search {_listed(unreached, _UNREACHED)}")
+                lines.append(f"could not search {_listed(unreached)}")
             return {"erased": erased, "unreached": unreached}, lines
 
-        if found := _listed(vars(repair.found), _FOUND):
+        if found := _listed(repair.found):
             return fleet.Job([f"found {found}"], f"Erase them from {store.model}?", run)
         return fleet.Job([], "", run)
 
@@ -191,8 +179,8 @@ def forget(
     note("exports, Redis's own files and the streams' latest entries are not searched")
 
 
-def _listed(counts: Mapping[str, int], names: Mapping[str, str]) -> str:
-    return ", ".join(f"{names[key]} ({count:,})" for key, count in counts.items() if count)
+def _listed(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{name.replace('_', ' ')} ({n:,})" for name, n in counts.items() if n)
 
 
 def _conditions(given: list[str]) -> dict[str, str]:
@@ -303,13 +291,6 @@ def _verdict(report: dict[str, Any]) -> Iterator[str]:
     yield f"{found} (McNemar's test, {p_value})"
 
 
-class _Proposal(NamedTuple):
-    change: ClassChange
-    labels: list[str]  # whose rows it touches
-    question: str
-    result: str
-
-
 def classes(
     model: o.ModelName,
     action: Annotated[list[str] | None, Argument(metavar="[ACTION]", help=f"{_USAGE}.")] = None,
@@ -319,37 +300,14 @@ def classes(
 ) -> None:
     """Renaming a class to another that exists merges the two. The old name stays as an alias."""
     store = o.open_store(redis, model)
-    if action:
-        _carry_out(model, _propose(store, action), yes, as_json)
-    elif as_json:
-        emit(_listing(ModelStatus.read(store)))
-    else:
-        show(*_for_people(_listing(ModelStatus.read(store))))
-
-
-def _propose(store: Store, action: list[str]) -> _Proposal:
-    match action:
-        case ["rename", old, new]:
-            rename = Rename(store, old, new)
-            old, new = quote(rename.old), quote(rename.new)
-            question = f"Rename {old} to {new}?"
-            if rename.merges:
-                question = f"Merge {old} into {new}? They cannot be parted again."
-            shown = [rename.old, rename.new] if rename.merges else [rename.old]
-            return _Proposal(rename, shown, question, f"{old} is now {new}")
-        case ["retire", label]:
-            retire = Retire(store, label)
-            question = f"Retire {quote(retire.label)}? Its counts cannot be brought back."
-            return _Proposal(retire, [retire.label], question, f"{quote(retire.label)} is retired")
-        case ["allow", label]:
-            allow = Allow(store, label)
-            question = f"Allow {quote(allow.label)} again, starting from no rows?"
-            return _Proposal(allow, [], question, f"{quote(allow.label)} is allowed")
-    raise BadParameter(f"after the model's name, give {_USAGE}")
-
-
-def _carry_out(model: str, proposal: _Proposal, yes: bool, as_json: bool) -> None:
-    change, labels, question, result = proposal
+    if not action:
+        listing = _listing(ModelStatus.read(store))
+        if as_json:
+            emit(listing)
+        else:
+            show(*_for_people(listing))
+        return
+    change, labels, question, result = _propose(store, action)
     rows = {label: n for label in labels if not change.is_done and (n := change.rows(label))}
     differences = changes.differences(change.live.spec, change.spec)
     if not change.is_done:
@@ -359,6 +317,26 @@ def _carry_out(model: str, proposal: _Proposal, yes: bool, as_json: bool) -> Non
     report = {"model": model, "changed": not change.is_done, "rows": rows, "changes": differences}
     rewritten = [line for line in differences if not line.startswith(("aliases", "retired"))]
     conclude(as_json, report, result + (" already" if change.is_done else ""), *rewritten)
+
+
+def _propose(store: Store, action: list[str]) -> tuple[ClassChange, list[str], str, str]:
+    """The change, the classes whose rows it touches, the question, and the result."""
+    match action:
+        case ["rename", old, new]:
+            rename = Rename(store, old, new)
+            old, new = quote(rename.old), quote(rename.new)
+            if rename.merges:
+                question = f"Merge {old} into {new}? They cannot be parted again."
+                return rename, [rename.old, rename.new], question, f"{old} is now {new}"
+            return rename, [rename.old], f"Rename {old} to {new}?", f"{old} is now {new}"
+        case ["retire", label]:
+            name = quote((retire := Retire(store, label)).label)
+            question = f"Retire {name}? Its counts cannot be brought back."
+            return retire, [retire.label], question, f"{name} is retired"
+        case ["allow", label]:
+            name = quote((allow := Allow(store, label)).label)
+            return allow, [], f"Allow {name} again, starting from no rows?", f"{name} is allowed"
+    raise BadParameter(f"after the model's name, give {_USAGE}")
 
 
 def _listing(state: ModelStatus) -> dict[str, Any]:

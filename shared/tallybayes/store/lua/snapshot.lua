@@ -14,10 +14,7 @@ for i, page in ipairs(options.pages) do
   tails[i] = {rows, call('ZRANGE', key[page.index], 0, 0, 'WITHSCORES')[2] or false}
 end
 for i, part in ipairs(options.whole) do
-  local target = key[part[1]]
-  parts[i] = part[2] == 'hash' and call('HGETALL', target)
-    or part[2] == 'zset' and call('ZRANGE', target, 0, -1, 'WITHSCORES')
-    or call('GETRANGE', target, 0, -1)
+  parts[i] = part[2] == 'hash' and call('HGETALL', key[part[1]]) or call('GETRANGE', key[part[1]], 0, -1)
 end
 return {call('HGET', key.meta, 'head'), call('XRANGE', key.changes, '(' .. options.position, '+'), parts, tails,
   read_deferred(options.deferred)}
