@@ -133,6 +133,10 @@ class Encoders:
         self._loadings: dict[tuple[str, str | None], _Loading] = {}  # by name and revision
         self._lock = threading.Lock()
 
+    def __reduce__(self) -> str:
+        """A pickled model refers to the process's one instance."""
+        return "ENCODERS"
+
     def trust(self, spec: Spec) -> Spec:
         """Allow that spec's encoders. Only for one from this process's user."""
         self._trusted |= {str(text.embed) for text in embedded(spec).values()}

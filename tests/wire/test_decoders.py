@@ -120,7 +120,7 @@ OVER_LIMITS = {
     ),
     "repeated text": (
         "b'_msgpack', pack({'_columns': {'t': {'values': ['a ' * 49_000], 'u8': bytes(90_000)}}})",
-        "tokens at once",
+        "characters at once",
     ),
 }
 UNDER_A_CAP = """

@@ -165,7 +165,7 @@ def test_replies_take_the_form_of_the_request(rig):
     assert msgpack.unpackb(rig.ask_raw(_msgpack=msgpack.packb(QUESTION))) == one
     assert rig.ask([row]) == rig.ask({"_columns": {k: [v] for k, v in row.items()}}) == [one]
     assert rig.ask([]) == []
-    assert rig.ask({**row, "play": "Yes", "mood": "fine"}) == {**one, "ignored": ["play", "mood"]}
+    assert rig.ask({**row, "play": "Yes", "mood": "fine"}) == {**one, "ignored": ["mood", "play"]}
 
     good, bad, _ = rig.ask([row, {"humidity": "damp"}, row])
     assert (good["label"], bad["status"]) == ("No", "error")
