@@ -329,11 +329,15 @@ def test_the_openapi_document_has_every_route_and_no_loose_reference(call):
     methods = {path.removeprefix("/v1/models"): {*of} for path, of in document["paths"].items()}
     assert methods == {
         "": {"get"},
-        "/{model}": {"get", "put", "delete"},
+        "/{model}": {"get", "put", "patch", "delete"},
         "/{model}/predict": {"post"},
         "/{model}/events": {"post"},
-        "/{model}/ids": {"put", "delete"},
-        "/{model}/ids/{id}": {"put", "delete"},
+        "/{model}/ids": {"get", "put", "delete"},
+        "/{model}/ids/{id}": {"get", "put", "delete"},
+        "/{model}/labels": {"delete"},
+        "/{model}/labels/{id}": {"delete"},
+        "/{model}/review": {"get", "post"},
+        **{f"/{{model}}/{name}": {"get"} for name in ("dead", "inspect", "spec", "accuracy")},
         "/healthz": {"get"},
     }
     references = set(re.findall(r'"\$ref": "([^"]*)"', json.dumps(document)))
@@ -364,6 +368,10 @@ def test_bodies_and_responses_fit_the_openapi_document(call, real_rig):
         check("POST", "/predict?explain=1", {"id": 1, "color": "red"})
         check("POST", "/predict", [{"color": "red"}, {"color": []}])
         check("PUT", "/ids/{id}", {"label": "A"})
+        check("DELETE", "/labels/{id}?wait=1")
+        for path in ("/review", "/ids/{id}", "/dead", "/spec", "/accuracy"):
+            check("GET", path)
+        check("POST", "/review?reviewer=a")
         check("DELETE", "/ids/{id}?wait=1")
     check("GET", "")
     check("DELETE", f"?confirm={rig.model}")

@@ -7,6 +7,7 @@ import pytest
 
 from support.data import MIXED, mixed_rows
 from support.rig import entry_at, until
+from support.topologies import start_cluster
 from tallybayes import InputError, SpecError
 from tallybayes.learning.cutoff import CheckWindow
 from tallybayes.repair.classes import Rename
@@ -254,3 +255,30 @@ def test_a_reader_finishes_an_index_that_was_cut_short(desk):
     rig.call("HSET", "meta", "reindex_after", 0)
     page = rig.client.review(3)
     assert (page["waiting"], ids_of(page)) == (2300, ids[:3])
+
+
+def test_rows_with_tags_wait_and_are_withdrawn(real_rig):
+    rig = real_rig({"features": SPEC["features"], "id_field": "id", "multilabel": True, "audit": 1})
+    known = [{"color": "red", "y": ["A", "B"]}, {"color": "blue", "y": []}] * 10
+    rig.learn(known)
+    (reply,) = ask(rig, "a", color="red")
+    (row,) = rig.client.review()["rows"]
+    assert (row["labels"], row["probabilities"]) == (reply["labels"], reply["probabilities"])
+    before = scores(rig)
+    for tags in (["A"], []):
+        rig.learn({"id": "a", "y": tags})
+        assert (rig.queue, rig.client.get("a")["label"]) == ([], tags)
+        assert scores(rig)[2] != before[2]
+        withdraw(rig, "a")
+        assert (rig.queue, scores(rig)[0], scores(rig)[2]) == (["a"], before[0], before[2])
+        rig.assert_holds(known)
+
+
+@pytest.mark.faults
+def test_it_works_on_a_cluster(start_redis, own_rig):
+    rig = own_rig(start_cluster(start_redis)[0], SPEC | {"history": "1d"})
+    ask(rig, *"abc")
+    rig.learn({"id": "a", "y": "A"}, {"id": "b", "y": "B"})
+    withdraw(rig, "a")
+    Rebuild(rig.store, rig.spec).run()
+    assert ids_of(rig.client.review(reviewer="one")) == ["a", "c"]

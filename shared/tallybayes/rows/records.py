@@ -220,10 +220,10 @@ class Layout:
         self, details: list[bytes], clean: Any, label: str | None, scores: bytes, sent: bytes = b""
     ) -> tuple[Any, ...]:
         """Formats 1 and 2 kept clean values, and with a history a stamp and the fields."""
-        status, *check = details or [b"o"]
+        status, odds, weight = [*(details or [b"o"]), b"0", b"0"][:3]
         letter = DROPPED if label == "" else status.decode()
         row = (unpack(sent[6:]), None) if sent else self.portable(Row(clean=clean))
-        return *row, Answer(label or None, letter, 0, *map(float, check)), scores
+        return *row, Answer(label or None, letter, 0, float(odds), float(weight)), scores
 
     def _by_feature(self, rows: Sequence[Row], part: str) -> list[Sequence[Any]]:
         """Features that were appended since a row was stored count as missing."""

@@ -114,7 +114,7 @@ def reviewed(records: list[Record], spec: Spec) -> list[Record]:
 
 def _write_csv(out: IO[str], values: list[Any]) -> None:
     cells = list(map(_cell, values))
-    quoting = csv.QUOTE_ALL if _SEPARATOR.search("".join(cells)) else csv.QUOTE_MINIMAL
+    quoting: Any = csv.QUOTE_ALL if _SEPARATOR.search("".join(cells)) else csv.QUOTE_MINIMAL
     csv.writer(out, lineterminator="\n", quoting=quoting).writerow(cells)
 
 

@@ -20,7 +20,8 @@ local function update_queue(ids)
       local served_ms, letter = asks_for_label(record or '')
       if letter and lacks_label(some[i]) then
         -- A row that comes back goes by its request. Other times keep the order within a request.
-        local time = letter == 'r' and served_ms * 1000 or call('ZSCORE', key.id_times, some[i])
+        local time = letter == 'r' and served_ms ~= '0' and served_ms * 1000
+          or call('ZSCORE', key.id_times, some[i])
         call('ZADD', key.review, whole(time), some[i])
       end
     end
