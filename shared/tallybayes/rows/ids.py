@@ -259,7 +259,8 @@ class Ledger:
             self._add_version(id, old, new)
         if served:
             self._consume(id)
-        request = served or Served(old.row, answer or Answer(None, DROPPED, event.sent_ms))
+        answer = answer or Answer(None, DROPPED, event.sent_ms)
+        request = served or Served(old.row, answer, answer.claims)
         self._records.served[id] = self.reopened[id] = request
         self._records.learned[id] = self.written[id] = new
 
@@ -292,7 +293,7 @@ class Ledger:
         self._admit(label)
         first = served if served and served.answer.status != DROPPED else None
         if first and not old.answer:
-            old = old._replace(answer=self._score(id, first.answer, label, event.sent_ms))
+            old = old._replace(answer=self._score(id, first, label, event.sent_ms))
         row_ms = event.sent_ms if event.has_features else old.row_ms
         new = old._replace(label=label, row=row, row_ms=row_ms)
         if not old.label:
@@ -338,7 +339,8 @@ class Ledger:
         versions = [*versions, Version(new.label or "", new.row, new.sequence, None, corrects)]
         self._versions[id] = self._records.versions[id] = versions
 
-    def _score(self, id: str, answer: Answer, label: str, sent_ms: int) -> Answer:
+    def _score(self, id: str, served: Served, label: str, sent_ms: int) -> Answer:
+        answer = served.answer._replace(claims=served.scores if self._spec.multilabel else b"")
         right = self._spec.fold(label) == self._spec.fold(answer.label or "")
         answer = answer._replace(
             right=right, delay_ms=max(sent_ms - (answer.sent_ms or sent_ms), 0)

@@ -51,8 +51,9 @@ class Answer(NamedTuple):
     weight: float = 0.0
     place: int = 0  # among the answers to its request, where they are checked
     probabilities: dict[str, float] | None = None  # of the likeliest classes
-    right: bool = False  # these two are set when a label scores it, so that they can be taken back
+    right: bool = False  # the rest are set when a label scores it, in case that is withdrawn
     delay_ms: int = 0
+    claims: bytes = b""  # the served scores of an answer with tags, which a new label must check
 
 
 class Served(NamedTuple):
@@ -197,8 +198,9 @@ class Layout:
         status = REOPENED if served.reopened else served.answer.status.encode()
         return b"%b,%b %b" % (entry, status, body)
 
-    def pack_reopened(self, row: Row, answer: Answer) -> bytes:
-        return self.pack_served(b"%d-0" % answer.sent_ms, Served(row, answer, reopened=True))
+    def pack_reopened(self, row: Row, answer: Answer, scores: bytes = b"") -> bytes:
+        served = Served(row, answer, scores or answer.claims, reopened=True)
+        return self.pack_served(b"%d-0" % answer.sent_ms, served)
 
     def unpack_served(self, record: bytes, now_ms: float) -> Served:
         header, _, body = record.partition(b" ")

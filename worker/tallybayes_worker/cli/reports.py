@@ -168,6 +168,9 @@ def _id_lines(state: ModelStatus, s: dict[str, Any]) -> Iterator[tuple[str, str]
         learned = f"{s['defaulted']:,} ids were learned as {state.spec.default_label}"
         early = f"; max_ids evicted {s['evicted_early']:,} before their time"
         yield "defaults", learned + (early if s["evicted_early"] else "")
+    if s["review_waiting"]:
+        age = f"the oldest for {s['review_age_seconds']:,.0f} s"
+        yield "review", f"{s['review_waiting']:,} rows wait for a label, {age}"
     effects = ("duplicate", "corrected", "forgotten", "evicted")
     yield "ids", ", ".join([f"{s['ids']:,} held", *(f"{s[e]:,} {e}" for e in effects)])
 

@@ -140,7 +140,7 @@ class TrainingBatch:
         self._rejected.update({int(self._positions[at]): error for at, error in rejected.items()})
 
         change.update, change.served_outcomes = ledger.update, ledger.served_outcomes().tobytes()
-        change.reopened = {id: layout.pack_reopened(*s[:2]) for id, s in ledger.reopened.items()}
+        change.reopened = {id: layout.pack_reopened(*s[:3]) for id, s in ledger.reopened.items()}
         change.unscored = ledger.unscored
         change.learned, change.consumed = pack_learned(ledger.written), ledger.consumed
         change.history = ledger.history_records(now_ms) if layout.spec.history else {}
