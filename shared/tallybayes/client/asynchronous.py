@@ -165,7 +165,7 @@ class AsyncTransport:
 
     def reconnect(self) -> None:
         for server in self._servers.values():
-            server.mark_stale()
+            server.is_stale = True
 
     async def close(self) -> None:
         """Calls that are under way finish first."""
@@ -195,7 +195,7 @@ class _Server:
             self.spare_connections = min(self.spare_connections, most - _THREADS - 1)
         self._queue: list[tuple[Sequence[Command], asyncio.Future[list[Any]]]] = []
         self._sender: asyncio.Task[None] | None = None
-        self._is_stale = False
+        self.is_stale = False  # then the idle connections are opened afresh
 
     def share(self, commands: Sequence[Command]) -> asyncio.Future[list[Any]]:
         """Run commands after those of earlier calls. A cancelled caller disturbs no other."""
@@ -211,10 +211,6 @@ class _Server:
             return await self._exchange(commands, block_s)
         finally:
             self.spare_connections += 1
-
-    def mark_stale(self) -> None:
-        """Have the idle connections opened afresh."""
-        self._is_stale = True
 
     async def close(self) -> None:
         if self._sender:
@@ -243,8 +239,8 @@ class _Server:
 
     async def _exchange(self, commands: Sequence[Command], block_s: float = 0) -> list[Any]:
         """One round trip. An error reply takes its command's place."""
-        if self._is_stale:
-            self._is_stale = False
+        if self.is_stale:
+            self.is_stale = False
             await self._pool.disconnect(inuse_connections=False)
         pipeline = Pipeline(self._pool, {}, False, None)  # no callbacks, so replies stay unparsed
         connection = pipeline.connection = self._pool.get_available_connection()
