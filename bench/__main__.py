@@ -13,6 +13,7 @@ from bench import (
     models,
     scale,
     soak,
+    tags,
     throughput,
 )
 from bench import text as text_models
@@ -31,6 +32,7 @@ PARTS = [
     "adaptive",
     "text",
     "classes",
+    "tags",
 ]
 
 
@@ -54,6 +56,7 @@ def main() -> None:
         default=[],
         help="for text, beside --text: one text column",
     )
+    parser.add_argument("--tags", type=Path, help="JSON Lines: a text, and then an array of tags")
     parser.add_argument("--embed", metavar="ENCODER", help="for text: also try this encoder")
     parser.add_argument(
         "--stream", type=Path, action="append", default=[], help="for adaptive and accuracy"
@@ -93,6 +96,7 @@ def run(part: str, running: Service, options: argparse.Namespace) -> None:
         "accuracy": lambda: accuracy.run(streams or [data.census(10_000)], splits),
         "text": lambda: text_models.run([*splits, text.last_fifth()], options.embed),
         "classes": lambda: classes.run(runs),
+        "tags": lambda: tags.run(running, options.tags, runs),
         "soak": lambda: soak.run(running, options.seed),
     }
     parts[part]()

@@ -15,6 +15,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 WITH_EXAMPLES = [
     "tutorial",
     "text",
+    "tags",
     "routing",
     "fraud",
     "ids",

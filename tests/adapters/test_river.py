@@ -4,9 +4,10 @@ import doctest
 
 import pytest
 from river import checks, compose, datasets, evaluate, metrics
+from river.metrics import multioutput
 
 import tallybayes.river
-from support.data import MIXED, mixed_rows
+from support.data import MIXED, TAGS, mixed_rows, tagged_texts
 from tallybayes import Model
 from tallybayes.river import Classifier
 
@@ -40,3 +41,14 @@ def test_labels_keep_their_type_and_the_threshold_holds():
 
 def test_the_docstring():
     assert doctest.testmod(tallybayes.river) == (0, 4)
+
+
+def test_tags_are_a_dict_of_booleans():
+    model = Classifier(TAGS)
+    rows = tagged_texts(150, 4)
+    pairs = [({"text": r["text"]}, {n: f"t{n}" in r["y"] for n in range(5)}) for r in rows]
+    score = evaluate.progressive_val_score(pairs, model, multioutput.MicroAverage(metrics.F1()))
+    assert score.get() > 0.7
+    assert model.predict_one({"text": "w1"}) == {n: n == 1 for n in range(5)}
+    assert model.predict_proba_one({"text": "w1"})[4] == {False: 1, True: 0}
+    assert model.clone().predict_one({"text": "w1"}) == {}

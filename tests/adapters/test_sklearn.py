@@ -7,12 +7,13 @@ import sys
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.metrics import f1_score
 from sklearn.model_selection import GridSearchCV, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import check_estimator
 
-from support.data import ALL_KINDS, MIXED, PLAY, QUESTION, WEATHER, mixed_rows
+from support.data import ALL_KINDS, MIXED, PLAY, QUESTION, WEATHER, mixed_rows, tagged_texts
 from tallybayes import Model
 from tallybayes.sklearn import TallyBayesClassifier
 
@@ -99,3 +100,15 @@ def test_a_feature_with_no_column_is_refused():
     nested = pd.DataFrame({"User": [{"plan": "free"}, {"plan": "team"}]})
     spec = {"label": "y", "features": {"user.plan": "categorical"}}
     assert TallyBayesClassifier(spec).fit(nested, [0, 1]).predict(nested).tolist() == [0, 1]
+
+
+def test_tags_are_an_indicator_matrix():
+    rows = tagged_texts(400, 11)
+    features = pd.DataFrame({"text": [row["text"] for row in rows]})
+    y = np.array([[f"t{n}" in row["y"] for n in range(12)] for row in rows], int)
+    fitted = TallyBayesClassifier().fit(features[:300], y[:300])
+    answers, shares = fitted.predict(features[300:]), fitted.predict_proba(features[300:])
+    assert (answers == (shares >= 0.5)).all()
+    assert f1_score(y[300:], answers, average="micro") > 0.75
+    with pytest.raises(ValueError, match="indicator matrix"):
+        fitted.partial_fit(features, y[:, 0])

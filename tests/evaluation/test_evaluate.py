@@ -5,8 +5,10 @@ import tomllib
 from itertools import pairwise
 
 import pytest
+from sklearn.metrics import f1_score
+from sklearn.preprocessing import MultiLabelBinarizer
 
-from support.data import MIXED, mixed_rows
+from support.data import MIXED, TAGS, mixed_rows, tagged_texts
 from tallybayes import Model, Spec
 
 
@@ -109,3 +111,28 @@ def test_a_live_model_is_scored_and_left_as_it_is(cli, write, spec_file, real_ri
     assert "tested" in cli(*command).out
     assert "--model" in cli(*command, "--holdout", 0.2).error
     rig.assert_holds(rows[:80])
+
+
+@pytest.mark.parametrize("delay", [0, 7])
+def test_tags_are_seen_and_scored_by_f1(cli, write, delay):
+    rows, model, answers = tagged_texts(90, 4), Model(TAGS), []
+    for at, row in enumerate(rows):
+        answers.append(model.predict_one(row) or set())
+        if at >= delay:
+            model.learn_one(rows[at - delay], rows[at - delay]["y"])
+    tags = MultiLabelBinarizer().fit(truths := [row["y"] for row in rows])
+    report = cli("evaluate", write(rows), "--label", "y", "--delay", delay, "--json").json
+    for mean in "micro", "macro":
+        expected = f1_score(tags.transform(truths), tags.transform(answers), average=mean)
+        assert report[f"{mean}_f1"] == pytest.approx(expected)
+    assert report["classes"]["t0"]["rows"] == sum("t0" in each for each in truths)
+
+
+def test_joined_tags_need_the_flag_which_is_suggested(cli, write):
+    rows = tagged_texts(200, 4)
+    path = write([row | {"y": ";".join(row["y"]) or "[]"} for row in rows], "joined.jsonl")
+    assert "pass --multilabel" in cli("evaluate", path, "--label", "y").err
+    joined = cli("evaluate", path, "--label", "y", "--multilabel", "--json").json
+    assert (
+        joined["classes"] == cli("evaluate", write(rows), "--label", "y", "--json").json["classes"]
+    )

@@ -94,3 +94,19 @@ def test_a_bad_call_sends_nothing(call, rigs, others, body, status, cause):
     reply = call("POST", f"{rigs[0].model},{others.format(rigs[1].model)}/events", body)
     assert (reply.status, cause in reply.json["error"]) == (status, True), reply
     assert [rig.call("XLEN", "events") for rig in rigs] == [0, 0]
+
+
+def test_tags_are_one_of_the_questions(call, real_rig):
+    team, tags = (
+        real_rig(COLOR),
+        real_rig(COLOR | {"label": "tags", "multilabel": True, "id_field": "id"}),
+    )
+    both = f"{team.model},{tags.model}"
+    rows = [{"color": "red", "y": "A", "tags": ["p", "q"]}, {"color": "blue", "tags": []}] * 3
+    with team.running(), tags.running():
+        sent = call("POST", f"{both}/events?wait=1", rows).json
+        replies = call("POST", f"{both}/predict", {"color": "red", "id": "x"}).json
+        saved = call("PUT", f"{tags.model}/ids/x?wait=1", {"label": []})
+    assert [report["sent"] for report in sent.values()] == [3, 6]
+    assert (replies[team.model]["label"], replies[tags.model]["labels"]) == ("A", ["p", "q"])
+    assert (saved.json, tags.status["events"]) == ({"sent": 1, "rejected": []}, 7)

@@ -85,3 +85,26 @@ def overlapping(count, seed=0, share=0.5, gap=1.5):
     chance = random.Random(seed)
     labels = [chance.random() < share for _ in range(count)]
     return [{"x": (x := chance.gauss(gap * y, 1)), "copy": x, "y": "AB"[y]} for y in labels]
+
+
+def tagged_rows(count, seed=0, kinds=ALL_KINDS):
+    """Mixed rows with the tag of their class, but for C0, and now and then a random tag."""
+    chance = random.Random(seed)
+    return [
+        row | {"y": [row["y"]] * (row["y"] != "C0") + ["odd"] * (chance.random() < 0.2)}
+        for row in mixed_rows(count, seed, kinds=kinds)
+    ]
+
+
+def tagged_texts(count, tags=12, seed=0):
+    """Each of up to three tags mostly brings a word, which also turns up by chance."""
+    chance, rows = random.Random(seed), []
+    for _ in range(count):
+        chosen = chance.sample(range(tags), chance.randrange(4))
+        words = [tag for tag in chosen if chance.random() < 0.9]
+        words += [chance.randrange(40 * tags) for _ in range(6)]
+        rows.append({"text": " ".join(f"w{w}" for w in words), "y": [f"t{t}" for t in chosen]})
+    return rows
+
+
+TAGS = Spec.of({"label": "y", "multilabel": True, "features": {"text": "text"}})

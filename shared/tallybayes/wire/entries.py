@@ -164,6 +164,7 @@ class Decoder:
         self._protocol = _PROTOCOL | self._options
         self._payload_field = spec.fold(spec.payload_field or "")
         self._arrays = {at for at, f in enumerate(spec.features.values()) if f.takes_arrays}
+        self._arrays |= {len(spec.features)} if spec.multilabel and not requests else set()
         self._max_rows = min(limits.ENTRY_ROWS, limits.ENTRY_VALUES // len(spec.features))
 
     def decode(self, entry: Entry) -> Message:
