@@ -1,17 +1,22 @@
 PYTHON ?= python3
 BIN := .venv/bin
+JS := .tools/js/node_modules/.bin
 PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
 export PATH := $(PATH):$(CURDIR)/.tools/redis/bin:$(CURDIR)/.tools/deploy/bin
 # pip is told not to compile all that it installs, so Python must keep what it does compile.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-faults test-embed test-servers test-lowest test-deploy lint bench soak dashboard redis
+.PHONY: demo test test-browser test-faults test-embed test-servers test-lowest test-deploy lint bench soak dashboard redis
 
-demo: .venv/has-demo redis
-	@$(BIN)/tallybayes demo $(ARGS)
+demo: .venv/has-demo .venv/has-http redis
+	@$(BIN)/tallybayes demo --http 0 $(ARGS)
 
 test: .venv/has-test redis
 	$(PYTEST) $(ARGS)
+
+# The page, in the chromium on PATH.
+test-browser: .venv/has-test .venv/has-browser redis
+	$(PYTEST) tests/browser $(ARGS)
 
 # Kills real processes and servers; Sentinel, Cluster, TLS and maxmemory; and the other slow tests.
 test-faults: .venv/has-test redis
@@ -38,11 +43,13 @@ test-lowest: .tools/lowest/ready redis
 test-deploy: .venv/has-test .venv/has-deploy .tools/deploy redis
 	$(PYTEST) -m deploy tests/deploy $(ARGS)
 
-lint: .venv/has-test .venv/has-lint
+lint: .venv/has-test .venv/has-lint .tools/js/ready
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
+	$(JS)/biome ci --error-on-warnings
+	$(JS)/tsc
 
 bench: .venv/has-bench redis
 	$(BIN)/python -m bench $(ARGS)
@@ -77,6 +84,11 @@ COMMA := ,
 	$(PYTHON) scripts/lowest-versions > $(@D)/constraints.txt
 	$(@D)/bin/pip install --quiet --disable-pip-version-check --no-compile \
 		-c $(@D)/constraints.txt -e '.[demo,http]' hypothesis pandas pytest pytest-xdist
+	@touch $@
+
+.tools/js/ready: Makefile
+	npm install --silent --no-save --no-package-lock --ignore-scripts --prefix $(@D) \
+		typescript@7.1.2 @biomejs/biome@2.6.12
 	@touch $@
 
 .tools/redis7:

@@ -13,6 +13,7 @@ from rich.live import Live
 from rich.table import Table
 from typer import Argument, BadParameter, Option
 
+from tallybayes.store.database import PREFIX
 from tallybayes_worker.cli import options as o
 from tallybayes_worker.cli.sources import SpecSource, check_columns
 from tallybayes_worker.cli.terminal import (
@@ -28,8 +29,9 @@ from tallybayes_worker.cli.terminal import (
     table,
     text,
 )
+from tallybayes_worker.cli.workers import http_server
 from tallybayes_worker.demo.sample import ROWS, SPEC, sample_csv
-from tallybayes_worker.demo.show import Act, Feed, Lane, generated, lanes
+from tallybayes_worker.demo.show import Act, Feed, Lane, generated, helpdesk, lanes
 from tallybayes_worker.evaluation.trial import sample_of
 from tallybayes_worker.runtime import local_redis, logs, process
 from tallybayes_worker.runtime.settings import Settings
@@ -48,6 +50,10 @@ def demo(
     ignore: o.Ignore = None,
     adaptive: o.Adaptive = False,
     seconds: Annotated[float, Option(min=0, metavar="N", help="For about how long.")] = 14,
+    http_port: Annotated[
+        int | None,
+        Option("--http", min=0, max=65535, metavar="N", help="Serve the page; 0 is any free port."),
+    ] = None,
     *,
     layout: o.Layout,
     as_json: o.Json = False,
@@ -73,20 +79,24 @@ def demo(
             tell(
                 f"No Redis is installed, so this is a slow stand-in; {local_redis.HOW_TO_INSTALL}."
             )
-        watched = stack.enter_context(lanes(url, specs, sampler))
+        watched, page = stack.enter_context(lanes(url, specs, sampler)), ""
+        if http_port is not None:
+            stack.enter_context(helpdesk(url))
+            page = stack.enter_context(http_server(url, http_port, prefix=PREFIX)).url
+            tell(f"The page is at {page}/")
         acts = _from_file(rows, rejects) if file else generated(seconds)
         with suppress(KeyboardInterrupt):
             _play(acts, watched, seconds if file else math.inf, quiet=as_json)
-    note(*rejects.summary())
-    if as_json:
-        emit([_report(lane) for lane in watched])
-    else:
-        say(
-            "",
-            *(line for lane in watched for line in _summary(lane)),
-            "",
-            *_next_steps(file, specs.popitem()[1].label),
-        )
+        note(*rejects.summary())
+        if as_json:
+            emit([_report(lane) for lane in watched])
+        else:
+            summaries = (line for lane in watched for line in _summary(lane))
+            say("", *summaries, "", *_next_steps(file, specs.popitem()[1].label))
+        if page:
+            stop = process.stop_on_signals()
+            tell("", f"Generated tickets wait at {page}/#/models/helpdesk/review", "Ctrl-C stops.")
+            stop.wait()
 
 
 def sample() -> None:

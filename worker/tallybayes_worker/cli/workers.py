@@ -80,7 +80,7 @@ def http(
     settings = Settings.load(redis_url=redis)
     logs.configure(settings.log_format)
     stop = process.stop_on_signals()
-    with _http_server(o.server_url(settings), port) as front:
+    with http_server(o.server_url(settings), port) as front:
         process.tune_memory()
         while not stop.wait(1.0):
             front.check()
@@ -112,7 +112,7 @@ def _run(
             local = _local_server(stack, settings.data_dir)
         url = o.server_url(settings)
         workers = process.new_schedulers(roles, url, selection, settings)
-        front = stack.enter_context(_http_server(url, http_port)) if http_port else None
+        front = stack.enter_context(http_server(url, http_port)) if http_port else None
         stack.enter_context(serving(workers, settings.metrics_host, settings.metrics_port))
         process.get_ready(workers, spec, stop)
         # The workers outlast the front, so that they answer its last requests.
@@ -127,13 +127,13 @@ def _run(
     log.info("stopped")
 
 
-def _http_server(url: str, port: int) -> "HttpServer":
+def http_server(url: str, port: int, **settings: str) -> "HttpServer":
     try:
         from tallybayes_worker.http.access import HttpSettings
         from tallybayes_worker.http.app import HttpServer
     except ModuleNotFoundError:
         raise SetupError("HTTP needs the http extra: pip install 'tallybayes[http]'") from None
-    return HttpServer(url, HttpSettings.load(), port)
+    return HttpServer(url, HttpSettings.load(**settings), port)
 
 
 def _local_server(stack: ExitStack, folder: Path) -> local_redis.Server | None:

@@ -85,6 +85,20 @@ def lanes(url: str, specs: dict[str, Spec], sample: catalog.Sampler | None) -> I
             yield found
 
 
+@contextmanager
+def helpdesk(url: str) -> Iterator[None]:
+    """A young model with tickets in its review queue."""
+    spec, tickets = SPEC.but(id_field="ticket", min_confidence=0.8, audit=0.1), iter(Tickets())
+    with lanes(url, {"helpdesk": spec}, None) as (lane,):
+        lane.client.learn_many(list(islice(tickets, 300)))
+        lane.client.wait()
+        asked = [{**next(tickets), "ticket": f"T{number}"} for number in range(1, 151)]
+        for ticket in asked:
+            del ticket[spec.label]
+        lane.client.predict_many(asked, timeout=30)
+        yield
+
+
 def generated(seconds: float) -> Iterator[Act]:
     """Flat out at first; then a drift, slowed down so that the recovery can be seen."""
     tickets, started, sent = Tickets(), time.monotonic(), 0

@@ -17,6 +17,7 @@ from starlette.exceptions import HTTPException
 from tallybayes.errors import SetupError, TallybayesError
 from tallybayes_worker.http.access import Access, HttpSettings
 from tallybayes_worker.http.gateway import Front
+from tallybayes_worker.http.page import page_routes
 from tallybayes_worker.http.routes import router
 from tallybayes_worker.http.schemas import Health, reply
 from tallybayes_worker.runtime.logs import log
@@ -37,6 +38,7 @@ def new_app(url: str, settings: HttpSettings) -> FastAPI:
     app.state.access, app.state.front = Access(settings), Front(url, settings)
     app.include_router(router)
     app.add_api_route("/healthz", health, operation_id="health")
+    app.routes.extend(page_routes())
     return app
 
 
