@@ -11,6 +11,7 @@ from bench import (
     http,
     latency,
     models,
+    parent,
     scale,
     soak,
     tags,
@@ -26,6 +27,7 @@ PARTS = [
     "accuracy",
     "latency",
     "models",
+    "parent",
     "http",
     "scale",
     "history",
@@ -54,7 +56,7 @@ def main() -> None:
         metavar=("TRAIN", "TEST"),
         action="append",
         default=[],
-        help="for text, beside --text: one text column",
+        help="for text, accuracy and parent: one text column",
     )
     parser.add_argument("--tags", type=Path, help="JSON Lines: a text, and then an array of tags")
     parser.add_argument("--embed", metavar="ENCODER", help="for text: also try this encoder")
@@ -85,6 +87,9 @@ def run(part: str, running: Service, options: argparse.Namespace) -> None:
     parts = {
         "throughput": lambda: throughput.run(running, table, text, runs),
         "models": lambda: models.run(running, runs),
+        "parent": lambda: parent.run(
+            running, splits or [data.messages(classes=30).last_fifth()], runs
+        ),
         "http": lambda: http.run(running, table, runs),
         "latency": lambda: latency.run(running, table, text, runs),
         "scale": lambda: scale.run(running, table, runs),

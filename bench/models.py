@@ -35,7 +35,7 @@ def run(service: Service, runs: int, models: int = MODELS) -> None:
         busy = Live(alone.url, "tenant-0", table.spec())
         for client in tenants:
             client.create(table.spec())
-        with _serving(service) as (worker, metrics):
+        with serving(service) as (worker, metrics):
             for client in [busy.client, *tenants]:
                 client.learn_many(table.frame)
             for client in [busy.client, *tenants]:
@@ -80,7 +80,7 @@ def run(service: Service, runs: int, models: int = MODELS) -> None:
 
 
 @contextmanager
-def _serving(service: Service) -> Iterator[tuple[subprocess.Popen[bytes], str]]:
+def serving(service: Service) -> Iterator[tuple[subprocess.Popen[bytes], str]]:
     port = free_port()
     arguments = ["serve", "tenant-*", "--redis", service.server.url, "--metrics-port", str(port)]
     with subprocess.Popen([*COMMAND, *arguments], stderr=subprocess.DEVNULL) as worker:

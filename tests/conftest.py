@@ -79,7 +79,7 @@ def _rigs(url):
         return made[-1]
 
     yield make
-    for rig in made:
+    for rig in reversed(made):  # a child before its parent
         rig.close()
 
 

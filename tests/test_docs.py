@@ -17,6 +17,7 @@ WITH_EXAMPLES = [
     "text",
     "tags",
     "routing",
+    "no-labels",
     "fraud",
     "ids",
     "repairing",

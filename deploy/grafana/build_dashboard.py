@@ -293,6 +293,7 @@ def health() -> list[Panel]:
                 "{{role}}s": shared("workers", "role"),
                 "Redis up": f"min({series('redis_up')})",
                 "paused": shared("paused"),
+                "parent down": shared("parent_down"),
                 "held for a repair": shared("held"),
             },
             width=6,

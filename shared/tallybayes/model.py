@@ -1,6 +1,7 @@
 """The service's arithmetic in process, under River's method names."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from os import PathLike
 from typing import Any, Self
 
@@ -12,7 +13,6 @@ from tallybayes.data.schema import (
     Features,
     Frame,
     Parsed,
-    Schema,
     Table,
     as_column,
     as_frame,
@@ -20,9 +20,11 @@ from tallybayes.data.schema import (
     with_label,
 )
 from tallybayes.encoders import ENCODERS
-from tallybayes.errors import InputError
+from tallybayes.errors import InputError, SpecError
 from tallybayes.factory import fit_spec, new_classifier, without_ids
 from tallybayes.learning.admission import Admission
+from tallybayes.learning.classifier import Classifier
+from tallybayes.learning.parent import ChildSchema, check_parent
 from tallybayes.learning.prediction import Prediction, Predictions, check_top, likeliest
 from tallybayes.snapshot import export
 from tallybayes.snapshot.parts import Snapshot
@@ -35,22 +37,35 @@ class Model:
 
     Bins without edges are fitted on `sample`. A bad row raises `InputError`, and then nothing
     is learned. Ids are the service's business: here every row counts.
+    With `parent` it leans on that model while it is young, and never changes it.
     """
 
-    def __init__(self, spec: Spec | Mapping[str, Any], sample: Table | None = None) -> None:
+    def __init__(
+        self,
+        spec: Spec | Mapping[str, Any],
+        sample: Table | None = None,
+        *,
+        parent: "Model | None" = None,
+    ) -> None:
         spec = ENCODERS.trust(Spec.of(spec))
-        self._events = Schema(
-            without_ids(spec), labelled=True, limits=NO_LIMITS, embed=ENCODERS.embed
-        )
-        self._requests = Schema(spec, labelled=False, limits=NO_LIMITS, embed=ENCODERS.embed)
+        if parent is not None and not isinstance(parent, Model):
+            raise SpecError(f"parent must be a Model, not {quote(parent)}")
+        if parent:
+            spec = spec.but(parent=spec.parent or "parent")
+            check_parent(spec, parent.spec)
+        asked = parent._classifier.as_parent if parent else None
+        schema = partial(ChildSchema, parent=asked, limits=NO_LIMITS, embed=ENCODERS.embed)
+        self._events = schema(without_ids(spec), labelled=True)
+        self._requests = schema(spec, labelled=False)
         batch = None if sample is None else _checked(self._events.parse(_rows(sample))).batch
-        self._classifier = new_classifier(fit_spec(spec, batch))
+        self._classifier: Classifier = new_classifier(fit_spec(spec, batch))
 
     @classmethod
-    def load(cls, path: str | PathLike[str]) -> Self:
-        """Open a file written by `tallybayes export` or by `save`."""
+    def load(cls, path: str | PathLike[str], *, parent: "Model | None" = None) -> Self:
+        """Open a file written by `tallybayes export` or by `save`. It holds no parent."""
         classifier = export.read_classifier(path)
-        model = cls(classifier.spec)
+        model = cls(classifier.spec, parent=parent)
+        classifier.configure(classifier.spec.but(parent=model.spec.parent))
         model._classifier = classifier
         return model
 

@@ -162,6 +162,7 @@ class Batch:
     labels: DictionaryColumn[str]  # as written; the classifier folds them
     ids: DictionaryColumn[str]
     unknown: DictionaryColumn[tuple[str, ...]]  # the fields of each row that the spec does not know
+    parent: Any = None  # the `ParentAnswers` of a child's rows
 
     @classmethod
     def concat(cls, parts: Sequence[Self]) -> Self:
@@ -171,11 +172,15 @@ class Batch:
         for name in parts[0].features:
             columns: list[Any] = [part.features[name] for part in parts]
             features[name] = columns[0].concat(columns)
+        parent = next((part.parent for part in parts if part.parent is not None), None)
+        if parent is not None:
+            parent = parent.concat([p.parent or parent.of([None] * len(p)) for p in parts])
         return cls(
             features,
             DictionaryColumn.concat([part.labels for part in parts]),
             DictionaryColumn.concat([part.ids for part in parts]),
             DictionaryColumn.concat([part.unknown for part in parts]),
+            parent,
         )
 
     def __len__(self) -> int:
@@ -187,6 +192,7 @@ class Batch:
             self.labels.take(rows),
             self.ids.take(rows),
             self.unknown.take(rows),
+            None if self.parent is None else self.parent.take(rows),
         )
 
     def where(self, keep: Mask) -> Self:

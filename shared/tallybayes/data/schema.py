@@ -97,6 +97,7 @@ class CleanRow(NamedTuple):
     label: str | None
     id: str | None
     unknown: list[str]
+    parent: Any = None  # as in a `Batch`
 
 
 class Schema:
@@ -109,6 +110,7 @@ class Schema:
         labelled: bool,
         limits: ColumnLimits = Field.limits,
         embed: Embed | None = None,
+        more: Sequence[str] = (),  # fields that a subclass reads
     ) -> None:
         self.spec = spec
         self.labelled = labelled
@@ -123,7 +125,7 @@ class Schema:
         self._id = IdField(spec.id_field or "", spec)
 
         last = [spec.label] if labelled else []
-        names = [*spec.features, *spec.extra_fields, *last, *filter(None, [spec.id_field])]
+        names = [*spec.features, *spec.extra_fields, *more, *last, *filter(None, [spec.id_field])]
         self._names = {spec.fold(name): name for name in names}
         self._names.update((LABEL_ALIAS, label) for label in last)
         self._exact: dict[object, str] = {
@@ -172,7 +174,7 @@ class Schema:
         row_id = self._id.value(known.get(self._id.name)) if self._id.name else None
         return CleanRow(values, label, row_id, unknown)
 
-    def sent_one(self, row: object) -> Row:
+    def sent_one(self, row: object, clean: CleanRow) -> Row:
         """One row's features and history fields, as they were sent."""
         known = self._fields_of(row)[0]
         return {name: v for name, v in known.items() if v is not None and name != self._id.name}

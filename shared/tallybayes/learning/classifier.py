@@ -15,8 +15,9 @@ from tallybayes.data.schema import CleanRow
 from tallybayes.learning import outcomes
 from tallybayes.learning.cutoff import CheckWindow
 from tallybayes.learning.decision import Decision
-from tallybayes.learning.naive_bayes import NaiveBayes, Revisions
+from tallybayes.learning.naive_bayes import NaiveBayes, Revisions, RowScores, Scores
 from tallybayes.learning.outcomes import OUTCOME, Outcomes
+from tallybayes.learning.parent import Parent, ParentAnswers, Translation
 from tallybayes.learning.prediction import STATUSES, Answers, Prediction
 from tallybayes.learning.state import CODES, ClassCodes, State
 from tallybayes.spec import Spec
@@ -56,6 +57,8 @@ class Classifier:
         self.features, self.parameters = state.features, state.parameters
         self._new_scorer, self._working_set = new_scorer, working_set
         self._heading: tuple[int, list[str], int] = -1, [], 0
+        self.as_parent = Parent(state, self.scorer, working_set)
+        self._translated: Translation | None = None
 
     @property
     def spec(self) -> Spec:
@@ -80,7 +83,8 @@ class Classifier:
     @property
     def nbytes(self) -> int:
         """An estimate of its memory, in time that follows only the number of features."""
-        return self.state.nbytes + self.scorer.nbytes
+        translated = self._translated.nbytes if self._translated else 0
+        return self.state.nbytes + self.scorer.nbytes + translated
 
     def configure(self, spec: Spec) -> None:
         self.state.configure(spec)
@@ -109,6 +113,8 @@ class Classifier:
     def learn_one(self, row: CleanRow, label: str) -> None:
         checked = self._check_one(row, label) if self.spec.checks_answers else {}
         tally = self.scorer.tally_one(row, label)
+        if row.parent:
+            row.parent.tally(self.spec, Timeline([*tally.classes], np.zeros(1, np.intp)), tally)
         tally.parameters |= checked
         self.add(tally)
         self.prune()
@@ -116,7 +122,9 @@ class Classifier:
     def tally(self, batch: Batch) -> Tally:
         """Sum up labelled rows."""
         codes, labels, names = self._read_labels(batch)
-        tally = self.scorer.tally(batch, Timeline(codes.names, labels))
+        tally = self.scorer.tally(batch, timeline := Timeline(codes.names, labels))
+        if batch.parent:
+            batch.parent.tally(self.spec, timeline, tally)
         tally.names = names
         return tally
 
@@ -133,7 +141,7 @@ class Classifier:
         Rows outside `learn` are only scored. `served_scores` are what `predict` gave for the rows.
         `window` is given if it has been told of late labels and corrections.
         """
-        codes, truths, names = self._read_labels(batch)
+        codes, truths, names = self._read_labels(batch, self.codes_for(batch))
         labels = truths if learn is None else np.where(learn, truths, MISSING)
         update, found, model = ModelUpdate(), [], self
         window = (
@@ -147,6 +155,11 @@ class Classifier:
                 scores, tally = model.scorer.test_then_tally(
                     part, timeline, codes, served_scores[rows]
                 )
+                if part.parent:
+                    part.parent.tally(self.spec, timeline, tally)
+                if part.parent and self.spec.parent:
+                    translation = Translation(model.state, part.parent, codes.names)
+                    scores = translation.score(scores, part.parent, timeline)
                 seen = codes.names, truths[rows], timeline.learned
                 follow = partial(window.follow, *seen) if window else None
                 verdicts = self.decision.decide(scores, codes.names, follow)
@@ -176,6 +189,11 @@ class Classifier:
         self.scorer.revise(revisions, labels, codes, update.added)
         self._keep(codes, update.added)
 
+    def codes_for(self, batch: Batch) -> ClassCodes:
+        """The codes of the classes that it can answer for those rows."""
+        translation = self._translation(batch.parent)
+        return self.codes.including(translation.classes) if translation else self.codes
+
     def codes_after(self, update: ModelUpdate) -> ClassCodes:
         """The classes' codes once that update is stored."""
         return self.codes.including(update.added.classes, update.added.parameters.get(CODES))
@@ -183,10 +201,12 @@ class Classifier:
     def predict(self, batch: Batch) -> tuple[Answers, list[bytes]]:
         """Answer each row. The served scores are empty unless the scorer learns from them."""
         classes, (shown, events) = self.classes, self._shown_and_events()
+        if translation := self._translation(batch.parent):
+            classes, shown = translation.classes, translation.shown
         verdicts, unseen, novelty, served_scores = [], [], [], list[bytes]()
         with np.errstate(all="ignore"):
             for _, part in self._parts(batch, len(classes)):
-                scores = self.scorer.score(part, Timeline.fixed(classes, len(part)), self.codes)
+                scores = self._score(part)
                 verdicts.append(self.decision.decide(scores, classes)[:3])
                 if scores.novelty is not None:
                     novelty.append(scores.novelty)
@@ -210,11 +230,13 @@ class Classifier:
 
     def predict_one(self, row: CleanRow) -> tuple[Prediction, bytes]:
         """`predict` for one row, where NumPy's overhead would outweigh the work."""
-        (shown, events), scores = self._shown_and_events(), self.scorer.score_one(row)
+        scores, classes, shown = self._score_one(row)
+        events = self._shown_and_events()[1]
         ignored = row.unknown + scores.unseen
-        if not shown:
+        found = self.decision.decide_one(scores, classes) if classes else None
+        if not found or found[1] == MISSING:
             return Prediction("untrained", ignored=ignored, id=row.id), scores.served_scores
-        shares, answer, status = self.decision.decide_one(scores, self.state.classes)
+        shares, answer, status = found
         probabilities = dict(zip(shown, shares, strict=True))
         prediction = Prediction(status, shown[answer], probabilities, events, ignored, row.id)
         prediction.novelty = scores.novelty
@@ -223,19 +245,46 @@ class Classifier:
     def explain(self, batch: Batch) -> Iterator[dict[str, Any]]:
         """Each row's scores and their terms, built as it is read. Read all before any change."""
         for _, part in self._parts(batch, len(self.classes)):
-            yield from self.scorer.explain(part)
+            explanations = self.scorer.explain(part)
+            if translation := self._translation(part.parent):
+                with np.errstate(all="ignore"):
+                    scores = self._score(part).total.T
+                explanations = map(translation.explain, explanations, scores)
+            yield from explanations
 
     def describe(self, top: int) -> dict[str, Any]:
         """What the model has learned, for `inspect`."""
         return self.scorer.describe(top)
 
+    def _translation(self, answers: ParentAnswers | None) -> Translation | None:
+        """None where the model answers alone."""
+        if answers is None or not self.spec.parent:
+            return None
+        if not (self._translated and self._translated.holds_for(answers)):
+            self._translated = Translation(self.state, answers, self.classes)
+        return self._translated
+
+    def _score(self, batch: Batch) -> Scores:
+        timeline = Timeline.fixed(self.classes, len(batch))
+        scores = self.scorer.score(batch, timeline, self.codes)
+        translation = self._translation(batch.parent)
+        return translation.score(scores, batch.parent, timeline) if translation else scores
+
+    def _score_one(self, row: CleanRow) -> tuple[RowScores, list[str], list[str]]:
+        """With their classes, folded and as shown."""
+        scores = self.scorer.score_one(row)
+        if row.parent and (translation := self._translation(row.parent)):
+            return translation.score_one(scores, row.parent), translation.classes, translation.shown
+        return scores, self.state.classes, self._shown_and_events()[0]
+
     def _check_one(self, row: CleanRow, label: str) -> dict[str, str]:
-        if not self.classes:
+        (scores, classes, _), folded = self._score_one(row), self.spec.fold(label)
+        if not classes:
             return {}
-        truth = np.array([self.codes.positions.get(self.spec.fold(label), len(self.classes))])
+        truth = np.array([classes.index(folded) if folded in classes else len(classes)])
         window = CheckWindow(self.spec, self.parameters)
-        follow = partial(window.follow, self.classes, truth, np.ones(1, bool))
-        self.decision.decide_one(self.scorer.score_one(row), self.classes, follow)
+        follow = partial(window.follow, classes, truth, np.ones(1, bool))
+        self.decision.decide_one(scores, classes, follow)
         return window.cells()
 
     def _scratch(self) -> "Classifier":

@@ -157,6 +157,7 @@ def _wilson(share: Floats, n: Floats | float, z: Floats | float) -> Floats:
 class Summary:
     positive: str = ""  # the class that the checks are about; empty for whichever was answered
     weighted: bool = False  # the log-odds are those of learned feature weights
+    parent: str | None = None  # which had a say in them
     first_block: int = 0
     count: int = 0
     # An exception is a wrong answer, or a row of the positive class.
@@ -208,13 +209,14 @@ class CheckWindow:
 
         self.summary = summary = Summary.read(parameters.get(SUMMARY))
         positive = spec.fold(spec.positive or "")
-        is_stale = (summary.positive, summary.weighted) != (positive, spec.learns_weights)
+        about = positive, spec.learns_weights, spec.parent
+        is_stale = (summary.positive, summary.weighted, summary.parent) != about
         if is_stale or not self._waits_ns:
             self._delete(*map(_waiting_cell, summary.waiting))
             summary.waiting = []
         if is_stale:
             self._delete(*map(_block_cell, summary.blocks))
-            self.summary = Summary(positive, spec.learns_weights)
+            self.summary = Summary(*about)
         if self.summary.found_for != [spec.precision, spec.window]:
             self._find_cutoff()
 

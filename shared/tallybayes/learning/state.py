@@ -14,7 +14,7 @@ from tallybayes.counts.table import Counts
 from tallybayes.counts.tally import EVERYTHING, KeyRange, Moments, Tally
 from tallybayes.data.columns import MISSING, Floats, Ints
 from tallybayes.features.base import Feature
-from tallybayes.spec import Spec
+from tallybayes.spec import PARENT, Spec
 from tallybayes.spec.changes import ClassRules
 from tallybayes.values import ALL_ROWS, count_events
 
@@ -100,6 +100,7 @@ class State:
         self.names: dict[str, str] = {}  # each class as it was first written
         self.features: dict[str, Feature[Any]] = {}  # disabled ones too: they keep their counts
         self.parameters: dict[str, str] = {}  # cells that are overwritten, not summed
+        self.parent_counts = Counts()  # by the parent's top answer; they outlive its removal
         self.version = 0  # rises with every change, for those who cache
         self._parameter_chars = 0
         self.configure(spec)
@@ -132,7 +133,8 @@ class State:
 
     @property
     def tables(self) -> dict[str, Counts]:
-        return {name: table for f in self.features.values() for name, table in f.tables.items()}
+        tables = {name: table for f in self.features.values() for name, table in f.tables.items()}
+        return tables | {PARENT: self.parent_counts}
 
     @property
     def counters(self) -> int:
@@ -182,6 +184,7 @@ class State:
         other = copy.copy(self)
         other.class_counts, other.names = dict(self.class_counts), dict(self.names)
         other.parameters = dict(self.parameters)
+        other.parent_counts = self.parent_counts.scratch()
         other.features = {name: feature.scratch() for name, feature in self.features.items()}
         return other
 

@@ -31,6 +31,7 @@ from tallybayes.spec.changes import (
     inherit_class_changes,
     label_rules,
 )
+from tallybayes.store.catalog import adopt
 from tallybayes.store.database import Meta, Store, read_meta
 from tallybayes.store.migration import migrate
 from tallybayes.store.rows import HISTORY_KEYS, Extent, require_history
@@ -228,6 +229,7 @@ class Rebuild:
             self._check_coverage(extent.rows, events)
         given = spec(self.live.spec) if callable(spec) else spec
         self.spec, self.classes = plan(self.live.spec, given, self._rows_in_effect())
+        adopt(store, self.spec, self.live.spec)
         self.left_out = 0  # rows that the new spec does not take
         self._convert, self._recount = Converter(self.live.spec, self.spec), Recount(self.spec)
         self._lacking = self._convert.new.features_unlike(self._convert.old)

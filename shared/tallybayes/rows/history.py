@@ -25,7 +25,7 @@ from tallybayes.learning.classifier import Classifier, ModelUpdate
 from tallybayes.learning.naive_bayes import Revisions
 from tallybayes.rows import records
 from tallybayes.rows.records import Layout, Row
-from tallybayes.spec import Spec, seconds
+from tallybayes.spec import PARENT, Spec, seconds
 from tallybayes.values import quote, to_name
 from tallybayes.wire import codec
 from tallybayes.wire.entries import pack_column, unpack_column
@@ -354,6 +354,7 @@ def as_event(layout: Layout, id: str | None, version: Version) -> dict[str, Any]
 def readable(layout: Layout, row: Row) -> dict[str, Any]:
     """A row's fields as JSON can hold them."""
     features, fields = layout.spec.features, layout.fields(row)
+    fields.pop(PARENT, None)
     for (name, feature), value in zip(features.items(), row.clean, strict=False):
         # Tokens can be sent again, but the clean form of a time or a vector cannot.
         is_text = feature.takes_arrays and not feature.has_vector

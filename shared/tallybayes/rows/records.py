@@ -18,7 +18,8 @@ from tallybayes.data.columns import Batch, Column, DictionaryColumn, Ints
 from tallybayes.data.parsers import NO_LIMITS, Embed, Field, RawColumn, Rejections
 from tallybayes.data.schema import Parsed, RawColumns, Schema
 from tallybayes.encoders import ENCODERS
-from tallybayes.spec import FeatureSpec, Spec
+from tallybayes.learning.parent import ParentAnswers
+from tallybayes.spec import PARENT, FeatureSpec, Spec
 from tallybayes.spec.changes import label_rules
 from tallybayes.wire import codec
 from tallybayes.wire.entries import sent_ms
@@ -31,7 +32,9 @@ class Row(NamedTuple):
     """`values` and `clean` are in spec order, with None for a feature that was not counted."""
 
     values: tuple[Any, ...] = ()  # as sent
-    others: dict[str, Any] | None = None  # as sent, of `history_fields` and of disabled features
+    others: dict[str, Any] | None = (
+        None  # as sent, of `history_fields` and disabled features; PARENT
+    )
     # Counted in place of `values`: vectors, so that they subtract exactly and are embedded once.
     # Formats 1 and 2 kept an id's clean values and nothing else.
     clean: tuple[Any, ...] = ()
@@ -85,7 +88,8 @@ class Layout:
     def __init__(self, spec: Spec, embed: Embed = ENCODERS.embed) -> None:
         self.spec, self.rules, self._embed = spec, label_rules(spec), embed
         self._counted = [name if f.enabled else None for name, f in spec.features.items()]
-        self._others = [n for n in (*spec.features, *spec.extra_fields) if n not in self._counted]
+        fields = *spec.features, *spec.extra_fields, PARENT
+        self._others = [name for name in fields if name not in self._counted]
         self._places = {spec.fold(name): at for at, name in enumerate(self._counted) if name}
         self._vectors = [name for name, feature in spec.enabled.items() if feature.has_vector]
 
@@ -148,7 +152,9 @@ class Layout:
         }
         nothing: DictionaryColumn[Any] = DictionaryColumn.repeat(None, len(rows))
         named = DictionaryColumn.of(labels).map(self.rules.present) if labels else nothing
-        return Parsed(Batch(features, named, nothing, nothing), rejected)
+        kept = [row.others.get(PARENT) if row.others else None for row in rows]
+        parent = ParentAnswers.of(kept) if any(kept) else None
+        return Parsed(Batch(features, named, nothing, nothing, parent), rejected)
 
     def widen(self, batch: Batch) -> Batch:
         """With empty columns for the disabled features, as `parse` gives."""

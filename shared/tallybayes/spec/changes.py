@@ -44,11 +44,15 @@ class ClassRules:
         """The class that holds the counts of a row learned with that label; empty if none does."""
         return "" if not label or self.is_retired(label) else self.present(label)
 
+    def allows(self, label: str) -> bool:
+        is_listed = not self._allowed or self._spec.fold(label) in self._allowed
+        return is_listed and not self.is_retired(label)
+
     def refusal(self, label: str) -> str | None:
         """Why no event may have that label."""
         if self.is_retired(label):
             return f"the class {quote(label)} is retired"
-        if self._allowed and self._spec.fold(label) not in self._allowed:
+        if not self.allows(label):
             closest = nearest(self._spec, label, self._spec.classes or ())
             return f"{quote(label)} is not one of the spec's classes; the nearest is {closest!r}"
         return None

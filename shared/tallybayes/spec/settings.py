@@ -33,9 +33,11 @@ from tallybayes.values import fold, quote, to_name
 FORMAT = 3  # of all that is stored: specs, counters, ids, histories and exports
 
 LABEL_ALIAS = "_label"
+PARENT = "_parent:top"  # the parent's answer among a kept row's fields, and the table of its counts
+PARENT_TERM = "_parent"  # its term in an explanation
 RESERVED = frozenset(
     {"_reply", "_explain", "_op", "_json", "_msgpack", "_columns", "_pairs", "_blend", LABEL_ALIAS}
-)
+) | {PARENT}
 
 _Share = Annotated[float, Field(gt=0, lt=1)]
 _Weights = dict[Name, Annotated[float, Field(gt=0, le=1e100)]]
@@ -90,6 +92,7 @@ class Spec(SpecTable):
     # `tallybayes classes` sets these two. An alias leads from a former name to the present one.
     aliases: Live[dict[Name, Name]] = Field(default={})
     retired: Live[tuple[Name, ...]] = ()
+    parent: Live[Name | None] = None
     adaptive: bool = False
     pairs: tuple[tuple[Name, Name], ...] | None = None
     earlier_lengths: Live[tuple[Positive, ...]] = ()
@@ -168,6 +171,16 @@ class Spec(SpecTable):
         for name in self.history_fields:
             if self.fold(name) in taken:
                 raise ValueError(f"history_fields cannot list {name!r}, which has another use")
+        return self
+
+    @model_validator(mode="after")
+    def _can_have_a_parent(self) -> Self:
+        if self.parent and not re.fullmatch(limits.MODEL_NAME, self.parent):
+            raise ValueError(f"parent: {quote(self.parent)} is no model name")
+        if self.parent and self.multilabel:
+            raise ValueError("a multilabel model cannot have a parent")
+        if self.parent and PARENT_TERM in self.features:
+            raise ValueError(f"the field name {PARENT_TERM!r} is reserved in a model with a parent")
         return self
 
     @model_validator(mode="after")

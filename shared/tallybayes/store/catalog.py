@@ -11,8 +11,9 @@ from typing import NamedTuple
 from tallybayes.data.columns import Batch
 from tallybayes.data.schema import Schema
 from tallybayes.encoders import ENCODERS
-from tallybayes.errors import NoSuchModel, SetupError, SpecError
+from tallybayes.errors import NoSuchModel, SetupError, SpecError, TallybayesError
 from tallybayes.factory import fit_spec, new_classifier
+from tallybayes.learning.parent import check_parent
 from tallybayes.snapshot.old_formats import OLD_PARTS
 from tallybayes.snapshot.parts import PARTS
 from tallybayes.spec import Spec, changes
@@ -28,6 +29,7 @@ from tallybayes.store.database import (
 from tallybayes.store.migration import migrate
 
 _SCAN_PAGE = 1000
+_NAMED_CHILDREN = 3
 
 Sampler = Callable[[Schema], Batch]
 
@@ -37,6 +39,7 @@ def create(store: Store, spec: Spec, sample: Sampler | None = None) -> tuple[Spe
     try:
         stored = read_meta(store).spec
     except NoSuchModel:
+        adopt(store, spec)
         fitted = _fit(spec, sample)
         if store.run_script("create", keys=PARTS, **spec_options(fitted)):
             register(store)
@@ -78,6 +81,7 @@ def update(
         changes.check_update(meta.spec, wanted, classes)
         if (losses := changes.losses(meta.spec, wanted)) and not yes:
             raise WouldDelete(losses)
+        adopt(store, wanted, meta.spec)
         new = _fit(wanted, sample)
         found = changes.differences(meta.spec, new) + losses
         if not found or dry_run or store_spec(store, meta, new):
@@ -98,10 +102,57 @@ def store_spec(store: Store, live: Meta, spec: Spec) -> bool:
 
 def delete(store: Store) -> None:
     """Remove a model with its streams. Replies that nobody has read expire by themselves."""
+    if children := _children(store):
+        raise SpecError(
+            f"the model {store.model} is the parent of {children}; delete those first, "
+            "or take `parent` out of their specs with `tallybayes update`"
+        )
+    with suppress(TallybayesError, ValueError):  # or its entry there is just passed over
+        if parent := read_meta(store).spec.parent:
+            (parent_store := Store(store.database, parent)).link.call(
+                "HDEL", parent_store.key("children"), store.model
+            )
     removed = store.link.call("UNLINK", *store.keys(*ALL_KEYS, *OLD_PARTS))
     unregister(store)
     if not removed:
         raise store.absent()
+
+
+def adopt(
+    store: Store, spec: Spec, live: Spec | None = None, parent_may_lack: bool = False
+) -> None:
+    """Check a spec's parent, and list the model among its children. Call it before storing that.
+
+    The list is only an index: a name in it counts while that model's spec names the parent.
+    """
+    if not spec.parent:
+        return
+    if spec.parent == store.model:
+        raise SpecError(f"the model {store.model} cannot be its own parent")
+    if children := _children(store):
+        raise SpecError(
+            f"the model {store.model} cannot have a parent: it is the parent of {children}, "
+            "and parents are one level deep"
+        )
+    parent = Store(store.database, spec.parent)
+    try:
+        check_parent(spec, read_meta(parent).spec)
+    except NoSuchModel:
+        if not (parent_may_lack or (live and live.parent == spec.parent)):
+            raise SpecError(f"parent: there is no model {spec.parent}; create it first") from None
+    parent.link.call("HSET", parent.key("children"), store.model, "")
+
+
+def _children(store: Store) -> str:
+    """The first few that name it as their parent, in words; empty if none does."""
+    found: list[str] = []
+    for name in sorted(store.link.call("HKEYS", store.key("children"))):
+        with suppress(NoSuchModel):
+            if read_meta(Store(store.database, name.decode())).spec.parent == store.model:
+                found.append(name.decode())
+        if len(found) > _NAMED_CHILDREN:
+            return f"{', '.join(found[:-1])} and more"
+    return ", ".join(found)
 
 
 def _fit(spec: Spec, sample: Sampler | None) -> Spec:

@@ -8,6 +8,7 @@ from functools import cache, lru_cache
 from itertools import islice
 from typing import Any, NamedTuple, Self
 
+from tallybayes import limits
 from tallybayes.errors import NoSuchModel, SetupError, SpecError, TallybayesError
 from tallybayes.snapshot.parts import PARTS
 from tallybayes.spec import FORMAT, Spec, check_format
@@ -25,7 +26,8 @@ REJECTIONS = "reply:/rejections"
 STREAMS = ("events", "requests", "predictions", "dead")
 UNKNOWN_FIELDS = "unknown_fields"
 _CONTROL = ("meta", "changes", "workers", "tries", "paused", "hold", "review", "reserved")
-ALL_KEYS = (*STREAMS, REJECTIONS, UNKNOWN_FIELDS, *PARTS, *_CONTROL, "erased_rows")
+_FAMILY = ("children", "alone")
+ALL_KEYS = (*STREAMS, REJECTIONS, UNKNOWN_FIELDS, *PARTS, *_CONTROL, *_FAMILY, "erased_rows")
 
 _load_script = cache(Script)
 
@@ -131,7 +133,7 @@ class Store:
 
 
 def is_model_name(name: str) -> bool:
-    return bool(re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}", name))
+    return bool(re.fullmatch(limits.MODEL_NAME, name))
 
 
 def check_model(model: str) -> str:

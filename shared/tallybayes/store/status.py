@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from difflib import get_close_matches
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -47,6 +47,7 @@ from tallybayes.store.streams import (
     describe_pauses,
     heartbeats,
     live_workers,
+    parent_problem,
     pause_commands,
     pause_reasons,
 )
@@ -145,6 +146,7 @@ def _commands(store: Store, spec: Spec, exact: bool) -> dict[str, Command]:
         "oldest_review": ("ZRANGE", key("review"), 0, 0, "WITHSCORES"),
         "history": Extent.command(store),
         "oldest_row": ("ZRANGE", key("history_times"), 0, 0, "WITHSCORES"),
+        "alone": ("GETRANGE", key("alone"), 0, -1),
         "hold": ("EXISTS", key("hold")),
         "unknown_fields": ("ZRANGE", key(UNKNOWN_FIELDS), 0, -1, "REV", "WITHSCORES"),
     }
@@ -183,6 +185,8 @@ class ModelStatus:
         now_ms = self.backlogs["events"].now_ms
         self.workers = {s: live_workers(replies["heartbeats"], s, now_ms) for s in _STREAMS}
         self.paused = pause_reasons(replies["paused"], now_ms)
+        # Why it answers alone: as found here, or else as a worker has noted.
+        self.parent_problem = spec.parent and (replies["parent"] or replies["alone"].decode())
         first = replies["oldest_review"]
         self._review_age_s = max(now_ms - float(first[1]) // 1000, 0) / 1000 if first else 0.0
 
@@ -247,6 +251,9 @@ class ModelStatus:
             "review_waiting": replies["review"] if self.spec.id_field else None,
             "review_age_seconds": self._review_age_s if self.spec.id_field else None,
             "paused": self.paused,
+            "parent": self.spec.parent,
+            "parent_down": bool(self.parent_problem),
+            "parent_problem": self.parent_problem or None,
             "held": bool(replies["hold"]),
             "history_rows": self.history.rows if self.spec.history else None,
             "history_since": show_time(since_us) if since_us else None,
@@ -310,6 +317,12 @@ def read_statuses(
         except ValueError as error:
             found[store.model] = SetupError(f"the model {store.model} is damaged: {error}")
 
+    @cache
+    def problem_of(parent: str | None) -> str:
+        with suppress(TallybayesError):  # the workers may read what this user may not
+            return parent_problem(Store(stores[0].database, parent)) if parent else ""
+        return ""
+
     for start in range(0, len(stores), _MODELS_PER_TRIP):
         some, gather = stores[start : start + _MODELS_PER_TRIP], stores[0].database.gather
         stored, metas = gather([(store.link, [Meta.command(store)]) for store in some]), {}
@@ -323,6 +336,7 @@ def read_statuses(
             size = sum(filter(None, usage)) if isinstance(usage, list) else None
             with failing_alone(store):
                 replies = dict(zip(asked[store], checked(state), strict=True))
+                replies["parent"] = problem_of(metas[store].spec.parent)
                 found[store.model] = ModelStatus(store, metas[store], replies, size)
     return found
 

@@ -188,6 +188,14 @@ def describe_pauses(replies: list[Any]) -> dict[str, str]:
     return {role: f"its {role} has paused it: {reason}" for role, reason in reasons.items()}
 
 
+def parent_problem(parent: Store) -> str:
+    """Why that model's children must answer alone; empty if they need not."""
+    exists, *pauses = parent.link.pipeline(
+        [("EXISTS", parent.key("meta")), *pause_commands(parent)]
+    )
+    return next(iter(describe_pauses(pauses).values()), "") if exists else "it is missing"
+
+
 def pause_reasons(flat: list[bytes], now_ms: int) -> dict[str, str]:
     """Why each role has paused the model, from the fields and values of its `paused` hash."""
     reasons = {}

@@ -121,6 +121,7 @@ def copy_in(store: Store, snapshot: Snapshot, replace: bool) -> Kept:
     revision = store.link.call("HGET", store.key("meta"), "revision")
     if revision and not replace:
         raise SpecError(f"the model {store.model} exists; pass --replace to overwrite it")
+    catalog.adopt(store, snapshot.spec, parent_may_lack=True)  # it may be restored next
     with Staging(store, PARTS) as staging:
         staging.write(snapshot.parts)
         if snapshot.spec.history and snapshot.events and not snapshot.parts.get("history_stats"):

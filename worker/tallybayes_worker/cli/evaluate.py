@@ -13,9 +13,11 @@ from typer import BadParameter, Option
 
 from tallybayes.errors import InputError
 from tallybayes.learning.classifier import Classifier
+from tallybayes.learning.parent import check_parent
 from tallybayes.learning.weights import WEIGHTS, read_weights
 from tallybayes.spec import Spec
 from tallybayes.store.replica import Replica
+from tallybayes.store.streams import parent_problem
 from tallybayes.values import quote
 from tallybayes_worker.cli import options as o
 from tallybayes_worker.cli import terminal as ui
@@ -76,14 +78,19 @@ class Plan:
         if self.shuffle and self.seed is None:
             self.seed = 0
 
-    def try_model(self, file: str, name: str, classifier: Classifier) -> _Result:
-        if not classifier.events:
+    def try_model(
+        self, file: str, name: str, classifier: Classifier, parent: Classifier | None
+    ) -> _Result:
+        if not (classifier.events or parent):
             raise InputError(f"the model {name} has learned nothing yet")
-        trial = Trial(classifier, positive=self.positive)
-        board, rejected = self._test_on(file, trial)
+        trial = Trial(classifier, (), self.positive, parent.as_parent if parent else None)
+        (board,), rejected = self._test_on(file, [trial])
         return self._result(trial, board, {"model": name, "rejected": rejected})
 
-    def try_spec(self, file: str, source: SpecSource) -> _Result:
+    def try_spec(
+        self, file: str, source: SpecSource, name: str | None, parent: Classifier | None
+    ) -> _Result:
+        """With a parent of that name, it is also tried alone."""
         rejects, extra = Rejects(), dict[str, Any]()
         with open_table(file, self.layout, source.wanted, ui.note, passes=True) as table:
             spec, training, testing = self._prepare(table, source)
@@ -92,7 +99,13 @@ class Plan:
                 positive = self.positive or spec.positive
                 threshold = spec.threshold if spec.multilabel else None
                 spec = spec.but(precision=self.precision, positive=positive, threshold=threshold)
-            trial = Trial(spec, training, self.positive)
+            trials = [Trial(spec, training, self.positive)]
+            if parent:
+                check_parent(spec := spec.but(parent=name), parent.spec)
+                trials.insert(0, Trial(spec, training, self.positive, parent.as_parent))
+            elif spec.parent:
+                table.note(f"it is tried alone; for the gain, pass --parent {spec.parent}")
+            trial, *alone = trials
             if testing or self.test:
                 trial.train(training, rejects)
                 board = trial.test(training, Rejects())
@@ -103,19 +116,31 @@ class Plan:
             if testing and board.rows:
                 board = trial.test(testing, rejects)
             _require_rows(board, rejects)
+            boards = [board, *(self._try_alone(each, training, testing) for each in alone)]
             note_labels(table, trial.class_counts, board.positive or spec.multilabel)
             if trial.sorted_by_class and not self.test:
                 table.note("it is sorted by class, which distorts these figures; pass --shuffle")
-        board, rejected = self._test_on(self.test, trial) if self.test else (board, 0)
+        (board, *others), rejected = self._test_on(self.test, trials) if self.test else (boards, 0)
+        for other in others:
+            extra |= {"parent": name, "accuracy_alone": other.correct / other.rows}
         return self._result(trial, board, extra | {"rejected": rejects.count + rejected})
 
-    def _test_on(self, file: str, trial: Trial) -> tuple[Scoreboard, int]:
-        spec, rejects = trial.classifier.spec, Rejects()
+    def _try_alone(
+        self, trial: Trial, training: Iterable[Record], testing: _Span | None
+    ) -> Scoreboard:
+        if not (testing or self.test):
+            return trial.test_then_train(training, Rejects(), self.delay)
+        trial.train(training, Rejects())
+        return trial.test(testing or (), Rejects())
+
+    def _test_on(self, file: str, trials: list[Trial]) -> tuple[list[Scoreboard], int]:
+        (trial, *others), rejects = trials, Rejects()
+        spec = trial.classifier.spec
         with open_table(file, self.layout, Wanted.of(spec), ui.note, passes=True) as table:
             check_columns(table, table, spec, labelled=True)
             board = trial.test(table, rejects)
             _require_rows(board, rejects)
-        return board, rejects.count
+            return [board, *(other.test(table, Rejects()) for other in others)], rejects.count
 
     def _result(self, trial: Trial, board: Scoreboard, extra: dict[str, Any]) -> _Result:
         if self.positive and board.positive not in trial.names:
@@ -124,8 +149,10 @@ class Plan:
             raise BadParameter(message, param_hint="--positive")
         counts = trial.classifier.class_counts
         learned_first = "model" in extra or "train_rows" in extra
-        majority = max(sorted(counts), key=counts.__getitem__) if learned_first else None
-        report = board.report(trial.names, majority) | extra
+        majority = (
+            max(sorted(counts), key=counts.__getitem__, default=None) if learned_first else None
+        )
+        report = board.report(trial.shown(board), majority) | extra
         report |= read_weights(trial.classifier.spec, trial.classifier.parameters.get(WEIGHTS, ""))
         return board, report | {"spec": trial.classifier.spec.to_toml()}
 
@@ -168,6 +195,10 @@ def evaluate(
     model: Annotated[
         str | None, Option("--model", metavar="MODEL", help="Test this live model, unchanged.")
     ] = None,
+    parent: Annotated[
+        str | None,
+        Option("--parent", metavar="MODEL", help="Lean on this live model; show the gain."),
+    ] = None,
     plot: Annotated[
         Path | None, Option(metavar="FILE.png", help="Draw learning, thresholds and reliability.")
     ] = None,
@@ -178,13 +209,22 @@ def evaluate(
     if plot and plot.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise BadParameter("the name must end in .png, .svg or .pdf", param_hint="--plot")
     figure = plotting.new_figure() if plot else None
+
+    def load(name: str) -> Classifier:
+        return Replica.load(o.open_store(redis, name)).classifier
+
     if not model:
-        board, report = plan.try_spec(file, source)
-    elif source != SpecSource() or plan != Plan(positive=plan.positive, layout=plan.layout):
+        board, report = plan.try_spec(file, source, parent, load(parent) if parent else None)
+    elif (
+        parent or source != SpecSource() or plan != Plan(positive=plan.positive, layout=plan.layout)
+    ):
         raise BadParameter("--model goes with no flag that chooses a spec or the rows to learn")
     else:
-        classifier = Replica.load(o.open_store(redis, model)).classifier
-        board, report = plan.try_model(file, model, classifier)
+        parent = (classifier := load(model)).spec.parent
+        if parent and (problem := parent_problem(o.open_store(redis, parent))):
+            ui.note(f"it answers without its parent {parent}: {problem}")
+            parent = None
+        board, report = plan.try_model(file, model, classifier, load(parent) if parent else None)
     if plot:
         plotting.draw(figure, report, board.threshold_curve(), plot)
     if as_json:
@@ -237,6 +277,9 @@ def _headlines(report: dict[str, Any]) -> Iterator[tuple[object, ...]]:
             ui.text(f"{report['accuracy']:.2%}", "bold"),
             f"{report['correct']:,} right",
         )
+        if "parent" in report:
+            gain = f"{100 * (report['accuracy'] - report['accuracy_alone']):+.1f} points"
+            yield "  alone", f"{report['accuracy_alone']:.2%}", f"{report['parent']} gives {gain}"
         yield "  majority", f"{report['baseline_accuracy']:.2%}", "always the commonest label"
         yield "  repeat", f"{report['repeat_accuracy']:.2%}", "always the label before"
         if len(report["classes"]) > 3:

@@ -85,8 +85,7 @@ def _status_lines(state: ModelStatus) -> Iterator[tuple[str, str]]:
     yield "backlog", f"{s['unread']:,} entries unread, {s['pending']:,} pending{age}"
     if s["deferred"]:
         yield "deferred", f"{s['deferred']:,} events wait for their requests to be answered"
-    for role, reason in s["paused"].items():
-        yield "paused", f"a {role} has paused this model, and its entries wait: {reason}"
+    yield from _health_lines(s)
     yield "workers", f"trainers {s['trainers']}, predictors {s['predictors']}"
     yield "dead", f"{s['dead']:,} letters held, of {s['rejected']:,} rejected in all"
     size = "" if s["bytes"] is None else f", {s['bytes'] / 1e6:,.2f} MB with the streams"
@@ -139,6 +138,14 @@ def _unknown(name: str, rows: int, nearest: str | None) -> str:
 def _some(items: list[str]) -> str:
     more = [f"and {len(items) - _CLASS_COLUMNS} more"] if len(items) > _CLASS_COLUMNS else []
     return ", ".join(items[:_CLASS_COLUMNS] + more)
+
+
+def _health_lines(s: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    if s["parent"]:
+        alone = f"; this model answers alone, as {s['parent_problem']}" if s["parent_down"] else ""
+        yield "parent", s["parent"] + alone
+    for role, reason in s["paused"].items():
+        yield "paused", f"a {role} has paused this model, and its entries wait: {reason}"
 
 
 def _repair_lines(s: dict[str, Any]) -> Iterator[tuple[str, str]]:

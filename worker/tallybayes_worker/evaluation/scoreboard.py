@@ -147,9 +147,19 @@ class Scoreboard:
         """Over the positive class's probability if one was named, and else over the answer's."""
         return (self._by_class if self.positive else self._by_confidence).curve()
 
+    @property
+    def answers(self) -> set[str]:
+        """The classes that were answered. Some may be a parent's, which no row has."""
+        return {answer for _, answer in self._confusion if answer}
+
     def report(self, names: dict[str, str], majority: str | None = None) -> dict[str, Any]:
         """`names` shows each folded class. The baseline answers `majority`, or the commonest."""
-        names, labelled, answered = dict(sorted(names.items())), Counter[str](), Counter[str]()
+        met = {answer: answer for answer in self.answers}
+        names, labelled, answered = (
+            dict(sorted((met | names).items())),
+            Counter[str](),
+            Counter[str](),
+        )
         confusion: dict[str, dict[str, int]] = {name: {} for name in names.values()}
         for (truth, answer), n in sorted(self._confusion.items()):
             labelled[truth] += n

@@ -16,6 +16,7 @@ from tallybayes.features.text import without_encoders
 from tallybayes.learning.classifier import Classifier, ModelUpdate, Watcher
 from tallybayes.learning.cutoff import Check, CheckWindow, Label, log_odds
 from tallybayes.learning.outcomes import Outcomes
+from tallybayes.learning.parent import ChildSchema, Parent
 from tallybayes.learning.state import ClassCodes
 from tallybayes.learning.weights import WEIGHTS, read_weights
 from tallybayes.repair.rebuild import Converter, Recount
@@ -43,18 +44,22 @@ class Trial:
     """`model` is a spec to start from, fitted on `training`, or a classifier that has learned."""
 
     def __init__(
-        self, model: Spec | Classifier, training: Iterable[Record] = (), positive: str | None = None
+        self,
+        model: Spec | Classifier,
+        training: Iterable[Record] = (),
+        positive: str | None = None,
+        parent: Parent | None = None,
     ) -> None:
         spec = model if isinstance(model, Spec) else model.spec
-        self._schema = Schema(
-            without_ids(spec), labelled=True, limits=NO_LIMITS, embed=ENCODERS.embed
+        self._schema = ChildSchema(
+            without_ids(spec), parent, labelled=True, limits=NO_LIMITS, embed=ENCODERS.embed
         )
         if isinstance(model, Spec):
             model = new_classifier(fit_spec(spec, sample_of(training, self._schema)))
         self.classifier = model
         # Of every class met, learned or not.
         self.names = {label: model.names.get(label, label) for label in model.classes}
-        self._positive = positive
+        self._positive, self.parent = positive, parent
         self._runs, self._last_label = 0, ""
 
     def test_then_train(
@@ -97,6 +102,12 @@ class Trial:
         classes = len(self.classifier.class_counts)
         return 1 < self._runs <= 1.5 * classes and self.classifier.events >= 5 * self._runs
 
+    def shown(self, board: Scoreboard) -> dict[str, str]:
+        """`names`, and those of the parent's classes that were answered."""
+        fold, answers = self._schema.spec.fold, board.answers
+        theirs = self.parent.classes if self.parent else ()
+        return {fold(name): name for name in theirs if fold(name) in answers} | self.names
+
     def _batches(self, records: Iterable[Record], rejects: Rejects) -> Iterator[Batch]:
         for chunk in chunks(records):
             if len(batch := rejects.screen(chunk, self._schema, self.classifier)):
@@ -119,7 +130,9 @@ class Trial:
         return update
 
     def _codes(self, batch: Batch) -> ClassCodes:
-        return self.classifier.codes.including(map(self._schema.spec.fold, self._classes(batch)))
+        return self.classifier.codes_for(batch).including(
+            map(self._schema.spec.fold, self._classes(batch))
+        )
 
     def _classes(self, batch: Batch) -> Iterable[str]:
         labels = batch.labels.values
@@ -127,7 +140,7 @@ class Trial:
 
     def _trained(self, batch: Batch, learned: Mask) -> Mask:
         """Which rows meet a model that knows two classes. Before that, no answer is `ok`."""
-        known, trained = {*self.classifier.class_counts}, np.ones(len(batch), bool)
+        known, trained = {*self.classifier.codes_for(batch)}, np.ones(len(batch), bool)
         for row in range(len(batch)):
             if len(known) >= 2:
                 break

@@ -18,12 +18,13 @@ import numpy as np
 from tallybayes import limits
 from tallybayes.data.columns import MISSING, Batch, DictionaryColumn, Floats, Ints
 from tallybayes.data.parsers import Rejections
-from tallybayes.data.schema import CleanRow, Schema
+from tallybayes.data.schema import CleanRow
 from tallybayes.encoders import ENCODERS
 from tallybayes.errors import InputError, SetupError, Unavailable
 from tallybayes.learning.audits import AUDITED, PROBE, RECENT, Returns, Sampler
 from tallybayes.learning.classifier import Classifier
 from tallybayes.learning.cutoff import log_odds
+from tallybayes.learning.parent import ChildSchema, Parent
 from tallybayes.learning.prediction import STATUSES, Answers, Prediction, likeliest
 from tallybayes.rows.records import DROPPED, Answer, Layout, Row, Served
 from tallybayes.spec import Spec
@@ -65,7 +66,7 @@ class PredictionBatch:
     def __init__(
         self,
         classifier: Classifier,
-        schema: Schema,
+        schema: ChildSchema,
         layout: Layout,
         live: list[Message],
         stale: list[Message],
@@ -94,7 +95,7 @@ class PredictionBatch:
         classifier, live = self._classifier, []
         rows = size = 0
         for request in requests:
-            _check(request, len(classifier.class_counts))
+            _check(request, self._schema.most_classes(classifier.classes))
             if request.error:
                 error = Prediction("error", events=classifier.events, error=str(request.error))
                 yield from self._reply(request, [error])
@@ -152,9 +153,9 @@ class PredictionBatch:
             if self._claims_one:
                 shown, shares = [*answer.probabilities], [*answer.probabilities.values()]
                 code = MISSING if answer.label is None else shown.index(answer.label)
-                (odds,) = self._log_odds(np.array([shares]), np.array([code]))
+                (odds,) = self._log_odds(shown, np.array([shares]), np.array([code]))
             if row.id:
-                sent = self._layout.row(schema.sent_one(request.rows[at]), row.values)
+                sent = self._layout.row(schema.sent_one(request.rows[at], row), row.values)
             top = likeliest(answer.probabilities, _KEPT_CLASSES)
             scored = Scored(row.id, answer.status, answer.label, odds, scores, sent, top)
             letter = self._track(request, scored)
@@ -190,7 +191,9 @@ class PredictionBatch:
             batch.ids.to_list(),
             answers.status.to_list(),
             answers.label.to_list(),
-            self._log_odds(answers.probabilities, answers.label.codes) if checked else repeat(0.0),
+            self._log_odds(answers.classes, answers.probabilities, answers.label.codes)
+            if checked
+            else repeat(0.0),
             scores or repeat(b""),
             sent or repeat(Row()),
             _likeliest(answers) if sent else repeat({}),
@@ -203,8 +206,9 @@ class PredictionBatch:
 
     # The tail.
 
-    def _log_odds(self, probabilities: Floats, answers: Ints) -> list[float]:
-        claims = self._classifier.decision.claims(answers, self._classifier.classes)
+    def _log_odds(self, shown: list[str], probabilities: Floats, answers: Ints) -> list[float]:
+        classes = [*map(self._spec.fold, shown)] if self._spec.positive else shown
+        claims = self._classifier.decision.claims(answers, classes)
         odds: list[float] = log_odds(probabilities.T, claims).tolist()
         return odds
 
@@ -253,12 +257,14 @@ class Predictor(Handler[PredictionBatch]):
         self._unfinished: PredictionBatch | None = None
         self._slice_bytes = 0.0  # of requests, that took about one turn's time to score
 
-    def new_schema(self, spec: Spec) -> Schema:
+    def new_schema(self, spec: Spec, parent: Parent | None) -> ChildSchema:
         self._layout = Layout(spec, ENCODERS.embed_if_loaded)
-        return Schema(spec, labelled=False, embed=ENCODERS.embed_if_loaded)
+        return ChildSchema(spec, parent, labelled=False, embed=ENCODERS.embed_if_loaded)
 
     def handle(self, others_wait: bool) -> Outcome:
         work, self._unfinished = self._unfinished, None
+        if work:
+            self._adopt_spec()
         if not (work and self.model.state is State.SLICING):
             return super().handle(others_wait)
         outcome = self.finish(work)
@@ -278,7 +284,9 @@ class Predictor(Handler[PredictionBatch]):
                 stale.append(request)
             else:
                 live.append(request)
-                size = len(classifier.class_counts) * (_EXPLANATION_SIZE if request.explain else 1)
+                size = self.schema.most_classes(classifier.classes) * (
+                    _EXPLANATION_SIZE if request.explain else 1
+                )
                 room -= len(request.rows) * size
         sampler = Sampler(self.schema.spec, self._recent_returns(live))
         start = partial(

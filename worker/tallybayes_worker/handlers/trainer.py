@@ -17,6 +17,7 @@ from tallybayes.encoders import ENCODERS
 from tallybayes.errors import InputError
 from tallybayes.learning.admission import Admission
 from tallybayes.learning.classifier import Classifier, ModelUpdate
+from tallybayes.learning.parent import ChildSchema, Parent
 from tallybayes.rows import history
 from tallybayes.rows.deferred import DeferredEvent, Queue
 from tallybayes.rows.ids import Ledger, Records
@@ -238,9 +239,11 @@ class Trainer(Handler[TrainingBatch]):
         self._read_ahead = ReadAhead(model)
         self._due = DueEvents(model, self._learn_due, self._commit)
 
-    def new_schema(self, spec: Spec) -> Schema:
+    def new_schema(self, spec: Spec, parent: Parent | None) -> ChildSchema:
         self._layout = Layout(spec, ENCODERS.embed_if_loaded)
-        return Schema(spec, labelled=True, limits=NO_LIMITS, embed=ENCODERS.embed_if_loaded)
+        return ChildSchema(
+            spec, parent, labelled=True, limits=NO_LIMITS, embed=ENCODERS.embed_if_loaded
+        )
 
     def handle(self, others_wait: bool) -> Outcome:
         """While a repair holds the model, work out nothing, as it could not be committed."""

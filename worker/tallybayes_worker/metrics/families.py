@@ -35,6 +35,7 @@ _REPORTED_IN_OVERVIEW = {
     "model_events": ("events", "Events that the model holds."),
     "model_bytes": ("bytes", "Redis memory under the model's keys, streams included."),
     "deferred_events": ("deferred", "Events kept until their id's request is answered."),
+    "parent_down": ("parent_down", "Whether it answers alone, though its spec names a parent."),
     "coverage_ratio": ("coverage", "Share of the latest answers that were ok."),
     "ok_precision": ("precision", "Estimated share of the ok answers that are right."),
     "target_precision": ("target_precision", "The spec's precision."),

@@ -17,6 +17,7 @@ from tallybayes.wire.entries import Entry, Message
 from tallybayes.wire.uniform import UniformDecoder
 from tallybayes_worker.runtime.faults import backoff_s
 from tallybayes_worker.runtime.meters import Meters
+from tallybayes_worker.runtime.parents import Parents
 from tallybayes_worker.runtime.settings import Clock, Settings, Tuning
 
 _BATCH_ROWS = 14_000
@@ -125,8 +126,14 @@ class ModelHandle:
     """
 
     def __init__(
-        self, consumer: GroupConsumer, settings: Settings, tuning: Tuning, clock: Clock
+        self,
+        consumer: GroupConsumer,
+        settings: Settings,
+        tuning: Tuning,
+        clock: Clock,
+        parents: Parents,
     ) -> None:
+        self.parents = parents
         self.consumer, self.store = consumer, consumer.store
         self.settings, self.tuning, self.clock = settings, tuning, clock
         self.meters = Meters()

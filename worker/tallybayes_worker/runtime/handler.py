@@ -7,8 +7,8 @@ import math
 from abc import ABC, abstractmethod
 from typing import ClassVar, Generic, NamedTuple, TypeVar
 
-from tallybayes.data.schema import Schema
 from tallybayes.errors import InputError
+from tallybayes.learning.parent import ChildSchema, Parent
 from tallybayes.spec import Spec
 from tallybayes.store.streams import MaintenanceReport, Stream
 from tallybayes.wire.entries import Entry, Message
@@ -32,7 +32,7 @@ class Handler(ABC, Generic[Work]):
     role: ClassVar[str]
     stream: ClassVar[Stream]
     batch_s: ClassVar[float] = math.inf  # how long a batch may take while other models wait
-    schema: Schema
+    schema: ChildSchema
 
     def __init__(self, model: ModelHandle) -> None:
         self.model = model
@@ -40,11 +40,11 @@ class Handler(ABC, Generic[Work]):
             lambda: ordinary_messages(model.classifier), model.tuning.most_poisonous
         )
         self.shares_worker = False  # with other models, even if they are idle
-        self._revision = ""
+        self._schema_for: object = None
         self._on_trial: bytes | None = None
 
     @abstractmethod
-    def new_schema(self, spec: Spec) -> Schema: ...
+    def new_schema(self, spec: Spec, parent: Parent | None) -> ChildSchema: ...
 
     @abstractmethod
     def prepare(self, messages: list[Message]) -> Work:
@@ -108,12 +108,14 @@ class Handler(ABC, Generic[Work]):
             self._on_trial = None
 
     def _adopt_spec(self) -> None:
-        assert self.model.replica
-        if self._revision != self.model.replica.revision:
-            spec = self.model.classifier.spec
-            self.schema = self.new_schema(spec)
+        model, spec = self.model, self.model.classifier.spec
+        assert model.replica
+        parent, version = model.parents.of(model.store, spec) if spec.parent else (None, None)
+        if self._schema_for != (wanted := (model.replica.revision, version)):
+            model.end_slices()  # those that are done may have other classes
+            self.schema = self.new_schema(spec, parent)
             self.model.buffer.configure(spec, requests=self.stream == "requests")
-            self._revision = self.model.replica.revision
+            self._schema_for = wanted
 
     def _try_alone(self, entry: Entry) -> Outcome:
         """It may be what kills workers. Its tries are counted in Redis, where they outlive us."""

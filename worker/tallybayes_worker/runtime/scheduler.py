@@ -24,6 +24,7 @@ from tallybayes_worker.runtime.handle import ModelHandle, ReadState, State
 from tallybayes_worker.runtime.handler import Handler
 from tallybayes_worker.runtime.logs import log, where_raised
 from tallybayes_worker.runtime.maintenance import Maintenance
+from tallybayes_worker.runtime.parents import ParentLoading, Parents
 from tallybayes_worker.runtime.settings import Clock, Settings, Tuning
 
 
@@ -74,6 +75,7 @@ class Scheduler:
         room = settings.replica_memory * memory_share
         self._maintenance = Maintenance(database, tuning, clock, room, settings.unload_after)
         self._outages = OutageLog(clock)
+        self.parents = Parents(database, tuning, clock)
         self._adopt()
 
     def run(self, stop: threading.Event, drain: bool = False) -> None:
@@ -97,7 +99,10 @@ class Scheduler:
             self._maintenance.visit(self.models.values(), self._visited, self._failed)
             if not self.selection.is_one_model:
                 self._maintenance.unload_surplus(self.models.values())
-        models, done = self._read(wait_s), 0
+            if self.parents.replicas:
+                loaded = (model.classifier for model in self.models.values() if model.replica)
+                self.parents.keep({classifier.spec.parent for classifier in loaded})
+        models, done = self._read(0 if self.parents.refresh() else wait_s), 0
         for model in models:
             done += self._take_turn(model, len(models) > 1)
         return done > 0
@@ -111,7 +116,7 @@ class Scheduler:
         models = {name: model for name, model in self.models.items() if name in wanted}
         for name in sorted(wanted - models.keys()):
             consumer = GroupConsumer(Store(self.database, name), self._handler.stream, self._name)
-            model = ModelHandle(consumer, self.settings, self._tuning, self._clock)
+            model = ModelHandle(consumer, self.settings, self._tuning, self._clock, self.parents)
             models[name] = self._active[name] = model
             self.handlers[name] = self._handler(model)
         for handler in self.handlers.values():
@@ -209,6 +214,8 @@ class Scheduler:
                 done, retry_in = handler.handle(others_wait)
                 if retry_in:
                     model.rest(retry_in)
+        except ParentLoading:
+            pass
         except EncoderLoading:
             model.rest(self._tuning.encoder_poll_s)
         except Exception as error:
