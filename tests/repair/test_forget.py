@@ -5,11 +5,15 @@ from collections import Counter
 
 import pytest
 
+from support.mishaps import intercepted
 from support.repairs import forget, kept_rows, rebuild, undo
 from support.rig import entry_at
+from support.simulation import Crash
 from tallybayes import InputError, SpecError
 from tallybayes.repair.forget import Forget
 from tallybayes.store import transfer
+from tallybayes.store.connection import name_of
+from tallybayes.store.database import Database, Store
 
 FEATURES = {"features": {"note": "text", "size": "gaussian"}}
 KEPT = FEATURES | {"history": "1h", "history_fields": ["who"]}
@@ -75,6 +79,18 @@ def test_a_restore_brings_back_what_was_undone_or_sent_later(real_rig):
     assert rig.status["events"] == 1
 
 
+@pytest.mark.parametrize("where", [{"who": "änn"}, {"y": "x"}], ids=str)
+def test_rows_with_tags_go_too(real_rig, where):
+    rig = real_rig(KEPT | {"multilabel": True})
+    rig.learn([ANN | {"y": ["x", "z"]}, ANN | {"y": ["x"]}, other := BOB | {"y": ["w", "z"]}])
+    rig.learn([ANN | {"y": ["x", "z"], "size": "big"}, BOB | {"y": "z", "size": "big"}])
+    backup, repair = transfer.copy_out(rig.store), forget(rig, **where)
+    assert (+repair.found, +repair.unreached) == ({"rows_without_ids": 2, "dead_letters": 1}, {})
+    rig.assert_holds([other])
+    transfer.copy_in(rig.store, backup, replace=True)
+    rig.assert_holds([other])
+
+
 def test_it_says_what_it_could_not_search(rig):
     rig = rig({"features": {"who": "categorical", "size": "gaussian"}, "id_field": "id"})
     rest = [{"who": "ann", "y": "A"}, {"id": 2, "size": 1, "y": "B"}]
@@ -104,3 +120,22 @@ def test_what_makes_no_sense_is_refused(real_rig):
         forget(real_rig(KEPT), who=" ")
     with pytest.raises(SpecError, match="keeps no field 'note'"):
         forget(real_rig(FEATURES), note="a")
+
+
+def test_a_second_run_writes_the_checkpoint_that_the_first_did_not_reach(real_rig):
+    rig = real_rig(KEPT)
+    rig.learn([ANN | {"y": "A"}, BOB | {"y": "B"}])
+
+    def exchange(send, commands):
+        if name_of(commands[0]) == "the fold script":
+            raise Crash
+        return send(commands)
+
+    with pytest.raises(Crash):
+        Forget(
+            Store(Database(rig.url, transport=intercepted(exchange)), rig.model), {"y": "A"}
+        ).run()
+    assert "zebrafish" in stored_bytes(rig)
+    assert forget(rig, y="A").found == Counter()
+    assert "zebrafish" not in stored_bytes(rig)
+    assert rig.ask(BOB)["events"] == 1

@@ -45,6 +45,10 @@ class ModelUpdate:
         """What the rolling window gains."""
         return self.outcomes if self.with_tags is None else self.with_tags
 
+    def apply_to(self, classifier: "Classifier") -> None:
+        classifier.add(self.added)
+        classifier.add(-self.removed)
+
 
 class Classifier:
     """Only `configure`, `add`, `prune` and the two `learn` methods change it."""

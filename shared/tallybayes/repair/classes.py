@@ -102,11 +102,8 @@ class Rename(ClassChange):
         self.spec = with_alias(self.spec, self.old, self.new)
 
     def _apply(self, model: ModelOnHold) -> None:
-        old, new, classifier = (
-            self.spec.fold(self.old),
-            self.spec.fold(self.new),
-            model.replica.classifier,
-        )
+        old, new = self.spec.fold(self.old), self.spec.fold(self.new)
+        classifier = model.replica.classifier
         if self.spec.multilabel and old != new and new in classifier.class_counts:
             self._untag_rows_with_both(classifier)
         tally = classifier.dump().relabelled(old, new)
@@ -115,7 +112,7 @@ class Rename(ClassChange):
         if new in tally.classes:
             tally.names[new] = self.new
         checks = Summary.read(tally.parameters.get(SUMMARY))
-        if checks.positive == self.spec.fold(self.old):  # or the cutoff would start afresh
+        if checks.positive == old:  # or the cutoff would start afresh
             tally.parameters[SUMMARY] = json.dumps(asdict(checks) | {"positive": new})
         self._swap_in(model, tally)
 
@@ -191,25 +188,16 @@ class Allow(ClassChange):
         return edits
 
     def _unlabelled_ids(self, page: list[IndexedRow]) -> dict[str, bytes]:
-        learned = {
-            id: unpack_learned(old) for id, old in columns_of("id_times", page)["learned"].items()
-        }
-        labels = {id: old.label and self._without_retired(old.label) for id, old in learned.items()}
-        return pack_learned(
-            {
-                id: old._replace(label=labels[id])
-                for id, old in learned.items()
-                if labels[id] != old.label
-            }
-        )
+        edits = {}
+        for id, record in columns_of("id_times", page)["learned"].items():
+            old = unpack_learned(record)
+            if old.label and (label := self._without_retired(old.label)) != old.label:
+                edits[id] = old._replace(label=label)
+        return pack_learned(edits)
 
     def _without_retired(self, label: str) -> str:
-        if self.spec.multilabel:
-            return (
-                join_tags(tag for tag in tags_of(label) if not self._rules.is_retired(tag))
-                if label
-                else ""
-            )
+        if label and self.spec.multilabel:
+            return join_tags(tag for tag in tags_of(label) if not self._rules.is_retired(tag))
         return "" if self._rules.is_retired(label) else label
 
 

@@ -14,7 +14,7 @@ from functools import partial
 
 from tallybayes.data.schema import Schema
 from tallybayes.errors import InputError, SpecError
-from tallybayes.repair.session import ModelOnHold, on_hold
+from tallybayes.repair.session import ModelOnHold, on_hold, read_events
 from tallybayes.rows import history
 from tallybayes.rows.deferred import DeferredEvent
 from tallybayes.rows.history import Version, Where, in_effect, readable
@@ -28,7 +28,7 @@ from tallybayes.store.rows import read_records, server_time_us
 from tallybayes.store.staging import PAGE_ROWS, IndexReader
 from tallybayes.store.streams import Backlog, dead_letters
 from tallybayes.store.transfer import DeferredReader, mark_erased
-from tallybayes.values import quote, to_name, to_text
+from tallybayes.values import join_tags, quote, to_name, to_tags, to_text
 from tallybayes.wire.dead_letters import DeadLetter
 from tallybayes.wire.entries import Decoder, Message, raw_columns
 
@@ -56,8 +56,7 @@ class Forget:
         self._deferred: dict[str, list[DeferredEvent]] = {}
         self.unreached = Counter[str]()  # what may hold the value too, and cannot be searched
 
-        events = sum(map(int, store.link.call("HVALS", store.key("classes"))))
-        counted = self._search()
+        events, counted = read_events(store), self._search()
         self._search_dead_letters()
         self.unreached["rows_no_longer_kept"] = max(events - sum(n for n, _ in counted.values()), 0)
         self.unreached["rows_without_the_field"] = sum(n for _, n in counted.values())
@@ -133,13 +132,14 @@ class Forget:
         """The ids and rows of an entry, whether or not a trainer would take them."""
         spec = self._spec
         for part in raw_columns([message], self._schema):
-            columns = {
-                n: c if isinstance(c, list) else c.to_list() for n, c in part.columns.items()
-            }
+            lists = {n: c if isinstance(c, list) else c.to_list() for n, c in part.columns.items()}
             for at in sorted({*range(part.rows)} - {*part.rejected}):
-                fields = {name: column[at] for name, column in columns.items()}
-                id, label = (_text(fields.pop(n or "", None)) for n in (spec.id_field, spec.label))
-                yield id, Version(to_name(label), self._layout.arrange(fields))
+                fields, id, label = {name: column[at] for name, column in lists.items()}, "", ""
+                with suppress(InputError):
+                    id, sent = to_text(fields.get(spec.id_field or "")), fields.get(spec.label)
+                    tags = spec.multilabel and to_tags(sent, spec.label_separator)
+                    label = join_tags(tags or ()) if spec.multilabel else to_name(sent)
+                yield id, Version(label, self._layout.arrange(fields))
 
     def _search_dead_letters(self) -> None:
         self._letters, self.unreached["cut_dead_letters"] = list[str](), 0
@@ -216,12 +216,6 @@ def _versions(records: Records, id: str) -> list[Version]:
     if id in records.served:
         versions.append(Version(row=records.served[id].row))
     return versions
-
-
-def _text(value: object) -> str:
-    with suppress(InputError):
-        return to_text(value)
-    return ""
 
 
 def _unescaped(escapes: re.Match[str]) -> str:

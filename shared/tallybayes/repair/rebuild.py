@@ -20,17 +20,12 @@ from tallybayes.features.text import without_encoders
 from tallybayes.learning.admission import Admission
 from tallybayes.learning.cutoff import check_cells
 from tallybayes.learning.outcomes import OUTCOME, Outcomes, window_size
-from tallybayes.repair.session import Progress, no_progress
+from tallybayes.repair.session import Progress, by_class, no_progress, read_events
 from tallybayes.rows import history
 from tallybayes.rows.history import Version, ends_of_rows, in_effect, show_time
 from tallybayes.rows.records import Layout, Learned, Row, pack_learned, unpack_learned
 from tallybayes.snapshot.parts import INDEXES, REPLICATED, IndexedRow, Snapshot, columns_of
 from tallybayes.spec import Spec, changes
-from tallybayes.spec.changes import (
-    check_class_changes,
-    inherit_class_changes,
-    label_rules,
-)
 from tallybayes.store.catalog import adopt
 from tallybayes.store.database import Meta, Store, read_meta
 from tallybayes.store.migration import migrate
@@ -45,11 +40,13 @@ from tallybayes.store.staging import (
     interrupted,
 )
 from tallybayes.store.status import as_texts
-from tallybayes.values import count_events
 
 _SAMPLE_ROWS = 5000
 _CHUNK_ROWS = 4000
 _CHUNK_BYTES = 2**19
+_REBUILT = (*REPLICATED, "window", "id_times", *INDEXES["id_times"], *HISTORY_KEYS)
+_PASSES = 3  # before learning is held: each has only what came during the one before
+_ADVICE = "pass --partial to accept the loss"
 _UNLABELLED = InputError("the row has no label")
 
 
@@ -106,53 +103,26 @@ class Recount:
         self.classifier.prune()
         return update.window
 
-    def take_back(self, versions: Sequence[Version]) -> None:
-        update = history.taking_out(self.classifier, self.layout, versions)
-        self.classifier.add(update.added)
-        self.classifier.add(-update.removed)
 
-
-class _Spread:
-    """Versions spread evenly over all that are offered, however many those are."""
-
-    def __init__(self, least: int) -> None:
-        self.versions: list[Version] = []
-        self._least, self._stride, self._offered = least, 1, 0
-
-    def offer(self, versions: Sequence[Version]) -> None:
-        self.versions += versions[-self._offered % self._stride :: self._stride]
-        self._offered += len(versions)
-        while len(self.versions) >= 2 * self._least:
-            self.versions, self._stride = self.versions[::2], 2 * self._stride
-
-    def batch(self, spec: Spec, convert: Converter) -> Batch:
-        converted = [v._replace(row=v.row._replace(clean=())) for v in map(convert, self.versions)]
-        batch, rejected = history.parse(Layout(without_encoders(spec)), converted)
-        return batch.where(~np.isin(np.arange(len(batch)), list(rejected)))
-
-
-class Plan(NamedTuple):
-    spec: Spec
-    classes: Counter[str]  # the history's rows
-
-
-def plan(live: Spec, given: Spec, pages: Iterable[Sequence[Version]]) -> Plan:
-    """Bins and pairs are fitted on rows from all over the history."""
-    spec, counted = _inherit(given, live), label_rules(live).counted
-    sample, labels = _Spread(_SAMPLE_ROWS), Counter[str]()
+def plan(live: Spec, given: Spec, pages: Iterable[Sequence[Version]]) -> tuple[Spec, Counter[str]]:
+    """The new spec, fitted on rows spread evenly over the history, and those rows by class."""
+    spec, counted = _inherit(given, live), changes.label_rules(live).counted
+    sample, stride, labels = list[Version](), 1, Counter[str]()
     for versions in pages:
-        sample.offer([version for version in versions if counted(version.label)])
-        labels.update(version.label for version in versions)
-    classes, shown = Counter[str](), dict[str, str]()
-    for label, rows in labels.items():
-        if name := counted(label):
-            classes[shown.setdefault(spec.fold(name), name)] += rows
-    return Plan(fit_spec(spec, sample.batch(spec, Converter(live, spec))), classes)
+        rows = [version for version in versions if counted(version.label)]
+        sample += rows[-labels.total() % stride :: stride]
+        labels.update(version.label for version in rows)
+        while len(sample) >= 2 * _SAMPLE_ROWS:
+            sample, stride = sample[::2], 2 * stride
+    sample = [v._replace(row=v.row._replace(clean=())) for v in map(Converter(live, spec), sample)]
+    batch, rejected = history.parse(Layout(without_encoders(spec)), sample)
+    usable = batch.where(~np.isin(np.arange(len(batch)), list(rejected)))
+    return fit_spec(spec, usable), by_class(live, labels, {})
 
 
 def _inherit(given: Spec, live: Spec) -> Spec:
-    spec = inherit_class_changes(changes.keep_former_defaults(given, live), live)
-    check_class_changes(live, spec)
+    spec = changes.inherit_class_changes(changes.keep_former_defaults(given, live), live)
+    changes.check_class_changes(live, spec)
     if live.multilabel != spec.multilabel:
         raise SpecError(
             "multilabel cannot change; write the rows out with `tallybayes history`, "
@@ -195,7 +165,7 @@ class HistoryRows:
 
     def __iter__(self) -> Iterator[Chunk]:
         """In the order in which they were last written, without those of retired classes."""
-        counted, chunk, size = label_rules(self.spec).counted, Chunk([], []), 0
+        counted, chunk, size = changes.label_rules(self.spec).counted, Chunk([], []), 0
         for name, _, (record,) in self._copy:
             found = [v for v in in_effect(history.unpack(name, record)) if counted(v.label)]
             chunk.ids.extend([history.id_of(name)] * len(found))
@@ -205,11 +175,6 @@ class HistoryRows:
                 chunk, size = Chunk([], []), 0
         if chunk.ids:
             yield chunk
-
-
-_REBUILT = (*REPLICATED, "window", "id_times", *INDEXES["id_times"], *HISTORY_KEYS)
-_PASSES = 3  # before learning is held: each has only what came during the one before
-_ADVICE = "pass --partial to accept the loss"
 
 
 class Rebuild:
@@ -223,7 +188,7 @@ class Rebuild:
         self._store, self._partial, self._page_rows = store, partial, page_rows
         self.live = migrate(store)
         require_history(store, self.live.spec)
-        events, extent = _events(store), Extent.read(store)
+        events, extent = read_events(store), Extent.read(store)
         self._edits, self.live_events = extent.edits, events
         if extent.from_us and extent.rows < events:  # which was read first, and so is no newer
             self._check_coverage(extent.rows, events)
@@ -233,7 +198,7 @@ class Rebuild:
         self.left_out = 0  # rows that the new spec does not take
         self._convert, self._recount = Converter(self.live.spec, self.spec), Recount(self.spec)
         self._lacking = self._convert.new.features_unlike(self._convert.old)
-        self._window, self._rows = np.empty(0, OUTCOME), 0
+        self._window = np.empty(0, OUTCOME)
 
     def run(self, progress: Progress = no_progress) -> int:
         """Returns how many events the new model holds."""
@@ -254,8 +219,8 @@ class Rebuild:
                 if (meta.revision, Extent.read(store).edits) != (self.live.revision, self._edits):
                     raise interrupted(store)
                 catch_up()
-                self._check_coverage(classifier.events, _events(store))
-                extent = Extent(self._rows, 0, self._edits + 1)._asdict()
+                self._check_coverage(classifier.events, read_events(store))
+                extent = Extent(classifier.events, 0, self._edits + 1)._asdict()
                 if self.spec.default_label:
                     self._keep_live_checks()
                 staging.write(Snapshot.of(classifier).parts)
@@ -289,7 +254,12 @@ class Rebuild:
             )
 
     def _replay(self, page: list[IndexedRow], staging: Staging, ids: "_Ids") -> int:
-        self._take_back([row.name for row in page if history.id_of(row.name)], staging)
+        classifier = self._recount.classifier
+        names = [row.name for row in page if history.id_of(row.name)]
+        earlier = zip(names, staging.read("history", names), strict=True)
+        gone = [v for name, old in earlier if old for v in in_effect(history.unpack(name, old))]
+        history.taking_out(classifier, self._recount.layout, gone).apply_to(classifier)
+
         stored = [history.unpack(name, record) for name, _, (record,) in page]
         self._check_as_sent(stored)
         converted = [list(map(self._convert, versions)) for versions in stored]
@@ -304,12 +274,6 @@ class Rebuild:
         ids.stage(lasts)
         return int(screened.taken.sum())
 
-    def _take_back(self, names: list[str], staging: Staging) -> None:
-        earlier = zip(names, staging.read("history", names), strict=True)
-        gone = [v for name, old in earlier if old for v in in_effect(history.unpack(name, old))]
-        self._recount.take_back(gone)
-        self._rows -= len(gone)
-
     def _learn(self, ends: list[tuple[list[Version], int]]) -> Screened:
         """Learn those versions, and note in each whether it counts, and in which place."""
         lasts = [versions[at] for versions, at in ends]
@@ -321,15 +285,12 @@ class Rebuild:
             last = versions[at]
             versions[at] = Version(last.label if taken else "", row, sequence, *last[3:])
             sequence += taken
-        self._rows += int(screened.taken.sum())
         self._window = np.concatenate([self._window, outcomes])[-window_size(self.spec) :]
         return screened
 
     def _check_losses(self, lasts: list[Version], screened: Screened) -> None:
         self.left_out += len(screened.rejected)
-        if self._partial:
-            return
-        if screened.rejected:
+        if screened.rejected and not self._partial:
             at, error = min(screened.rejected.items())
             raise SpecError(
                 f"the new spec cannot take the row learned at {show_time(lasts[at].time_us or 0)} "
@@ -371,14 +332,10 @@ class _Ids:
             live, served = parts["learned"], parts["served"]
             staged = zip(live, self._staging.read("learned", list(live)), strict=True)
             learned = {
-                id: self._rebuilt(
-                    unpack_learned(live[id]), unpack_learned(record) if record else None
-                )
-                for id, record in staged
+                id: self._rebuilt(unpack_learned(live[id]), unpack_learned(old) if old else None)
+                for id, old in staged
             }
-            served = {
-                id: self._convert.old.portable_served(record) for id, record in served.items()
-            }
+            served = {id: self._convert.old.portable_served(old) for id, old in served.items()}
             self._staging.write(parts | {"learned": pack_learned(learned), "served": served})
             self._staging.remove("served", [row.name for row in page if row.name not in served])
         return self._reader.next_page(["served"])
@@ -389,9 +346,3 @@ class _Ids:
         if not counted or counted.label is None:
             return live._replace(label="", row=self._convert.row(live.row))
         return live._replace(label=counted.label, row=counted.row, sequence=counted.sequence)
-
-
-def _events(store: Store) -> int:
-    return count_events(
-        {c: int(n) for c, n in as_texts(store.link.call("HGETALL", store.key("classes"))).items()}
-    )

@@ -1,15 +1,20 @@
-"""What every repair starts from: the live model, with its trainers held."""
+"""What the repairs share: the live model with its trainers held, and ways to count its rows."""
 
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TypeVar
 
 from tallybayes.errors import SpecError
+from tallybayes.spec import Spec
+from tallybayes.spec.changes import label_rules
 from tallybayes.store.commit import Commit
 from tallybayes.store.database import Meta, Store
 from tallybayes.store.replica import Replica
 from tallybayes.store.staging import PAGE_ROWS, Replaced, holding, interrupted
+from tallybayes.store.status import as_texts
+from tallybayes.values import count_events
 
 T = TypeVar("T")
 Progress = Callable[[int], object]  # is told of each further number of rows
@@ -19,6 +24,20 @@ _COMMIT_CELLS = 100_000
 
 def no_progress(rows: int) -> None:
     pass
+
+
+def read_events(store: Store) -> int:
+    counts = as_texts(store.link.call("HGETALL", store.key("classes")))
+    return count_events({label: int(n) for label, n in counts.items()})
+
+
+def by_class(spec: Spec, labels: Mapping[str, int], shown: dict[str, str]) -> Counter[str]:
+    """Rows by the classes that their stored labels count for. `shown` gathers each one's name."""
+    classes, counted = Counter[str](), label_rules(spec).counted
+    for label, rows in labels.items():
+        if name := counted(label):
+            classes[shown.setdefault(spec.fold(name), name)] += rows
+    return classes
 
 
 @dataclass

@@ -11,12 +11,11 @@ from functools import partial
 from typing import NamedTuple
 
 from tallybayes.learning.audits import QUEUED
-from tallybayes.repair.session import ModelOnHold, Progress, no_progress, on_hold
+from tallybayes.repair.session import ModelOnHold, Progress, by_class, no_progress, on_hold
 from tallybayes.rows import history
 from tallybayes.rows.history import Change, Span, Version, Where, by_row, without
 from tallybayes.rows.records import Layout, Learned, pack_learned, unpack_learned
 from tallybayes.snapshot.parts import IndexedRow
-from tallybayes.spec.changes import label_rules
 from tallybayes.store.commit import Commit
 from tallybayes.store.database import Store
 from tallybayes.store.migration import migrate
@@ -56,8 +55,7 @@ class Undo:
         self._meta = migrate(store)
         spec = self._meta.spec
         require_history(store, spec)
-        self._where, self._rules = Where(spec, where), label_rules(spec)
-        self._layout = Layout(spec)
+        self._where, self._layout = Where(spec, where), Layout(spec)
         self._shown: dict[str, str] = {}
         require_coverage(self._store, self._span.since_us)
 
@@ -133,12 +131,8 @@ class Undo:
         }
 
     def _count(self, edits: list[_Edit], into: Undone) -> None:
+        changes = [each for edit in edits for each in edit.changes]
         into.superseded += sum(edit.superseded for edit in edits)
-        into.superseded += sum(
-            self._rules.is_retired(old.label) for edit in edits for old, _ in edit.changes
-        )
+        into.superseded += sum(self._layout.rules.is_retired(old.label) for old, _ in changes)
         for at, counts in enumerate((into.taken_back, into.restored)):
-            labels = Counter(change[at].label for edit in edits for change in edit.changes)
-            for label, rows in labels.items():
-                if name := self._rules.counted(label):
-                    counts[self._shown.setdefault(self._meta.spec.fold(name), name)] += rows
+            counts += by_class(self._meta.spec, Counter(c[at].label for c in changes), self._shown)

@@ -13,7 +13,7 @@ from typing import Any
 from tallybayes.adaptive import recent_rows
 from tallybayes.errors import SpecError
 from tallybayes.learning.audits import QUEUED
-from tallybayes.learning.classifier import Classifier, ModelUpdate
+from tallybayes.learning.classifier import Classifier
 from tallybayes.learning.cutoff import SUMMARY, Summary, check_cells
 from tallybayes.rows import history
 from tallybayes.rows.deferred import DeferredEvent
@@ -279,7 +279,7 @@ class _Restore:
         rows = sum(len(history.in_effect(versions)) for versions in records.versions.values())
         ledger = Ledger(classifier, layout, records)
         ledger.forget({id: self._forgets[id][0] for id in ids})
-        _apply(classifier, ledger.update)
+        ledger.update.apply_to(classifier)
         times = {id: self._forgets[id][1] for id in ids}
         staging.write({"learned": pack_learned(ledger.written), "id_times": times})
         staging.remove("served", [id for id in ids if id not in self._kept.ids])
@@ -307,7 +307,7 @@ class _Restore:
             block, record, lambda v: any(_digest(self._new, block, v, f) in marks for f in lists)
         )
         self._staging.write({"history": {block: record}})
-        _apply(classifier, history.taking_out(classifier, self._new, gone))
+        history.taking_out(classifier, self._new, gone).apply_to(classifier)
         return len(gone)
 
     def _keep_deferred(self, forgotten: set[str]) -> None:
@@ -322,11 +322,6 @@ class _Restore:
 
     def _exported(self, part: str, name: str) -> Any:
         return self._snapshot.parts.get(part, {}).get(name)
-
-
-def _apply(classifier: Classifier, update: ModelUpdate) -> None:
-    classifier.add(update.added)
-    classifier.add(-update.removed)
 
 
 def _as_parts(deferred: Iterable[DeferredEvent]) -> dict[str, Any]:
