@@ -7,13 +7,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from support.data import ALL_KINDS, mixed_rows
+from support.data import ALL_KINDS, COUNTING_MISSING, mixed_rows
 from support.rig import as_spec, assert_same_counters, clean_run
 from tallybayes import Model
 from tallybayes.counts.tally import Moments
 from tallybayes.data.schema import Schema
 from tallybayes.factory import new_classifier
+from tallybayes.learning.state import State
 
+KINDS = ALL_KINDS | COUNTING_MISSING
 VARIANTS = {
     "default": {},
     "unsmoothed": {"alpha": 0, "variance": "sample"},
@@ -21,9 +23,9 @@ VARIANTS = {
 }
 
 
-@pytest.fixture(params=[*ALL_KINDS, "mixed"])
+@pytest.fixture(params=[*KINDS, "mixed"])
 def features(request):
-    return ALL_KINDS if request.param == "mixed" else {request.param: ALL_KINDS[request.param]}
+    return KINDS if request.param == "mixed" else {request.param: KINDS[request.param]}
 
 
 @pytest.fixture(params=VARIANTS)
@@ -33,7 +35,12 @@ def spec(request, features):
 
 @pytest.fixture
 def rows(features):
-    return [row for row in mixed_rows(80, kinds=features) if features.keys() & row.keys()]
+    return with_evidence(mixed_rows(80, kinds=features), features)
+
+
+def with_evidence(rows, features):
+    counts_missing = features.keys() & COUNTING_MISSING.keys()
+    return [row for row in rows if counts_missing or features.keys() & row.keys()]
 
 
 def batch_of(spec, rows, labelled=True):
@@ -79,11 +86,24 @@ def test_a_batch_too_large_to_score_at_once(spec, rows):
     assert_same_counters(model, clean_run(spec, rows))
 
 
+@pytest.mark.parametrize("features", [KINDS], ids=["mixed"])
+def test_a_large_batch_is_learned_in_small_tallies(spec, rows, monkeypatch):
+    """Neither a tally of all the rows nor a copy of the model is made, so the cost is linear."""
+    model, added = new_classifier(spec, working_set=20), []
+    add = model.add
+    monkeypatch.setattr(model, "add", lambda tally: (added.append(tally), add(tally)))
+    monkeypatch.delattr(State, "scratch")
+    model.learn(batch_of(spec, rows))
+    assert max(sum(tally.classes.values()) for tally in added) <= 10
+    whole = clean_run(spec, rows)
+    assert_same_counters(model, whole)
+    answers = (each.predict(batch_of(spec, rows))[0].probabilities for each in (model, whole))
+    np.testing.assert_allclose(*answers, atol=1e-9)
+
+
 def test_many_classes_score_as_few_do(spec, features):
     """Past some dozens of classes, long texts and single rows take other paths."""
-    rows = [
-        row for row in mixed_rows(90, missing=0.02, kinds=features) if features.keys() & row.keys()
-    ]
+    rows = with_evidence(mixed_rows(90, missing=0.02, kinds=features), features)
     for at, row in enumerate(rows):
         row["y"] = f"C{at % 60}"
         for name in {"multinomial", "complement", "weighted"} & row.keys():

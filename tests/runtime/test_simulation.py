@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 
-from support.data import MIXED, mixed_rows
+from support.data import MIXED, WITH_MISSING, mixed_rows
 from support.rig import entry_at, until
 from support.simulation import Simulation, draw_settings
 from tallybayes.learning.audits import is_drawn
@@ -16,7 +16,8 @@ from tallybayes.store.connection import name_of, with_source
 
 
 def simulate_events(rig, seed, count=150, **options):
-    simulation, rows = Simulation(rig, seed, **options), mixed_rows(count, seed)
+    simulation = Simulation(rig, seed, **options)
+    rows = mixed_rows(count, seed, kinds=rig.spec.features)
     floors = []
     for start in range(0, count, 5):
         bad = {"gaussian": "bad", "stray": 1}
@@ -45,7 +46,7 @@ def test_every_event_counts_once_and_every_request_gets_one_fresh_answer(real_ri
 
 
 def test_the_same_on_both_servers(rig):
-    assert simulate_events(rig(MIXED), seed=99, count=30)
+    assert simulate_events(rig(WITH_MISSING), seed=99, count=30)
 
 
 SLICES = {"commit_cells": 70, "commit_cells_beside_requests": 70}  # a row or two in each commit
@@ -85,9 +86,10 @@ OPERATIONS = ["request", "event", "event", "duplicate", "label", "withdraw", "fo
 
 @pytest.mark.parametrize("seed", range(8))
 def test_ids_end_as_the_final_truth_says(real_rig, seed):
-    rig = real_rig(MIXED.but(id_field="id", **draw_settings(seed)))
+    rig = real_rig(WITH_MISSING.but(id_field="id", **draw_settings(seed)))
     simulation, chance = Simulation(rig, seed), random.Random(seed)
-    pool = [{k: v for k, v in row.items() if k != "y"} for row in mixed_rows(12, seed)]
+    drawn = mixed_rows(12, seed, kinds=WITH_MISSING.features)
+    pool = [{k: v for k, v in row.items() if k != "y"} for row in drawn]
     truth, asked, start = {}, set(), int(entry_at(-10_000).partition("-")[0])
     rows = dict(enumerate(pool))  # by id, the row that awaits its label
     for time in range(1, 120):

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from support.data import COLOR, MIXED, T, mixed_rows
+from support.data import COLOR, MIXED, WITH_MISSING, T, mixed_rows
 from support.mishaps import intercepted
 from support.rig import assert_same_counters, clean_run
 from tallybayes import Model, SetupError, SpecError
@@ -17,9 +17,10 @@ from tallybayes.store.database import Database, Store
 KEPT = ("events", "classes", "scored", "correct", "rolling_accuracy", "ids", "served")
 
 
-def test_an_export_comes_back_whole(rig, tmp_path):
-    rows = [{**row, "id": n} for n, row in enumerate(mixed_rows(40))]
-    source, target = rig(MIXED.but(id_field="id")), rig()
+@pytest.mark.parametrize("spec", [MIXED, WITH_MISSING], ids=["mixed", "counting missing"])
+def test_an_export_comes_back_whole(rig, spec, tmp_path):
+    rows = [{**row, "id": n} for n, row in enumerate(mixed_rows(40, kinds=spec.features))]
+    source, target = rig(spec.but(id_field="id")), rig()
     source.learn(rows[1:])
     answer = source.ask(rows[0])
     export.write(transfer.copy_out(source.store), tmp_path / "m.json")
@@ -28,7 +29,7 @@ def test_an_export_comes_back_whole(rig, tmp_path):
     assert [target.status[key] for key in KEPT] == [source.status[key] for key in KEPT]
     assert Model.load(tmp_path / "m.json").predict_proba_one(rows[0]) == answer["probabilities"]
     target.learn({"id": 0, "y": rows[0]["y"]}, rows)
-    assert_same_counters(target.stored, clean_run(MIXED, rows))
+    assert_same_counters(target.stored, clean_run(spec, rows))
     assert [path.name for path in tmp_path.iterdir()] == ["m.json"]
 
 

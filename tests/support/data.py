@@ -47,6 +47,13 @@ KINDS = {
     "complement": {"kind": "text", "model": "complement"},
 }
 MIXED = Spec.of({"label": "y", "features": KINDS})
+# Kinds that count a missing value. Their names say what values they get.
+COUNTING_MISSING = {
+    "filled": "filled",
+    "categorical or none": {"kind": "categorical", "count_missing": True},
+    "binned or none": {"kind": "binned", "edges": [0, 1], "count_missing": True},
+}
+WITH_MISSING = Spec.of({"label": "y", "features": KINDS | COUNTING_MISSING})
 # KINDS are those that the first release reads too.
 ALL_KINDS = KINDS | {
     "datetime": {"kind": "datetime", "timezone": "America/New_York"},
@@ -60,7 +67,9 @@ def mixed_rows(count, seed=0, missing=0.1, classes=3, kinds=KINDS):
     chance, rows = random.Random(seed), []
     for n in range(count):
         y = chance.randrange(min(classes, 2 + n // 15))
-        row = {name: _value(chance, name, y) for name in kinds if chance.random() >= missing}
+        row = {
+            name: _value(chance, name.split()[0], y) for name in kinds if chance.random() >= missing
+        }
         rows.append((row or {"categorical": "v0"}) | {"y": f"C{y}"})
     return rows
 

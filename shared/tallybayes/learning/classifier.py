@@ -110,8 +110,10 @@ class Classifier:
             self.add(-doomed)
 
     def learn(self, batch: Batch) -> None:
+        """Part by part: one tally of the whole batch would be merged again for every part."""
         scored = self.scorer.learns_from_scores or self.spec.checks_answers
-        self.add(self.test_then_tally(batch).added if scored else self.tally(batch))
+        for _, part in self._parts(batch, len(self._read_labels(batch)[0])):
+            self.add(self.test_then_tally(part).added if scored else self.tally(part))
         self.prune()
 
     def learn_one(self, row: CleanRow, label: str) -> None:
@@ -308,8 +310,9 @@ class Classifier:
         """Cut a batch so that memory stays bounded, however many classes there are."""
         classes = max(classes, 1)
         sizes = self.scorer.working_set(batch, classes)
-        part = np.cumsum(sizes) // max(self._working_set // classes, 1)
-        cuts = [0, *(np.flatnonzero(np.diff(part)) + 1).tolist(), len(batch)]
+        most, cuts = max(self._working_set // classes, 1), [0, len(batch)]
+        if sizes[1:].sum() >= most:  # so a part is never cut again
+            cuts[1:1] = (np.flatnonzero(np.diff(np.cumsum(sizes) // most)) + 1).tolist()
         for start, stop in pairwise(cuts):
             whole = stop - start == len(batch)
             yield slice(start, stop), batch if whole else batch.take(np.arange(start, stop))
