@@ -86,7 +86,8 @@ class RowEncoder:
 
     def are_nominal(self, items: Items) -> Mask:
         """By item: its feature is enabled, and says what no number does."""
-        return (items != 0) & self._nominal.take(items >> _HASH_BITS, mode="clip")
+        found: Mask = (items != 0) & self._nominal.take(items >> _HASH_BITS, mode="clip")
+        return found
 
     def rows(self, batch: Batch, labels: Ints) -> Rows:
         numbers = np.full((len(batch), len(self._numeric)), np.nan)

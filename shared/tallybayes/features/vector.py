@@ -139,7 +139,7 @@ def _size(value: Embedding | None) -> int:
 class _EmbeddingField(Field[Embedding, Embeddings]):
     tokenizer = Tokenizer(grams=True, once=True)
 
-    def of(self, values: Iterable[Embedding | None]) -> Embeddings:  # type: ignore[override]
+    def of(self, values: Iterable[Embedding | None]) -> Embeddings:
         return Embeddings(list(values), self.tokenizer)
 
     def column(self, raw: RawColumn, rejected: Rejections) -> Embeddings:

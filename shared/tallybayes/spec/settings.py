@@ -323,7 +323,7 @@ def _explain(problem: ErrorDetails) -> str:
     if path and path[0] in _CHOICES:
         return f"{path[0]}: {_CHOICES[path[0]]}"
     if kind == "extra_forbidden":
-        known = {name for table in (Spec, *KINDS.values()) for name in table.model_fields}
+        known = set(Spec.model_fields).union(*(table.model_fields for table in KINDS.values()))
         close = difflib.get_close_matches(path[-1], sorted(known - {path[-1]}), n=1)
         hint = f"; did you mean {close[0]}?" if close else ""
         return f"{'.'.join(path)}: no such setting here{hint}"
