@@ -9,7 +9,7 @@ from support.processes import try_fetch
 from support.rig import Rig, until
 from support.topologies import admin
 from tallybayes_worker.cli import COMMANDS
-from tallybayes_worker.demo.sample import SPEC
+from tallybayes_worker.demo import SPEC
 from tallybayes_worker.runtime.local_redis import free_port
 
 pytestmark = pytest.mark.faults

@@ -10,7 +10,7 @@ from support.data import overlapping
 from support.rig import until
 from tallybayes.repair.rebuild import Rebuild
 from tallybayes.store import catalog
-from tallybayes_worker.demo.sample import sample_csv
+from tallybayes_worker.demo import sample_csv
 
 pytestmark = pytest.mark.faults
 

@@ -35,7 +35,7 @@ from tallybayes.features.datetime import (
 from tallybayes.features.numeric import fit_edges
 from tallybayes.features.tokens import tokenise
 from tallybayes.features.vector import MOST_DIMENSIONS
-from tallybayes.inference.sample import CONVINCING, Column, Evidence, Sample, spelling
+from tallybayes.inference.sample import CONVINCING, Column, Gains, Sample, spelling
 from tallybayes.spec import RESERVED
 from tallybayes.values import fold
 
@@ -82,15 +82,15 @@ def try_missing(column: Column, verdict: Verdict, sample: Sample, marks: set[str
     rows = np.isin(np.arange(len(sample.rows)), filled.rows)
     if rows.all() or not rows.any() or fold(column.name) in _UNUSABLE_NAMES:
         return verdict
-    gain = sample.evidence.of_categories(rows.tolist())
-    if gain < CONVINCING + sample.evidence.possible / 100:
+    gain = sample.gains.of_categories(rows.tolist())
+    if gain < CONVINCING + sample.gains.possible / 100:
         return verdict
     note = "counts as a value when it is missing, which tells the classes apart"
     if not feature and column.is_constant:  # such as a checkbox
         return Verdict({"kind": "categorical", "count_missing": True}, note)
     if feature.get("kind") == "gaussian":
         binned, edges = _best_bins(filled := filled.numeric)
-        if _beats(gain + max(binned, 0), filled.evidence.of_gaussian(filled.numbers)):
+        if _beats(gain + max(binned, 0), filled.gains.of_gaussian(filled.numbers)):
             feature = {"kind": "binned", "edges": edges}
     if feature.get("kind") in ("categorical", "binned"):
         return Verdict(feature | {"count_missing": True}, note)
@@ -115,7 +115,7 @@ def _follows_label(filled: Column, sample: Sample) -> bool:
 
 def _gain_of_words(column: Column) -> float:
     some = _thinned(column)
-    gain = some.evidence.of_tokens([{*tokenise(value)} for value in some.values])
+    gain = some.gains.of_tokens([{*tokenise(value)} for value in some.values])
     return gain * len(column.cells) / max(len(some.cells), 1)
 
 
@@ -173,9 +173,9 @@ def _judge_codes(column: Column) -> Verdict:
     if varied and (rows >= _ENOUGH_ROWS or _ID_NAME.search(column.name)):
         return _left_out(f"it looks like an id, with {distinct:,} values in {rows:,} rows")
     if distinct > _MANY_VALUES:  # what is added to each of so many can drown the counts
-        gains = {alpha: column.evidence.of_categories(column.values, alpha) for alpha in _ALPHAS}
-        alpha = max(gains, key=gains.__getitem__)
-        if gains[alpha] > gains[1] + CONVINCING + abs(gains[1]) / 20:
+        tried = {alpha: column.gains.of_categories(column.values, alpha) for alpha in _ALPHAS}
+        alpha = max(tried, key=tried.__getitem__)
+        if tried[alpha] > tried[1] + CONVINCING + abs(tried[1]) / 20:
             note = f"is a category of {distinct:,} values, and alpha = {alpha} suits so many"
             return Verdict({"kind": "categorical", "alpha": alpha}, note)
     return Verdict({"kind": "categorical"})
@@ -184,18 +184,18 @@ def _judge_codes(column: Column) -> Verdict:
 def _try_parts(column: Column, verdict: Verdict) -> Verdict:
     """Text, if the parts of the values, such as the host of a link, tell more than the wholes."""
     some = _thinned(column)
-    evidence, parts = some.evidence, {value: _parts(value) for value in some.counts}
+    gains, parts = some.gains, {value: _parts(value) for value in some.counts}
     if _in_order(column.values):
         # It may be a serial, whose characters tell only when a row came. Or the file is sorted by
         # it, and its later rows have other words than the earlier. So: words, and alternate rows.
-        evidence = Evidence(some.labels, first=np.arange(len(some.labels)) % 2 == 0)
+        gains = Gains(some.labels, first=np.arange(len(some.labels)) % 2 == 0)
         parts = {value: {*filter(str.isalpha, found)} for value, found in parts.items()}
-    gain = evidence.of_tokens([parts[value] for value in some.values])
-    wholes = evidence.of_tokens([[value] for value in some.values]) if verdict.feature else 0
-    if not _beats(gain, wholes) or gain < evidence.possible / 20:
+    gain = gains.of_tokens([parts[value] for value in some.values])
+    wholes = gains.of_tokens([[value] for value in some.values]) if verdict.feature else 0
+    if not _beats(gain, wholes) or gain < gains.possible / 20:
         return verdict
     is_id = _ID_NAME.search(column.name) or _SERIAL_NAME.search(column.name)
-    if _spells_label(some) or (is_id and gain > 0.9 * evidence.possible):
+    if _spells_label(some) or (is_id and gain > 0.9 * gains.possible):
         return verdict if verdict.feature else _left_out("it is an id that gives the label away")
     return Verdict(_TEXT, "is read as text: its parts tell the classes apart")
 
@@ -260,12 +260,12 @@ def _judge_numbers(column: Column, adaptive: bool) -> Verdict:
 
 
 def _judge_measurement(column: Column) -> Verdict:
-    numbers, evidence = column.numbers, column.evidence
+    numbers, gains = column.numbers, column.gains
     labelled = numbers[[*map(bool, column.labels)]]
     if len(labelled) < _ROWS_FOR_BINS or not np.ptp(labelled):
         return Verdict({"kind": "gaussian"})
-    (binned, edges), gaussian = _best_bins(column), evidence.of_gaussian(numbers)
-    far = _distance_from_normal(evidence.standardised(numbers)) > _FAR_FROM_NORMAL
+    (binned, edges), gaussian = _best_bins(column), gains.of_gaussian(numbers)
+    far = _distance_from_normal(gains.standardised(numbers)) > _FAR_FROM_NORMAL
     # A Gaussian follows values beyond the sample's range, so bins must earn their place.
     if binned > (gaussian - CONVINCING if far else 1.5 * max(gaussian, 0) + CONVINCING):
         return Verdict({"kind": "binned", "edges": edges}, "is binned: it is not bell-shaped")
@@ -278,7 +278,7 @@ def _try_ranges(column: Column) -> Verdict:
     if _SERIAL_NAME.search(column.name) or _in_order(column.values):
         return verdict
     gain, edges = _best_bins(column)
-    wholes = column.evidence.of_categories(column.values, 0.3) if verdict.feature else 0
+    wholes = column.gains.of_categories(column.values, 0.3) if verdict.feature else 0
     if not _beats(gain, wholes):
         return verdict
     return Verdict({"kind": "binned", "edges": edges}, "is binned: close codes go with one class")
@@ -317,7 +317,7 @@ def _are_codes(column: Column) -> bool:
     if same_length and ordered[0] >= 100 and repeats > 3 * neighbours + rows:
         return True
     as_size = max(_try_bins(column, _BIN_COUNTS[0])[0], 0)
-    return column.evidence.of_categories(numbers.tolist(), 0.3) > 2 * as_size + CONVINCING
+    return column.gains.of_categories(numbers.tolist(), 0.3) > 2 * as_size + CONVINCING
 
 
 def _grain(ordered: Floats) -> float:
@@ -335,7 +335,7 @@ def _best_bins(column: Column) -> tuple[float, tuple[float, ...]]:
 def _try_bins(column: Column, bins: int) -> tuple[float, tuple[float, ...]]:
     edges = fit_edges(column.numbers, "equal_frequency", bins)
     codes = np.searchsorted(edges, column.numbers, side="right")
-    return column.evidence.of_categories(codes.tolist()), edges
+    return column.gains.of_categories(codes.tolist()), edges
 
 
 def _distance_from_normal(standardised: Floats) -> float:
@@ -393,12 +393,12 @@ def _judge_times(column: Column) -> Verdict:
     seconds = np.array([(moment - moments[0]).total_seconds() for moment in moments])
     labels = column.where([bool(parsed[value]) for value in column.values]).labels
     # What the earlier rows teach must hold for the later ones, or it is drift and no cycle.
-    evidence = Evidence(labels, first=seconds < np.median(seconds))
+    gains = Gains(labels, first=seconds < np.median(seconds))
     parts = [
         part
         for part, days in _PERIOD_DAYS.items()
         if np.ptp(seconds) >= 2 * days * 86400
-        and evidence.of_categories([*map(PARTS[part].token, moments)]) > CONVINCING
+        and gains.of_categories([*map(PARTS[part].token, moments)]) > CONVINCING
     ]
     if not parts:
         return _left_out("it holds dates, and no part of the calendar tells the classes apart")
@@ -412,8 +412,8 @@ def _judge_times_of_day(column: Column) -> Verdict:
     """By the hour, unless the times repeat and each tells more than its hour does."""
     parsed = {value: _moment(on_some_day(value), None) for value in column.counts}
     hours = [moment.hour if (moment := parsed[value]) else -1 for value in column.values]
-    gain, codes = column.evidence.of_categories(hours), _judge_codes(column)
-    wholes = column.evidence.of_categories(column.values) if codes.feature else 0
+    gain, codes = column.gains.of_categories(hours), _judge_codes(column)
+    wholes = column.gains.of_categories(column.values) if codes.feature else 0
     if _beats(gain, 0) and not _beats(wholes, gain) and hours.count(-1) <= len(hours) / 100:
         note = "is a time of day, and the classes differ by its hour"
         return Verdict({"kind": "datetime", "parts": ["hour"]}, note)

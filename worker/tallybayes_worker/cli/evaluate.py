@@ -20,8 +20,20 @@ from tallybayes.store.replica import Replica
 from tallybayes.store.streams import parent_problem
 from tallybayes.values import quote
 from tallybayes_worker.cli import options as o
-from tallybayes_worker.cli import terminal as ui
 from tallybayes_worker.cli.sources import SpecSource, check_columns, note_labels
+from tallybayes_worker.cli.terminal import (
+    chart,
+    emit,
+    grid,
+    note,
+    number,
+    percent,
+    say,
+    show,
+    table,
+    text,
+    weights_table,
+)
 from tallybayes_worker.evaluation import plot as plotting
 from tallybayes_worker.evaluation.scoreboard import Scoreboard
 from tallybayes_worker.evaluation.trial import Trial
@@ -92,7 +104,7 @@ class Plan:
     ) -> _Result:
         """With a parent of that name, it is also tried alone."""
         rejects, extra = Rejects(), dict[str, Any]()
-        with open_table(file, self.layout, source.wanted, ui.note, passes=True) as table:
+        with open_table(file, self.layout, source.wanted, note, passes=True) as table:
             spec, training, testing = self._prepare(table, source)
             check_columns(table, training, spec, labelled=True)
             if self.precision:
@@ -136,7 +148,7 @@ class Plan:
     def _test_on(self, file: str, trials: list[Trial]) -> tuple[list[Scoreboard], int]:
         (trial, *others), rejects = trials, Rejects()
         spec = trial.classifier.spec
-        with open_table(file, self.layout, Wanted.of(spec), ui.note, passes=True) as table:
+        with open_table(file, self.layout, Wanted.of(spec), note, passes=True) as table:
             check_columns(table, table, spec, labelled=True)
             board = trial.test(table, rejects)
             _require_rows(board, rejects)
@@ -185,7 +197,7 @@ class Plan:
 def _require_rows(board: Scoreboard, rejects: Rejects) -> None:
     if not board.rows:
         raise FileError("no row is usable; line {}: {}".format(*rejects.first[0]))
-    ui.note(*rejects.summary())
+    note(*rejects.summary())
 
 
 def evaluate(
@@ -222,33 +234,32 @@ def evaluate(
     else:
         parent = (classifier := load(model)).spec.parent
         if parent and (problem := parent_problem(o.open_store(redis, parent))):
-            ui.note(f"it answers without its parent {parent}: {problem}")
+            note(f"it answers without its parent {parent}: {problem}")
             parent = None
         board, report = plan.try_model(file, model, classifier, load(parent) if parent else None)
     if plot:
         plotting.draw(figure, report, board.threshold_curve(), plot)
     if as_json:
-        ui.emit(report)
+        emit(report)
         return
     if not source.path and not model:
-        ui.say(*report["spec"].splitlines(), "")
-    ui.show(*_summary(report))
+        say(*report["spec"].splitlines(), "")
+    show(*_summary(report))
 
 
 # What `evaluate` found, laid out for people.
-
 
 _MATRIX_CLASSES = 10
 _LISTED_CLASSES = 30
 
 
 def _summary(report: dict[str, Any]) -> Iterator[RenderableType]:
-    yield from (ui.grid(_headlines(report)), "")
+    yield from (grid(_headlines(report)), "")
     classes = sorted(report["classes"].items(), key=lambda item: -item[1]["rows"])
-    yield ui.table(
+    yield table(
         ["tag" if "micro_f1" in report else "class", "rows", "precision", "recall"],
         [
-            (name, ui.number(c["rows"]), ui.percent(c["precision"]), ui.percent(c["recall"]))
+            (name, number(c["rows"]), percent(c["precision"]), percent(c["recall"]))
             for name, c in classes[:_LISTED_CLASSES]
         ],
     )
@@ -258,40 +269,33 @@ def _summary(report: dict[str, Any]) -> Iterator[RenderableType]:
         return
     yield from ("", _confusion(report["confusion"]), "")
     if "weights" in report:
-        yield from (ui.weights_table(report), "")
+        yield from (weights_table(report), "")
     yield from (*_thresholds(report), "")
     yield f"accuracy over time, from row 1 to row {report['rows']:,}"
-    yield ui.chart([point["accuracy"] for point in report["curve"]])
+    yield chart([point["accuracy"] for point in report["curve"]])
 
 
 def _headlines(report: dict[str, Any]) -> Iterator[tuple[object, ...]]:
     tested = "train_accuracy" in report or "model" in report
-    yield "rows", ui.number(report["rows"]), "tested" if tested else "each scored, then learned"
+    yield "rows", number(report["rows"]), "tested" if tested else "each scored, then learned"
     if "micro_f1" in report:
-        yield "micro F1", ui.text(f"{report['micro_f1'] or 0:.3f}", "bold"), "over all the tags"
+        yield "micro F1", text(f"{report['micro_f1'] or 0:.3f}", "bold"), "over all the tags"
         yield "macro F1", f"{report['macro_f1'] or 0:.3f}", "the mean of each tag's F1"
         yield "accuracy", f"{report['accuracy']:.2%}", "the whole set is right"
     else:
-        yield (
-            "accuracy",
-            ui.text(f"{report['accuracy']:.2%}", "bold"),
-            f"{report['correct']:,} right",
-        )
+        yield "accuracy", text(f"{report['accuracy']:.2%}", "bold"), f"{report['correct']:,} right"
         if "parent" in report:
             gain = f"{100 * (report['accuracy'] - report['accuracy_alone']):+.1f} points"
             yield "  alone", f"{report['accuracy_alone']:.2%}", f"{report['parent']} gives {gain}"
         yield "  majority", f"{report['baseline_accuracy']:.2%}", "always the commonest label"
         yield "  repeat", f"{report['repeat_accuracy']:.2%}", "always the label before"
         if len(report["classes"]) > 3:
-            yield (
-                "  top 3",
-                f"{report['top3_accuracy']:.2%}",
-                "the label is among the three likeliest",
-            )
+            about = "the label is among the three likeliest"
+            yield "  top 3", f"{report['top3_accuracy']:.2%}", about
     if "precision" in report:
         target = f"of what is acted on is right; the target is {report['target_precision']:.1%}"
-        yield "precision", ui.text(ui.percent(report["precision"]), "bold"), target
-        yield "coverage", ui.percent(report["coverage"]), "of the answers are ok"
+        yield "precision", text(percent(report["precision"]), "bold"), target
+        yield "coverage", percent(report["coverage"]), "of the answers are ok"
     if report.get("roc_auc") is not None:
         chance = report["classes"][report["positive"]]["rows"] / report["rows"]
         about = f"for {report['positive']}; guessing gets {chance:.4f}"
@@ -308,19 +312,17 @@ def _thresholds(report: dict[str, Any]) -> Iterator[RenderableType]:
     points = report["thresholds"]
     threshold, *shares = points[0]
     if "recall" in shares:
-        yield ui.text(f"flagging {report['positive']} when its probability reaches a threshold")
+        yield text(f"flagging {report['positive']} when its probability reaches a threshold")
     else:
         yield "acting on an answer only when its probability reaches a threshold"
-    rows = [[f"{point[threshold]:g}", *(ui.percent(point[s]) for s in shares)] for point in points]
-    yield ui.table([threshold, *shares], rows)
+    rows = [[f"{point[threshold]:g}", *(percent(point[s]) for s in shares)] for point in points]
+    yield table([threshold, *shares], rows)
 
 
 def _confusion(confusion: dict[str, dict[str, int]]) -> RenderableType:
     if len(confusion) <= _MATRIX_CLASSES:
-        rows = [
-            [t, *(ui.number(said.get(a, 0)) for a in confusion)] for t, said in confusion.items()
-        ]
-        return ui.table(["confusion: label ↓ answer →", *confusion], rows)
+        rows = [[t, *(number(said.get(a, 0)) for a in confusion)] for t, said in confusion.items()]
+        return table(["confusion: label ↓ answer →", *confusion], rows)
     errors = [(t, a, n) for t, said in confusion.items() for a, n in said.items() if a != t]
     errors.sort(key=lambda error: -error[2])
-    return ui.table(["commonest confusions: label", "answer", "rows"], errors[:_MATRIX_CLASSES], 2)
+    return table(["commonest confusions: label", "answer", "rows"], errors[:_MATRIX_CLASSES], 2)
