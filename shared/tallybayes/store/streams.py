@@ -85,21 +85,6 @@ def new_consumer_name() -> str:
     return f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(3)}-v{FORMAT}"
 
 
-class VisitOptions(NamedTuple):
-    """The options of `maintenance.lua`. By default it trims nothing and removes nobody."""
-
-    reclaim_ms: int
-    claim: int
-    retain_ms: int = 2**50
-    lease_ms: int = 0
-    dead_after_ms: int = 2**40
-    log_bytes: int = 2**50
-    log_share: float = 1.0
-    log_grace_ms: int = 2**50
-    erase_after_ms: int = 2**50
-    counters: tuple[str, int] = ("", 0)  # how many the model has, as of that head
-
-
 class MaintenanceReport(NamedTuple):
     now_ms: int
     revision: bytes
@@ -133,15 +118,14 @@ class GroupConsumer:
     def oldest_pending(self, count: int) -> list[bytes]:
         return [entry[0] for entry in self.store.link.call(*self.pending(), "-", "+", count)]
 
-    def maintenance(self, spec: Spec, revision: str, options: VisitOptions) -> Command:
+    def maintenance(self, spec: Spec, **options: Any) -> Command:
         """It replies with a `MaintenanceReport`, or with nothing if the model is gone."""
         return self.store.script(
             "maintenance",
             keys=[self.stream],
             group=self.group,
             consumer=self.name,
-            revision=revision,
-            **options._asdict(),
+            **options,
             **retention(spec),
             **history_limits(spec),
         )

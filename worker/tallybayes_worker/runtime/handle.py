@@ -12,7 +12,7 @@ from tallybayes.store.connection import Command
 from tallybayes.store.database import Meta, read_meta
 from tallybayes.store.migration import refuse_beside_old_workers
 from tallybayes.store.replica import Freshness, Replica
-from tallybayes.store.streams import GroupConsumer, MaintenanceReport, VisitOptions
+from tallybayes.store.streams import GroupConsumer, MaintenanceReport
 from tallybayes.wire.entries import Entry, Message
 from tallybayes.wire.uniform import UniformDecoder
 from tallybayes_worker.runtime.faults import backoff_s
@@ -23,6 +23,7 @@ from tallybayes_worker.runtime.settings import Clock, Settings, Tuning
 _BATCH_ROWS = 14_000
 _BATCH_VALUES = 1_000_000  # rows times features
 _BATCH_BYTES = 2**22
+_MOST_CLAIMED = 1000
 
 
 class ReadState(Enum):
@@ -187,14 +188,33 @@ class ModelHandle:
 
     # Maintenance.
 
-    def visit(self, options: VisitOptions) -> Command:
-        """The command whose reply `visited` takes."""
+    def visit(self, next_in_s: float = 0, is_full: bool = False, **changes: int) -> Command:
+        """`maintenance.lua`: a heartbeat, mending the group, claiming stale entries and trimming.
+
+        `visited` takes the reply. If Redis is nearly full, all that may go must go at once, or no
+        new request could be added.
+        """
         self.meta = self.meta or read_meta(self.store)
         if self.meta.format < FORMAT:  # it is migrated when it is loaded
             refuse_beside_old_workers(self.store)
-        if self.replica:
-            options = options._replace(counters=(self.replica.head, self.classifier.state.counters))
-        return self.consumer.maintenance(self.meta.spec, self.meta.revision, options)
+        settings, tuning, replica = self.settings, self.tuning, self.replica
+        lease_s = tuning.longest_pause_s if self.paused else max(next_in_s - 1, 0)
+        options = {
+            "revision": self.meta.revision,
+            "counters": (replica.head, replica.classifier.state.counters) if replica else ("", 0),
+            "reclaim_ms": int(settings.reclaim_after * 1000),
+            # It could claim the batch that is in slices, which would then start again.
+            "claim": 0 if self.paused or self.state is State.SLICING else _MOST_CLAIMED,
+            "retain_ms": 0 if is_full else int(settings.retain * 1000),
+            "lease_ms": int(lease_s * 1000),
+            "dead_after_ms": int(tuning.dead_after_s * 1000),
+            "log_bytes": 0 if is_full else tuning.log_bytes,
+            # A short log makes loading quick, and an idle trainer has the time to fold it.
+            "log_share": 0.5 if self.is_following(self.clock.now()) else 0.05,
+            "log_grace_ms": int(tuning.log_grace_s * 1000),
+            "erase_after_ms": int(tuning.erase_after_s * 1000),
+        }
+        return self.consumer.maintenance(self.meta.spec, **options | changes)
 
     def visited(self, reply: Any, next_in_s: float) -> MaintenanceReport:
         if reply is None:
@@ -229,7 +249,7 @@ class ModelHandle:
 
     def claim_oldest(self) -> None:
         """Take the oldest pending entries, whoever has them. The commit makes that safe."""
-        self.store.link.run(self.visit(VisitOptions(reclaim_ms=0, claim=self.settings.batch)))
+        self.store.link.run(self.visit(reclaim_ms=0, claim=self.settings.batch))
         self.recover()
 
     def take_outbox(self) -> list[Command]:

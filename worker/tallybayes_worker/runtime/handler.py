@@ -1,21 +1,31 @@
-"""What trainers and predictors share: cutting a batch, and setting a poisonous entry aside.
+"""What trainers and predictors share: cutting a batch, and finding the row that makes it raise.
 
 A handler never waits. When it cannot go on, its outcome says when to try again.
 """
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import cycle, islice
 from typing import ClassVar, Generic, NamedTuple, TypeVar
 
-from tallybayes.errors import InputError
+from tallybayes.data.schema import InvalidRow
+from tallybayes.errors import InputError, SetupError
+from tallybayes.learning.classifier import Classifier
 from tallybayes.learning.parent import ChildSchema, Parent
-from tallybayes.spec import Spec
+from tallybayes.spec import LABEL_ALIAS, Spec
 from tallybayes.store.streams import MaintenanceReport, Stream
 from tallybayes.wire.entries import Entry, Message
-from tallybayes_worker.runtime.faults import Isolation, ordinary_messages
+from tallybayes_worker.runtime.faults import OUTAGES
 from tallybayes_worker.runtime.handle import ModelHandle
+from tallybayes_worker.runtime.logs import log, where_raised
 
 Work = TypeVar("Work")
+
+_NOT_THE_INPUT = (*OUTAGES, SetupError)
+_MOST_CULPRITS = 20  # rows; past this the whole entry is blamed
+_CONTROL_ROWS = 20
 
 
 class Outcome(NamedTuple):
@@ -36,9 +46,7 @@ class Handler(ABC, Generic[Work]):
 
     def __init__(self, model: ModelHandle) -> None:
         self.model = model
-        self.isolation = Isolation[Work](
-            lambda: ordinary_messages(model.classifier), model.tuning.most_poisonous
-        )
+        self.isolation = Isolation[Work](model)
         self.shares_worker = False  # with other models, even if they are idle
         self._schema_for: object = None
         self._on_trial: bytes | None = None
@@ -142,3 +150,82 @@ class Handler(ABC, Generic[Work]):
         outcome = self.finish(work)
         buffer.drop(outcome.done)
         return outcome
+
+
+class Isolation(Generic[Work]):
+    """When working out a batch raises, finds the entry, then the rows, and blames only those.
+
+    If ordinary rows fail too, or memory is short, no entry is to blame. The error is then raised,
+    and the scheduler pauses the model.
+    """
+
+    _prepare: Callable[[list[Message]], Work]
+
+    def __init__(self, model: ModelHandle) -> None:
+        self._model, self._in_a_row = model, 0
+
+    def prepare(self, messages: list[Message], prepare: Callable[[list[Message]], Work]) -> Work:
+        """The work for as many of the first messages as can be done together."""
+        self._prepare = prepare
+        while True:
+            try:
+                work = self._prepare(messages)
+            except _NOT_THE_INPUT:
+                raise
+            except Exception as error:
+                if len(messages) == 1:
+                    self._blame(messages[0], error)
+                    break
+                messages = messages[: len(messages) // 2]
+            else:
+                self._in_a_row = 0
+                return work
+        return self._prepare(messages)
+
+    def _blame(self, message: Message, error: Exception) -> None:
+        if isinstance(error, InputError):
+            message.fail(error)
+            return
+        is_ours = self._in_a_row >= self._model.tuning.most_poisonous
+        if is_ours or any(map(self._fails, _ordinary_messages(self._model.classifier))):
+            raise error
+        reason = InputError(f"tallybayes failed on this: {where_raised(error)}", "internal")
+        rows = [message.rows[row] for row in range(len(message.rows))]
+        culprits = set(islice(self._culprits(message, rows, 0), _MOST_CULPRITS + 1))
+        spared = [InvalidRow(r, reason) if at in culprits else r for at, r in enumerate(rows)]
+        if len(culprits) <= _MOST_CULPRITS and not self._fails(replace(message, rows=spared)):
+            if not culprits:  # it failed once, and no longer does
+                return
+            message.rows = spared
+        elif isinstance(error, MemoryError):
+            raise error
+        else:
+            message.fail(reason)
+        self._in_a_row += 1
+        log.error("entry %s raised %s; please report it", message.id.decode(), where_raised(error))
+
+    def _culprits(self, message: Message, rows: list[object], start: int) -> Iterator[int]:
+        if not rows or not self._fails(replace(message, rows=rows)):
+            return
+        if middle := len(rows) // 2:
+            yield from self._culprits(message, rows[:middle], start)
+            yield from self._culprits(message, rows[middle:], start + middle)
+        else:
+            yield start
+
+    def _fails(self, message: Message) -> bool:
+        try:
+            self._prepare([message])
+        except _NOT_THE_INPUT:
+            raise
+        except Exception:
+            return True
+        return False
+
+
+def _ordinary_messages(classifier: Classifier) -> list[Message]:
+    """Made-up entries that nothing should fail on: one row, and a batch of them."""
+    label = next(iter(classifier.classes), "1")
+    names = islice(cycle(classifier.spec.enabled), _CONTROL_ROWS)
+    rows = [{name: "1", LABEL_ALIAS: label} for name in names]
+    return [Message(b"0-1", [], rows[:1]), Message(b"0-1", [], rows, shape="array")]

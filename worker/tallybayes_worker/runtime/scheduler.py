@@ -10,22 +10,31 @@ import threading
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from fnmatch import fnmatchcase
+from functools import partial
 from typing import Any
 
 from tallybayes.encoders import EncoderLoading
 from tallybayes.errors import NoSuchModel, SetupError, TallybayesError
+from tallybayes.store.address import Node
 from tallybayes.store.connection import LONGEST_BLOCK_S
 from tallybayes.store.database import Database, Store, check_model
-from tallybayes.store.streams import Backlog, GroupConsumer, MaintenanceReport, new_consumer_name
+from tallybayes.store.streams import (
+    Backlog,
+    GroupConsumer,
+    is_nearly_full,
+    new_consumer_name,
+    read_info,
+)
 from tallybayes.values import quote
 from tallybayes_worker.runtime import reader
 from tallybayes_worker.runtime.faults import OUTAGES, OutageLog
 from tallybayes_worker.runtime.handle import ModelHandle, ReadState, State
 from tallybayes_worker.runtime.handler import Handler
 from tallybayes_worker.runtime.logs import log, where_raised
-from tallybayes_worker.runtime.maintenance import Maintenance
 from tallybayes_worker.runtime.parents import ParentLoading, Parents
 from tallybayes_worker.runtime.settings import Clock, Settings, Tuning
+
+_MOST_VISITS = 50  # at once, so that a request never waits for a thousand
 
 
 class Selection:
@@ -72,8 +81,9 @@ class Scheduler:
             if self._in_cluster
             else reader.BlockingWatcher(database)
         )
-        room = settings.replica_memory * memory_share
-        self._maintenance = Maintenance(database, tuning, clock, room, settings.unload_after)
+        self._room = settings.replica_memory * memory_share
+        self._visit_at = self._unload_at = 0.0
+        self._full: dict[Node, tuple[bool, float]] = {}  # with when to look again
         self._outages = OutageLog(clock)
         self.parents = Parents(database, tuning, clock)
         self._adopt()
@@ -95,13 +105,8 @@ class Scheduler:
         self.beat = self._clock.now()
         if self.selection.models is not self._adopted:
             self._adopt()
-        if self.beat >= self._maintenance.due_at:
-            self._maintenance.visit(self.models.values(), self._visited, self._failed)
-            if not self.selection.is_one_model:
-                self._maintenance.unload_surplus(self.models.values())
-            if self.parents.replicas:
-                loaded = (model.classifier for model in self.models.values() if model.replica)
-                self.parents.keep({classifier.spec.parent for classifier in loaded})
+        if self.beat >= self._visit_at:
+            self._maintain()
         models, done = self._read(0 if self.parents.refresh() else wait_s), 0
         for model in models:
             done += self._take_turn(model, len(models) > 1)
@@ -122,12 +127,65 @@ class Scheduler:
         for handler in self.handlers.values():
             handler.share_worker(len(models) > 1)
         self.models = models
-        self._maintenance.hasten(0)
+        self._visit_at = 0.0
 
-    def _visited(self, model: ModelHandle, report: MaintenanceReport) -> None:
-        self.handlers[model.store.model].on_visit(report)
+    # Maintenance, at a cost that does not grow with the number of models.
+
+    def _maintain(self) -> None:
+        """Visit some of the models that are due, and unload replicas."""
+        now, tuning, models = self._clock.now(), self._tuning, self.models.values()
+        interval = max(tuning.maintenance_s, (len(models) - 1) / tuning.maintenance_per_s)
+        due = [model for model in models if model.visit_at <= now][:_MOST_VISITS]
+        calls = reader.deliveries(due)
+        for model in due:
+            try:
+                command = model.visit(interval, self._is_nearly_full(model))
+            except Exception as error:
+                self._failed(model, error)
+            else:
+                then = partial(self._visited, model, interval)
+                calls.append(reader.Call([model], [command], then))
+        self._call(calls)
+        due_at = min((model.visit_at for model in models), default=now + 1)
+        # Those that are nearly due can wait for each other.
+        self._visit_at = due_at if due_at <= now else max(due_at, now + tuning.maintenance_s / 10)
+        if not self.selection.is_one_model and self._clock.now() >= self._unload_at:
+            self._unload_surplus()
+        if self.parents.replicas:
+            loaded = (model.classifier for model in self.models.values() if model.replica)
+            self.parents.keep({classifier.spec.parent for classifier in loaded})
+
+    def _visited(self, model: ModelHandle, next_in_s: float, reply: Any) -> None:
+        self.handlers[model.store.model].on_visit(model.visited(reply, next_in_s))
         if not self._may_idle(model, self._clock.now()):
             self._wake(model)
+
+    def _unload_surplus(self) -> None:
+        """Keep the most recently used replicas, within the budget.
+
+        A model that has entries at hand stays, and so does the latest, however large it is.
+        """
+        now, room = self._clock.now(), self._room
+        self._unload_at = now + self._tuning.maintenance_s / 2
+        loaded = [model for model in self.models.values() if model.replica]
+        for rank, model in enumerate(sorted(loaded, key=lambda model: -model.used_at)):
+            is_too_large = rank > 0 and model.nbytes > room
+            unwanted = is_too_large or now > model.used_at + self.settings.unload_after
+            if unwanted and not model.buffer.entries:
+                model.unload()
+            else:
+                room -= model.nbytes
+
+    def _is_nearly_full(self, model: ModelHandle) -> bool:
+        node, now = model.store.link.node, self._clock.now()
+        full, look_at = self._full.get(node, (False, 0.0))
+        if now >= look_at:
+            look_at = now + self._tuning.maintenance_s / 2
+            with suppress(TallybayesError):
+                info = read_info(model.store.link, "memory")
+                full, look_at = is_nearly_full(info), look_at if info else math.inf
+            self._full[node] = full, look_at
+        return full
 
     # Reading.
 
@@ -188,7 +246,7 @@ class Scheduler:
         reader.run_calls(self.database, calls, self._failed, overdue_s)
 
     def _time_to_spare(self, wait_s: float, now: float) -> float:
-        until = min(now + wait_s, self._maintenance.due_at)
+        until = min(now + wait_s, self._visit_at)
         for name, model in self._active.items():
             if model.is_set_aside:
                 continue
@@ -274,7 +332,7 @@ class Scheduler:
                 lapses_in = int(2 * self._tuning.longest_pause_s) + 10
                 model.store.link.run(model.consumer.pause(reason, lapses_in))
         self._wake(model)
-        self._maintenance.hasten(model.visit_at)
+        self._visit_at = min(self._visit_at, model.visit_at)
 
     def _succeeded(self, model: ModelHandle, made_progress: bool) -> None:
         self._outages.resumed(self._who(model))
@@ -316,7 +374,7 @@ class Scheduler:
             model.reset()
             model.buffer.is_closed = False
             self._wake(model)
-        self._maintenance.hasten(0)
+        self._visit_at = 0.0
 
 
 def _check_pattern(pattern: str) -> str:
