@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, settings
 
 from support.rig import Rig
 from tallybayes_worker.runtime import local_redis
-from tallybayes_worker.runtime.logs import log
+from tallybayes_worker.runtime.faults import log
 
 settings.register_profile(
     "seeded",

@@ -1,7 +1,7 @@
 """Online naive Bayes as a service on Redis Streams. These names are the whole public API."""
 
+from tallybayes.client.clients import AsyncClient, Client
 from tallybayes.client.core import RejectedRows
-from tallybayes.client.sync import AsyncClient, Client
 from tallybayes.errors import (
     InputError,
     NoSuchModel,

@@ -14,8 +14,8 @@ from tallybayes.store.database import Database
 from tallybayes.store.streams import read_info
 from tallybayes_worker.handlers.predictor import Predictor
 from tallybayes_worker.handlers.trainer import Trainer
+from tallybayes_worker.runtime.faults import log
 from tallybayes_worker.runtime.local_redis import free_port
-from tallybayes_worker.runtime.logs import log
 from tallybayes_worker.runtime.scheduler import Scheduler, Selection
 
 

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from itertools import count, islice
 from typing import Any, NamedTuple
 
-from tallybayes.client.sync import Client
+from tallybayes.client.clients import Client
 from tallybayes.errors import PublishError, SpecError, Timeout
 from tallybayes.spec import Spec
 from tallybayes.store.database import Store, read_meta

@@ -16,7 +16,7 @@ from rich.live import Live
 from rich.table import Table
 from typer import Argument, BadParameter, Option
 
-from tallybayes.client.sync import Client
+from tallybayes.client.clients import Client
 from tallybayes.learning.prediction import Prediction
 from tallybayes.spec import Spec
 from tallybayes.store import catalog
@@ -42,7 +42,8 @@ from tallybayes_worker.demo import ROWS, SPEC, Act, Feed, Tickets, generated, sa
 from tallybayes_worker.evaluation.trial import sample_of
 from tallybayes_worker.handlers.predictor import Predictor
 from tallybayes_worker.handlers.trainer import Trainer
-from tallybayes_worker.runtime import local_redis, logs, process
+from tallybayes_worker.runtime import faults as logs
+from tallybayes_worker.runtime import local_redis, process
 from tallybayes_worker.runtime.scheduler import Selection
 from tallybayes_worker.runtime.settings import Settings
 from tallybayes_worker.tables.reader import Rejects, TableFile, chunks, open_table

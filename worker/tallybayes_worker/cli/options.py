@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from typer import Argument, BadParameter, Option
 
-from tallybayes.client.sync import Client
+from tallybayes.client.clients import Client
 from tallybayes.errors import SetupError
 from tallybayes.store.database import Database, Store
 from tallybayes_worker.runtime.local_redis import find_local

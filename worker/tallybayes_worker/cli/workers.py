@@ -16,8 +16,9 @@ from tallybayes_worker.cli import options as o
 from tallybayes_worker.handlers.predictor import Predictor
 from tallybayes_worker.handlers.trainer import Trainer
 from tallybayes_worker.metrics.endpoint import serving
-from tallybayes_worker.runtime import local_redis, logs, process
-from tallybayes_worker.runtime.logs import log
+from tallybayes_worker.runtime import faults as logs
+from tallybayes_worker.runtime import local_redis, process
+from tallybayes_worker.runtime.faults import log
 from tallybayes_worker.runtime.scheduler import Selection
 from tallybayes_worker.runtime.settings import Settings
 

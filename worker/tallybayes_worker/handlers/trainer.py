@@ -40,9 +40,9 @@ from tallybayes.wire import codec
 from tallybayes.wire.dead_letters import DeadLetter, Rejection, pack_row
 from tallybayes.wire.entries import Entry, Message, position, raw_columns, sent_ms
 from tallybayes_worker.handlers.due import Due, DueEvents, WaitingRequests
+from tallybayes_worker.runtime.faults import log
 from tallybayes_worker.runtime.handle import ModelHandle, ReadState
 from tallybayes_worker.runtime.handler import Handler, Outcome
-from tallybayes_worker.runtime.logs import log
 from tallybayes_worker.runtime.reader import ReadAhead
 
 # What a row is taken to cost before it is parsed, in cells.

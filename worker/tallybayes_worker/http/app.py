@@ -20,7 +20,7 @@ from tallybayes_worker.http.gateway import Front
 from tallybayes_worker.http.page import page_routes
 from tallybayes_worker.http.routes import router
 from tallybayes_worker.http.schemas import Health, reply
-from tallybayes_worker.runtime.logs import log
+from tallybayes_worker.runtime.faults import log
 
 
 def new_app(url: str, settings: HttpSettings) -> FastAPI:

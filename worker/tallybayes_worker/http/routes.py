@@ -41,7 +41,7 @@ from tallybayes_worker.http.gateway import (
     work_on,
 )
 from tallybayes_worker.http.schemas import HttpError, read_body, reply
-from tallybayes_worker.runtime.logs import log, where_raised
+from tallybayes_worker.runtime.faults import log, where_raised
 
 
 class _AnyText(PathConvertor):

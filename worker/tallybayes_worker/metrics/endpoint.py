@@ -18,8 +18,8 @@ from tallybayes.store import catalog
 from tallybayes.store.database import Store
 from tallybayes.store.status import ModelStatus, read_statuses
 from tallybayes_worker.metrics import families
+from tallybayes_worker.runtime.faults import log
 from tallybayes_worker.runtime.handle import ModelHandle
-from tallybayes_worker.runtime.logs import log
 from tallybayes_worker.runtime.scheduler import Scheduler
 
 DEFAULT_PORTS = range(9464, 9484)  # the first that is free

@@ -17,9 +17,8 @@ from tallybayes.learning.parent import ChildSchema, Parent
 from tallybayes.spec import LABEL_ALIAS, Spec
 from tallybayes.store.streams import MaintenanceReport, Stream
 from tallybayes.wire.entries import Entry, Message
-from tallybayes_worker.runtime.faults import OUTAGES
+from tallybayes_worker.runtime.faults import OUTAGES, log, where_raised
 from tallybayes_worker.runtime.handle import ModelHandle
-from tallybayes_worker.runtime.logs import log, where_raised
 
 Work = TypeVar("Work")
 

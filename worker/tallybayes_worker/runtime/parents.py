@@ -13,7 +13,7 @@ from tallybayes.spec import Spec
 from tallybayes.store.database import Database, Store
 from tallybayes.store.replica import Freshness, Replica
 from tallybayes.store.streams import parent_problem
-from tallybayes_worker.runtime.logs import log, where_raised
+from tallybayes_worker.runtime.faults import log, where_raised
 from tallybayes_worker.runtime.settings import Clock, Tuning
 
 _NOTE_S = 60  # for which `status` shows that a worker could not read the parent

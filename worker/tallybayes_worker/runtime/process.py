@@ -17,9 +17,8 @@ from tallybayes.spec import Spec
 from tallybayes.store import catalog
 from tallybayes.store.database import Database, Store
 from tallybayes.store.streams import check_server, read_info
-from tallybayes_worker.runtime.faults import Backoff, OutageLog
+from tallybayes_worker.runtime.faults import Backoff, OutageLog, log
 from tallybayes_worker.runtime.handler import Handler
-from tallybayes_worker.runtime.logs import log
 from tallybayes_worker.runtime.scheduler import Scheduler, Selection
 from tallybayes_worker.runtime.settings import Clock, Settings, Tuning
 

@@ -27,10 +27,9 @@ from tallybayes.store.streams import (
 )
 from tallybayes.values import quote
 from tallybayes_worker.runtime import reader
-from tallybayes_worker.runtime.faults import OUTAGES, OutageLog
+from tallybayes_worker.runtime.faults import OUTAGES, OutageLog, log, where_raised
 from tallybayes_worker.runtime.handle import ModelHandle, ReadState, State
 from tallybayes_worker.runtime.handler import Handler
-from tallybayes_worker.runtime.logs import log, where_raised
 from tallybayes_worker.runtime.parents import ParentLoading, Parents
 from tallybayes_worker.runtime.settings import Clock, Settings, Tuning
 
