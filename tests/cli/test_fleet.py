@@ -126,3 +126,21 @@ def test_counts_only_holds_no_row_and_still_answers(real_rig, cli, tmp_path, set
         assert answer == rig.ask(rows[1])["probabilities"]
     target.learn(rows)
     assert (target.status["events"], target.status["history_complete"]) == (300, False)
+
+
+def test_a_child_gets_its_parent_by_set_and_forgets_exactly(real_rig, cli, tmp_path):
+    parent, child, alike = real_rig(COLOR), real_rig(KEPT), real_rig(KEPT)
+    parent.learn(T)
+    where = "--redis", parent.url
+    for rig in child, alike:
+        assert cli("update", rig.model, "--set", f"parent={parent.model}", *where).code == 0
+    others = [row | {"color": "red"} for row in ROWS]
+    child.learn([*others, {"id": "x", "color": "blue", "y": "B"}, {"color": "blue", "y": "A"}])
+    alike.learn(others)
+    assert cli("forget", child.model, "--where", "color=blue", "--yes", *where).code == 0
+    assert_same_counters(child.stored, alike.stored)
+    assert cli("export", child.model, tmp_path / "m.json", "--counts-only", *where).code == 0
+    assert cli("import", alike.model, tmp_path / "m.json", "--replace", *where).code == 0
+    assert alike.ask({"color": "blue"}) == child.ask({"color": "blue"})
+    for rig in child, alike:
+        assert cli("update", rig.model, "--set", "parent=", *where).code == 0

@@ -6,7 +6,7 @@ import struct
 import pytest
 
 from support.data import COLOR, T
-from support.repairs import kept_rows, now, rebuild, undo
+from support.repairs import forget, kept_rows, now, rebuild, undo
 from support.rig import as_spec, assert_same_counters, clean_run, entry_at, until
 from tallybayes import SpecError
 from tallybayes.store import catalog
@@ -156,6 +156,7 @@ def test_delete_leaves_no_key_with_every_feature_on(real_rig):
     features = {"color": "categorical", "x": "gaussian", "v": {"kind": "vector", "dimensions": 2}}
     rig = real_rig(WITH_IDS | {"features": features, "adaptive": True, "precision": 0.9})
     rig.learn([{**row, "x": 1, "v": [1, 2]} for row in T], {"color": "no label"})
+    forget(rig, color=T[-1]["color"])
     rig.ask([{"id": 1, "color": "red"}, {"id": 2, "color": "red", "stray": 1}])
     rebuild(rig, rig.spec)
     rig.add("requests", color="red")
