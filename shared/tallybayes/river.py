@@ -73,6 +73,6 @@ class MultiLabelClassifier(Classifier, base.MultiLabelClassifier):
         shares = dict.fromkeys(self.model.labels, 0.0) | super().predict_proba_one(x)
         return {tag: {False: 1 - share, True: share} for tag, share in shares.items()}
 
-    def predict_one(self, x: dict[Any, Any], **kwargs: Any) -> dict[Any, bool]:
+    def predict_one(self, x: dict[Any, Any], **kwargs: Any) -> Any:
         tags = {*map(self.model.label_of, self.model.predict_one(x) or ())}
         return {tag: tag in tags for tag in self.model.labels}

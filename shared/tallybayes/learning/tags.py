@@ -217,7 +217,7 @@ class _Weights:
             )
             for fit, name in zip(self._by_tag, self._names, strict=True):
                 if len(numbers := self._read(name)):
-                    fit.flat = numbers
+                    fit[:] = numbers.reshape(fit.shape)
         self._as_read = self._by_tag.copy()
 
     def weighted(self, terms: Floats) -> Floats:
@@ -293,7 +293,8 @@ class _Weights:
 
 
 def _sigmoid(odds: Floats) -> Floats:
-    return 1 / (1 + np.exp(-odds.clip(-_MOST_LOG_ODDS, _MOST_LOG_ODDS)))
+    p: Floats = 1 / (1 + np.exp(-odds.clip(-_MOST_LOG_ODDS, _MOST_LOG_ODDS)))
+    return p
 
 
 class _Scores(NamedTuple):
@@ -500,7 +501,7 @@ class TagClassifier(Classifier):
         if spec.max_novelty is not None:
             sure &= ~(scores.novelty > spec.max_novelty)
         rounded = odds.clip(-_MOST_LOG_ODDS, _MOST_LOG_ODDS).astype(np.float32).astype(float)
-        return _Verdicts(probabilities, rounded, likely, sure, known.any(axis=0))
+        return _Verdicts(probabilities, rounded, likely, sure, known.sum(axis=0) > 0)
 
     def _tally(self, batch: Batch, timeline: TagTimeline) -> Tally:
         rows, labels = timeline.labels_of(np.arange(len(batch)))
