@@ -51,6 +51,7 @@ from tallybayes.values import ALL_ROWS, join_tags, tags_of
 
 _PRIOR_ROWS = 3  # how many rows a tag's share counts for, beside those that have a value
 _LINEAR_TERM = 10.0  # past this, a number's term grows only by the logarithm
+_LARGEST_TERM = 1e6
 _MOST_LOG_ODDS = 500.0
 _EXPLAINED_WORDS = 10
 
@@ -148,7 +149,7 @@ def _number_term(feature: Gaussian, column: Numbers, timeline: Timeline) -> tupl
     costs = (np.tile(column.values, len(n)) - means) ** 2 / variances + np.log(variances)
     usable = varies.reshape(shape) & column.present
     term = np.where(usable, np.nan_to_num(costs[1] - costs[0]).reshape(shape) / 2, 0)
-    excess = np.maximum(abs(term) - _LINEAR_TERM, 0)
+    excess = (abs(term) - _LINEAR_TERM).clip(0, _LARGEST_TERM)
     return term.clip(-_LINEAR_TERM, _LINEAR_TERM) + np.sign(term) * np.log1p(excess), usable[0]
 
 

@@ -142,12 +142,14 @@ def _separator(head: list[Record], label: str) -> str:
 
 
 def _joined(labels: Collection[str]) -> str | None:
-    """A label with a later part that starts another label, or is one."""
+    """A label of several parts, if the same parts turn up in other combinations."""
     for separator in _SEPARATORS:
         split = {label: [part.strip() for part in label.split(separator)] for label in labels}
         firsts = {parts[0] for parts in split.values()}
-        if found := [label for label, parts in split.items() if firsts.intersection(parts[1:])]:
-            return found[0]
+        recur = len({part for parts in split.values() for part in parts}) < len(split)
+        for label, (_, *later) in split.items():
+            if later and (recur or firsts.intersection(later)):
+                return label
     return None
 
 
