@@ -200,8 +200,8 @@ def test_a_write_whose_reply_is_lost_is_not_sent_again(real_rig):
 
 
 def test_a_row_that_cannot_be_sent(real_rig):
-    with pytest.raises(InputError, match="a set is no value"):
-        real_rig(COLOR).client.learn({"color": {1}}, "A")
+    with pytest.raises(InputError, match="a complex is no value"):
+        real_rig(COLOR).client.learn({"color": 1j}, "A")
 
 
 @pytest.mark.parametrize(

@@ -282,7 +282,10 @@ class TagScoreboard(Scoreboard):
         raise InputError("there is no plot for a model with tags")
 
     def report(self, names: dict[str, str], majority: str | None = None) -> dict[str, Any]:
-        tags = {names[tag]: ClassQuality(*self._tags[tag].tolist()) for tag in sorted(self._tags.keys() & names)}
+        tags = {
+            names[tag]: ClassQuality(*self._tags[tag].tolist())
+            for tag in sorted(self._tags.keys() & names)
+        }
         return {
             "rows": self.rows,
             "correct": self.correct,
