@@ -42,8 +42,7 @@ from tallybayes_worker.demo import ROWS, SPEC, Act, Feed, Tickets, generated, sa
 from tallybayes_worker.evaluation.trial import sample_of
 from tallybayes_worker.handlers.predictor import Predictor
 from tallybayes_worker.handlers.trainer import Trainer
-from tallybayes_worker.runtime import faults as logs
-from tallybayes_worker.runtime import local_redis, process
+from tallybayes_worker.runtime import faults, local_redis, process
 from tallybayes_worker.runtime.scheduler import Selection
 from tallybayes_worker.runtime.settings import Settings
 from tallybayes_worker.tables.reader import Rejects, TableFile, chunks, open_table
@@ -125,7 +124,7 @@ def feed(
     redis: o.Redis = None,
 ) -> None:
     """It refuses any model but that of deploy/model.toml."""
-    logs.configure(Settings.load().log_format)
+    faults.configure_logs(Settings.load().log_format)
     with o.open_client(redis, model) as client:
         stop, seconds = process.stop_on_signals(), math.inf if seconds is None else seconds
         Feed(o.open_store(redis, model), client, rate).run(stop, seconds, drift_every)

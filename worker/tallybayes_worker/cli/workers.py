@@ -16,8 +16,7 @@ from tallybayes_worker.cli import options as o
 from tallybayes_worker.handlers.predictor import Predictor
 from tallybayes_worker.handlers.trainer import Trainer
 from tallybayes_worker.metrics.endpoint import serving
-from tallybayes_worker.runtime import faults as logs
-from tallybayes_worker.runtime import local_redis, process
+from tallybayes_worker.runtime import faults, local_redis, process
 from tallybayes_worker.runtime.faults import log
 from tallybayes_worker.runtime.scheduler import Selection
 from tallybayes_worker.runtime.settings import Settings
@@ -79,7 +78,7 @@ def http(
 ) -> None:
     """It only passes requests on: trainers and predictors must run too."""
     settings = Settings.load(redis_url=redis)
-    logs.configure(settings.log_format)
+    faults.configure_logs(settings.log_format)
     stop = process.stop_on_signals()
     with http_server(o.server_url(settings), port) as front:
         process.tune_memory()
@@ -105,7 +104,7 @@ def _run(
     if work.spec and not selection.names:
         raise BadParameter("it creates the models that are named, and none is", param_hint="--spec")
     spec = ENCODERS.trust(Spec.load(work.spec)) if work.spec else None
-    logs.configure(settings.log_format)
+    faults.configure_logs(settings.log_format)
     stop = process.stop_on_signals()
     with ExitStack() as stack:
         local = None

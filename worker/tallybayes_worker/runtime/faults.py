@@ -1,4 +1,4 @@
-"""Log lines on stderr, plain or JSON. They never hold a row's values."""
+"""A worker's log, whose lines never hold a row's values, and waiting out an outage."""
 
 import json
 import logging
@@ -10,10 +10,12 @@ from datetime import UTC, datetime
 from tallybayes.errors import NoSuchModel, Unavailable
 from tallybayes_worker.runtime.settings import Clock, Tuning
 
+OUTAGES = (Unavailable, NoSuchModel)
+
 log = logging.getLogger("tallybayes")
 
 
-def configure(log_format: str) -> None:
+def configure_logs(log_format: str) -> None:
     class Lines(logging.Formatter):
         def format(self, record: logging.LogRecord) -> str:
             time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
@@ -33,26 +35,18 @@ def where_raised(error: BaseException) -> str:
     return f"{type(error).__name__} at {' > '.join(places)}"
 
 
-# Waiting out an outage: backing off, and logging it once.
-
-
-OUTAGES = (Unavailable, NoSuchModel)
-
-
-def backoff_s(failures: int, first_s: float, longest_s: float) -> float:
-    """Delays double up to a cap. They are jittered, so that workers do not move in step."""
-    return min(first_s * 2.0 ** min(failures, 30), longest_s) * random.uniform(0.5, 1)
-
-
 @dataclass
 class Backoff:
+    """Delays double up to a cap. They are jittered, so that workers do not move in step."""
+
     first_s: float = Tuning.first_backoff_s
     longest_s: float = Tuning.longest_backoff_s
     failures: int = 0
 
     def delay(self) -> float:
+        doubled = self.first_s * 2.0 ** min(self.failures, 30)
         self.failures += 1
-        return backoff_s(self.failures - 1, self.first_s, self.longest_s)
+        return min(doubled, self.longest_s) * random.uniform(0.5, 1)
 
     def reset(self) -> None:
         self.failures = 0

@@ -15,7 +15,7 @@ from tallybayes.store.replica import Freshness, Replica
 from tallybayes.store.streams import GroupConsumer, MaintenanceReport
 from tallybayes.wire.entries import Entry, Message
 from tallybayes.wire.uniform import UniformDecoder
-from tallybayes_worker.runtime.faults import backoff_s
+from tallybayes_worker.runtime.faults import Backoff
 from tallybayes_worker.runtime.meters import Meters
 from tallybayes_worker.runtime.parents import Parents
 from tallybayes_worker.runtime.settings import Clock, Settings, Tuning
@@ -345,5 +345,5 @@ class ModelHandle:
 
     def _back_off(self, state: State, first_s: float, longest_s: float) -> None:
         self.reset(state)
-        self.visit_at = self.clock.now() + backoff_s(self._failures, first_s, longest_s)
+        self.visit_at = self.clock.now() + Backoff(first_s, longest_s, self._failures).delay()
         self._failures += 1
