@@ -28,6 +28,7 @@ _FULL = 64  # weights, up to which the whole curvature is kept
 _SKETCH_NUMBERS = 2048
 _LEAST_DIRECTIONS = 8
 
+_upper = cache(np.triu_indices)
 _Solver = Callable[[Floats, Mask], Any]
 
 
@@ -119,8 +120,10 @@ class SketchedNewton(Newton):
     def __init__(self, weights: Floats, caution: float) -> None:
         self.weights, self._caution = weights, caution
         self.gradient = np.zeros(len(weights))
-        self._directions = _directions(len(weights))
-        self.curvature = np.zeros((len(weights), 1 + self._directions.shape[1]))
+        # Cosines, of which the first is constant. Stored sketches depend on them.
+        size, count = len(weights), max(_SKETCH_NUMBERS // len(weights), _LEAST_DIRECTIONS)
+        angles = np.outer(np.arange(size) + 0.5, np.arange(count)) * (np.pi / size)
+        self._directions, self.curvature = np.cos(angles), np.zeros((size, 1 + count))
 
     @property
     def packed(self) -> Floats:
@@ -158,18 +161,6 @@ def weighted_sum(weights: Floats, terms: Floats) -> Floats:
     """By class and row, of terms by term, class and row."""
     total: Floats = weights @ terms.reshape(len(terms), -1)
     return total.reshape(terms.shape[1:])
-
-
-@cache
-def _upper(size: int) -> tuple[Ints, ...]:
-    return np.triu_indices(size)
-
-
-def _directions(size: int) -> Floats:
-    """Cosines, of which the first is constant. Stored sketches depend on them."""
-    count = max(_SKETCH_NUMBERS // size, _LEAST_DIRECTIONS)
-    directions: Floats = np.cos(np.outer(np.arange(size) + 0.5, np.arange(count)) * (np.pi / size))
-    return directions
 
 
 WEIGHTS = "weights"  # the parameter cell
