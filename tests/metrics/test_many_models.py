@@ -12,11 +12,13 @@ from tallybayes import Client
 from tallybayes.store.database import Database
 from tallybayes_worker.handlers.predictor import Predictor
 from tallybayes_worker.handlers.trainer import Trainer
-from tallybayes_worker.metrics.endpoint import OVERVIEW_SERIES, WorkerCollector
+from tallybayes_worker.metrics.endpoint import WorkerCollector
 from tallybayes_worker.runtime.local_redis import free_port
 from tallybayes_worker.runtime.process import Discovery
 from tallybayes_worker.runtime.scheduler import Scheduler, Selection
 from tallybayes_worker.runtime.settings import Clock, Settings
+
+OVERVIEW_SERIES = 40  # at most, for each model without details
 
 ALERTS = (Path(__file__).parents[2] / "deploy/prometheus/alerts.yml").read_text()
 SPEC = {"label": "y", **COLOR, "id_field": "id", "precision": 0.9, "audit": 0.1}

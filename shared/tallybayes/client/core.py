@@ -512,7 +512,7 @@ async def _await_backlog(
 
 
 @dataclass(slots=True)
-class _Run:
+class _SentRun:
     """Entries that one producer sent in a row."""
 
     first: Position
@@ -527,13 +527,13 @@ class RowCounter:
     def __init__(self, channel: Channel, limit: float, stream: Stream = "events") -> None:
         self._channel, self._key = channel, channel.store.key(stream)
         self._run_rows = limit / 1000  # small entries are noted together, to bound memory
-        self._runs: deque[_Run] = deque()  # not known to be acknowledged
+        self._runs: deque[_SentRun] = deque()  # not known to be acknowledged
 
     def add(self, entry: Position, rows: int) -> None:
         if self._runs and (run := self._runs[-1]).rows < self._run_rows:
             run.last, run.entries, run.rows = entry, run.entries + 1, run.rows + rows
         else:
-            self._runs.append(_Run(entry, entry, 1, rows))
+            self._runs.append(_SentRun(entry, entry, 1, rows))
 
     async def rows_in(self, backlog: Backlog, spec: Spec | None) -> int:
         """Other producers' entries are supposed to be like the oldest one."""

@@ -34,7 +34,7 @@ from tallybayes.store.replica import Replica
 from tallybayes.store.rows import history_limits, retention
 from tallybayes.store.streams import unknown_field_options
 from tallybayes.wire import codec
-from tallybayes.wire.dead_letters import TRACE_RECORDS, DeadLetter, Rejection, trace_records
+from tallybayes.wire.dead_letters import TRACE_RECORDS, DeadLetter, TracedRejection, trace_records
 from tallybayes.wire.entries import position
 
 DEAD_LETTERS = 10_000
@@ -79,7 +79,9 @@ class Commit:
     slice: Slice | None = None  # if there is one entry, and this is only a part of it
     update: ModelUpdate = field(default_factory=ModelUpdate)
     letters: list[DeadLetter] = field(default_factory=list)
-    rejections: list[Rejection] = field(default_factory=list)  # all, though letters are capped
+    rejections: list[TracedRejection] = field(
+        default_factory=list
+    )  # all, though letters are capped
     stats: Counter[str] = field(default_factory=Counter)
     unknown_fields: Counter[str] = field(default_factory=Counter)  # rows, by name
     served_outcomes: bytes = b""

@@ -24,20 +24,20 @@ _PER_RECORD = 10  # rejections
 _TRACED_REASON = 300  # characters
 
 
-class Rejection(NamedTuple):
+class TracedRejection(NamedTuple):
     entry: str
     row: int | None  # None if the whole entry failed
     kind: str
     reason: str
 
     @classmethod
-    def of(cls, message: Message, error: InputError, row: int | None = None) -> "Rejection":
+    def of(cls, message: Message, error: InputError, row: int | None = None) -> "TracedRejection":
         reason = str(error)[:_TRACED_REASON].encode(errors="replace").decode()
         place = None if row is None else message.first_row + row
         return cls(message.id.decode(), place, error.kind, reason)
 
 
-def trace_records(rejections: Sequence[Rejection]) -> list[str | bytes]:
+def trace_records(rejections: Sequence[TracedRejection]) -> list[str | bytes]:
     """For each record of the trace: the milliseconds of its newest entry, then its JSON."""
     records: list[str | bytes] = []
     for start in range(0, len(rejections), _PER_RECORD):
@@ -47,10 +47,10 @@ def trace_records(rejections: Sequence[Rejection]) -> list[str | bytes]:
     return records
 
 
-def read_trace(records: Iterable[Entry]) -> Iterator[tuple[Position, Rejection]]:
+def read_trace(records: Iterable[Entry]) -> Iterator[tuple[Position, TracedRejection]]:
     for _, fields in records:
         with suppress(ValueError, msgspec.DecodeError):  # any producer may add to that stream
-            for rejection in msgspec.json.decode(fields[1], type=list[Rejection]):
+            for rejection in msgspec.json.decode(fields[1], type=list[TracedRejection]):
                 yield position(rejection.entry.encode()), rejection
 
 

@@ -31,7 +31,7 @@ from tallybayes.spec import Spec
 from tallybayes.store.streams import Reply, delivery
 from tallybayes.wire.entries import Message, raw_columns, sent_ms
 from tallybayes.wire.replies import TOO_LARGE, Explanations, encode
-from tallybayes_worker.runtime.handle import ModelHandle, State
+from tallybayes_worker.runtime.handle import ModelHandle, ModelState
 from tallybayes_worker.runtime.handler import Handler, Outcome
 
 _FEW_ROWS = 8  # up to here, plain Python is quicker than NumPy
@@ -265,7 +265,7 @@ class Predictor(Handler[PredictionBatch]):
         work, self._unfinished = self._unfinished, None
         if work:
             self._adopt_spec()
-        if not (work and self.model.state is State.SLICING):
+        if not (work and self.model.state is ModelState.SLICING):
             return super().handle(others_wait)
         outcome = self.finish(work)
         self.model.buffer.drop(outcome.done)

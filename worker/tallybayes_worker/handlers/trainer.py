@@ -37,7 +37,7 @@ from tallybayes.store.database import Store
 from tallybayes.store.rows import read_records
 from tallybayes.store.streams import Backlog, MaintenanceReport
 from tallybayes.wire import codec
-from tallybayes.wire.dead_letters import DeadLetter, Rejection, pack_row
+from tallybayes.wire.dead_letters import DeadLetter, TracedRejection, pack_row
 from tallybayes.wire.entries import Entry, Message, position, raw_columns, sent_ms
 from tallybayes_worker.handlers.due import Due, DueEvents, WaitingRequests
 from tallybayes_worker.runtime.faults import log
@@ -202,7 +202,7 @@ class TrainingBatch:
         self.kinds.update(error.kind for _, _, error in faults)
         self.commit.stats["rejected"] = len(faults)
         self.commit.rejections = [
-            Rejection.of(self.messages[at], error, None if row < 0 else row)
+            TracedRejection.of(self.messages[at], error, None if row < 0 else row)
             for at, row, error in faults
         ]
         kept = sorted(faults, key=lambda fault: fault[:2])[-DEAD_LETTERS:]

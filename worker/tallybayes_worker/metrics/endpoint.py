@@ -25,7 +25,6 @@ from tallybayes_worker.runtime.scheduler import Scheduler
 DEFAULT_PORTS = range(9464, 9484)  # the first that is free
 STUCK_AFTER_S = 30.0
 DETAILED_MODELS = 20
-OVERVIEW_SERIES = 40  # at most, for each of the other models
 
 _KEEPS_DETAILS_S = 600.0  # after its last use, so that a busy model's graphs have no gaps
 _PATIENCE_S = 2.0  # and as much again for each thousand models

@@ -96,7 +96,7 @@ class EntryBuffer:
         self.state = ReadState.RECOVERING
 
 
-class State(Enum):
+class ModelState(Enum):
     """Where a model stands in a worker. Only the handle's methods change it.
 
     WAITING, PAUSED ─visit─▶ UNLOADED ─load─▶ LOADING ─▶ LIVE ◀─follow, receive─▶ BEHIND
@@ -114,9 +114,9 @@ class State(Enum):
     SLICING = auto()  # one batch is taking several turns, so the replica must not move
 
 
-_SET_ASIDE = (State.WAITING, State.PAUSED)
-_LOADING = (State.LOADING, State.STANDING_IN)
-_CURRENT = (State.LIVE, State.STANDING_IN, State.SLICING)
+_SET_ASIDE = (ModelState.WAITING, ModelState.PAUSED)
+_LOADING = (ModelState.LOADING, ModelState.STANDING_IN)
+_CURRENT = (ModelState.LIVE, ModelState.STANDING_IN, ModelState.SLICING)
 
 
 class ModelHandle:
@@ -141,7 +141,7 @@ class ModelHandle:
         self.buffer = EntryBuffer(tuning.first_batch, settings.batch)
         self.outbox: list[Command] = []  # sent ahead of the next read, in its round trip
 
-        self.state = State.WAITING
+        self.state = ModelState.WAITING
         self.meta: Meta | None = None  # known even while the replica is not loaded
         self.replica: Replica | None = None
         self.nbytes = 0  # the replica's size at its last visit, which any thread may read
@@ -204,7 +204,7 @@ class ModelHandle:
             "counters": (replica.head, replica.classifier.state.counters) if replica else ("", 0),
             "reclaim_ms": int(settings.reclaim_after * 1000),
             # It could claim the batch that is in slices, which would then start again.
-            "claim": 0 if self.paused or self.state is State.SLICING else _MOST_CLAIMED,
+            "claim": 0 if self.paused or self.state is ModelState.SLICING else _MOST_CLAIMED,
             "retain_ms": 0 if is_full else int(settings.retain * 1000),
             "lease_ms": int(lease_s * 1000),
             "dead_after_ms": int(tuning.dead_after_s * 1000),
@@ -231,7 +231,7 @@ class ModelHandle:
         if report.claimed or report.mended:
             self.recover()
         if self.is_set_aside:
-            self.state = State.BEHIND if self.replica else State.UNLOADED
+            self.state = ModelState.BEHIND if self.replica else ModelState.UNLOADED
         return report
 
     # Entries.
@@ -240,8 +240,8 @@ class ModelHandle:
         self.buffer.add(entries, more)
         if entries:
             self.used_at = self.clock.now()
-            if self.state is State.LIVE:
-                self.state = State.BEHIND
+            if self.state is ModelState.LIVE:
+                self.state = ModelState.BEHIND
 
     def recover(self) -> None:
         self.buffer.recover()
@@ -257,11 +257,11 @@ class ModelHandle:
         return commands
 
     def begin_slices(self) -> None:
-        self.state = State.SLICING
+        self.state = ModelState.SLICING
 
     def end_slices(self) -> None:
-        if self.state is State.SLICING:
-            self.state = State.LOADING if self._loading else State.BEHIND
+        if self.state is ModelState.SLICING:
+            self.state = ModelState.LOADING if self._loading else ModelState.BEHIND
 
     # The replica.
 
@@ -275,16 +275,16 @@ class ModelHandle:
         for _ in pages:
             if (now := self.clock.now()) > deadline:
                 stands_in = self.replica and now >= stand_in_at
-                self.state = State.STANDING_IN if stands_in else State.LOADING
+                self.state = ModelState.STANDING_IN if stands_in else ModelState.LOADING
                 return
-        self.state, self.replica, self._loading = State.LIVE, replica, None
+        self.state, self.replica, self._loading = ModelState.LIVE, replica, None
         self.used_at, self.nbytes = now, replica.classifier.nbytes
         self.meters.loads += 1
 
     def unload(self) -> None:
         self.replica = self._loading = None
         if not self.is_set_aside:
-            self.state = State.UNLOADED
+            self.state = ModelState.UNLOADED
 
     def follow(self, head: bytes | None, log: Any) -> None:
         """Take the replies to the replica's `poll`."""
@@ -294,7 +294,7 @@ class ModelHandle:
         if log:
             self.changed_at = self.clock.now()
         freshness = self.replica.follow(head, log)
-        self.state = State.LIVE if freshness is Freshness.CURRENT else State.BEHIND
+        self.state = ModelState.LIVE if freshness is Freshness.CURRENT else ModelState.BEHIND
         if freshness is Freshness.BROKEN:
             if not self._may_stand_in(self.replica):
                 self.unload()
@@ -303,8 +303,8 @@ class ModelHandle:
     def committed(self) -> None:
         """A commit was sent, so the log has moved."""
         self.changed_at = self.clock.now()
-        if self.state is State.LIVE:
-            self.state = State.BEHIND
+        if self.state is ModelState.LIVE:
+            self.state = ModelState.BEHIND
 
     def _may_stand_in(self, replica: Replica) -> bool:
         """After a repair, a large model's answers must not stop for as long as it takes to load."""
@@ -321,11 +321,13 @@ class ModelHandle:
 
     def wait_out(self, outage: Exception) -> None:
         self.outage = outage.with_traceback(None)
-        self._back_off(State.WAITING, self.tuning.first_backoff_s, self.tuning.longest_backoff_s)
+        self._back_off(
+            ModelState.WAITING, self.tuning.first_backoff_s, self.tuning.longest_backoff_s
+        )
 
     def pause(self, reason: str) -> None:
         self.outage, self.paused = None, reason
-        self._back_off(State.PAUSED, self.tuning.first_pause_s, self.tuning.longest_pause_s)
+        self._back_off(ModelState.PAUSED, self.tuning.first_pause_s, self.tuning.longest_pause_s)
         self.unload()
         self.buffer.resize(min(self.buffer.batch_size, self.tuning.first_batch))
 
@@ -338,12 +340,12 @@ class ModelHandle:
         if not self.paused:
             self._failures = 0
 
-    def reset(self, state: State = State.WAITING) -> None:
+    def reset(self, state: ModelState = ModelState.WAITING) -> None:
         """Forget whatever a fault or a stop has left in doubt."""
         self.state, self.outbox, self._loading, self.visit_at = state, [], None, 0.0
         self.buffer.recover()
 
-    def _back_off(self, state: State, first_s: float, longest_s: float) -> None:
+    def _back_off(self, state: ModelState, first_s: float, longest_s: float) -> None:
         self.reset(state)
         self.visit_at = self.clock.now() + Backoff(first_s, longest_s, self._failures).delay()
         self._failures += 1

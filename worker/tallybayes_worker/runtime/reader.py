@@ -23,7 +23,7 @@ from tallybayes.store.streams import (
     GroupConsumer,
     read_entries,
 )
-from tallybayes_worker.runtime.handle import ModelHandle, ReadState, State
+from tallybayes_worker.runtime.handle import ModelHandle, ModelState, ReadState
 from tallybayes_worker.runtime.settings import Clock
 
 _SWEEP_S = 0.02
@@ -91,7 +91,7 @@ def reads(models: Models) -> list[Call]:
     return [
         Call([m], [m.consumer.read_new(wanted)], partial(_take_new, m))
         for m in models
-        if len(m.buffer.entries) <= BLOCKING_COUNT and m.state is not State.SLICING
+        if len(m.buffer.entries) <= BLOCKING_COUNT and m.state is not ModelState.SLICING
         if (wanted := min(m.buffer.room(), m.buffer.max_batch))
     ]
 

@@ -28,7 +28,7 @@ from tallybayes.store.streams import (
 from tallybayes.values import quote
 from tallybayes_worker.runtime import reader
 from tallybayes_worker.runtime.faults import OUTAGES, OutageLog, log, where_raised
-from tallybayes_worker.runtime.handle import ModelHandle, ReadState, State
+from tallybayes_worker.runtime.handle import ModelHandle, ModelState, ReadState
 from tallybayes_worker.runtime.handler import Handler
 from tallybayes_worker.runtime.parents import ParentLoading, Parents
 from tallybayes_worker.runtime.settings import Clock, Settings, Tuning
@@ -203,7 +203,7 @@ class Scheduler:
 
         models = self._available()
         for model in models:
-            if model.state is not State.LIVE or model.buffer.state is not ReadState.CAUGHT_UP:
+            if model.state is not ModelState.LIVE or model.buffer.state is not ReadState.CAUGHT_UP:
                 return self._catch_up(models)
         return models
 
@@ -233,7 +233,9 @@ class Scheduler:
         models = self._available()
         reads = reader.reads(models)
         read = {call.models[0] for call in reads}
-        stale = [m for m in models if m in read or (m.state is State.BEHIND and self._has_work(m))]
+        stale = [
+            m for m in models if m in read or (m.state is ModelState.BEHIND and self._has_work(m))
+        ]
         self._call(reads + reader.polls(stale))
         return self._available()
 
@@ -263,7 +265,7 @@ class Scheduler:
         handler, done = self.handlers[model.store.model], 0
         try:
             handler.end_trial()
-            if model.is_loading or (model.state is State.UNLOADED and self._has_work(model)):
+            if model.is_loading or (model.state is ModelState.UNLOADED and self._has_work(model)):
                 model.load()
                 if not model.is_loading and self.selection.is_one_model and not model.paused:
                     log.info("%s is ready", self._who(model))
