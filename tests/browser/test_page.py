@@ -4,6 +4,8 @@ import re
 
 from playwright.sync_api import expect
 
+from tallybayes.store.database import Store
+
 SPEC = {
     "label": "team",
     "id_field": "ticket",
@@ -92,7 +94,22 @@ def test_an_empty_model_gets_its_first_classes(site):
     page.keyboard.type("billing\n")
     press(page, "Enter", then="T2")
     press(page, "1", then="T3")
+    press(page, "Control+z", then="T2")
+    press(page, "1", then="T3")
     assert client.status()["classes"] == {"billing": 2}
+
+
+def test_a_new_model_offers_the_classes_of_its_parent(site):
+    parent = site.create("all", SPEC)
+    parent.learn_many([{"subject": subject, "team": team} for team, subject in TAUGHT.items()])
+    site.serve()
+    parent.wait()
+    client = site.create("desk", SPEC | {"parent": "all"})
+    client.predict_many([{"ticket": f"T{n}", "subject": "refund"} for n in (1, 2)], timeout=30)
+    page = site.open(REVIEW)
+    shows(page, "T1")
+    press(page, "1", then="T2")
+    assert label_of(client, "T1") == "billing"
 
 
 def test_tags_are_toggled(site):
@@ -120,6 +137,8 @@ def test_tags_are_toggled(site):
     page.get_by_role("link", name="Try it").click()
     page.get_by_label("subject").fill("refund the invoice")
     expect(page.locator(".bars li").first).to_contain_text("billing")
+    page.get_by_role("link", name="Overview").click()
+    expect(page.locator("section", has_text="mistakes")).to_contain_text("urgent missed")
 
 
 def test_an_audit_looks_like_any_other_row(site):
@@ -227,6 +246,15 @@ def test_the_list_is_paged_and_searched_and_a_model_updates_by_itself(site):
     expect(page.locator(".words")).to_contain_text("refund")
     page.go_back()
     expect(page.locator("tbody a")).to_have_text(["shop07"])
+
+
+def test_a_pause_shows_with_its_reason(site):
+    spec = {"label": "team", "features": {"subject": "text"}}
+    client, store = site.create("desk", spec), Store.open(site.redis.url, "desk")
+    store.link.call("SET", store.key("log"), "damage")
+    client.learn({"subject": "refund"}, "billing")
+    site.serve()
+    expect(site.open().locator("tbody .warning")).to_contain_text(["Paused by a trainer: "])
 
 
 def test_trying_a_row_records_nothing(site):

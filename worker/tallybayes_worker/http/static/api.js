@@ -9,6 +9,8 @@
  * @typedef {{model: string, events: number, classes: ByClass, rolling_accuracy: number | null,
  *   micro_f1?: number | null, precision: number | null, coverage: number | null,
  *   review_waiting: number | null, unread: number, pending: number, trainers: number,
+ *   tags?: Record<string, {precision: number | null, recall: number | null}> | null,
+ *   parent_problem: string | null,
  *   paused: Record<string, string>, confused: {label: string, answer: string, rows: number}[],
  *   unknown_fields: {name: string, count: number, nearest: string | null}[]}} Status
  * @typedef {{prior: ByClass, features: Record<string, ByClass>,

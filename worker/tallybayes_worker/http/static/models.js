@@ -181,7 +181,19 @@ function largest(items, format, none) {
 }
 
 /** @param {Status} status */
-function countCards({ classes, confused }) {
+function countCards({ classes, confused, tags }) {
+  if (tags && Object.keys(tags).length) {
+    /** @type {[string, number][]} */
+    const shares = Object.entries(tags).flatMap(([tag, { precision, recall }]) => [
+      [`${tag} missed`, 1 - (recall ?? 1)],
+      [`${tag} given wrongly`, 1 - (precision ?? 1)],
+    ]);
+    const worst = shares.filter(([, share]) => share).sort((a, b) => b[1] - a[1]);
+    return [
+      card("Tags", ...largest(ranked(classes), count, "None yet.")),
+      card("Commonest mistakes", ...largest(worst, percent, "None among the latest rows.")),
+    ];
+  }
   /** @type {[string, number][]} */
   const mistakes = confused.map(({ label, answer, rows }) => [
     `${label} taken for ${answer}`,
@@ -204,7 +216,11 @@ function learnedCards({ events, weights, features }) {
     ]);
     return lines.length ? [h("h3", "", field), h("dl", "words", ...lines)] : [];
   });
-  const weighed = largest(ranked(weights), (n) => n.toFixed(2), "This model learns no weights.");
+  const weighed = largest(
+    ranked(weights),
+    (n) => n.toFixed(2),
+    "This kind of model has none to show.",
+  );
   const cards = [
     card("Feature weights", ...weighed),
     card("Telling words and values", ...(telling.length ? telling : [hint("None yet.")])),

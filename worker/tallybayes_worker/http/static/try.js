@@ -66,7 +66,9 @@ function explain(spec, row, answer) {
   const terms = Object.entries({ ...features, "(the prior)": prior });
   const why = card(
     spec.multilabel ? `For and against ${two[0]}` : `Why ${two[0]}, and not ${two[1]}`,
-    ...Object.keys(tokens).map((field) => marked(spec, answer, two, field, row[field])),
+    ...Object.keys(tokens).map((field) =>
+      marked(spec, answer, spec.multilabel ? [two[0]] : two, field, row[field]),
+    ),
     bars(
       terms.map(([name, term]) => [name, pull(term)]),
       (n) => n.toLocaleString("en", { signDisplay: "exceptZero", maximumFractionDigits: 2 }),

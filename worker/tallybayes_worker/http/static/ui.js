@@ -66,8 +66,9 @@ export const figures = (status) => ({
 });
 
 /** Why a model is not learning or answering. @param {Status} status */
-export function warnings({ paused, trainers, unread }) {
+export function warnings({ paused, trainers, unread, parent_problem }) {
   const found = Object.entries(paused).map(([role, why]) => `Paused by a ${role}: ${why}`);
+  if (parent_problem) found.push(`Answering without its parent: ${parent_problem}`);
   if (unread && !trainers) found.push("No trainer runs. Start one with tallybayes serve.");
   return found.map((text) => h("p", "warning", text));
 }
@@ -97,11 +98,16 @@ const UNSPACED = /[\u0e00-\u109f\u1780-\u17ff\u3040-\u9fff]/; // Thai to Khmer, 
  * @param {string} field @param {string} text */
 export function marked(spec, answer, classes, field, text) {
   const words = Object.entries(answer.explanation?.tokens[field] ?? {})
-    .flatMap(([word, term]) =>
-      classes.map((c, at) => ({ word, at, by: lead(spec, term, c, Object.keys(term)) })),
-    )
+    .flatMap(([word, term]) => {
+      const scored = Object.keys(term).filter((c) => term[c] !== 0); // 0: only a parent has the class
+      return classes.map((c, at) => ({
+        word,
+        at,
+        by: scored.includes(c) ? lead(spec, term, c, scored) : 0,
+      }));
+    })
     .sort((a, b) => b.by - a.by)
-    .filter(({ by }, _, [strongest]) => by > 0.1 && by > strongest.by / 5);
+    .filter(({ by }, _, [strongest]) => by > 0.1 && by >= strongest.by / 5);
   const patterns = words.map(({ word }) => {
     const literal = word.replace(/[\\^$.*+?()[\]{}|/]/g, "\\$&").replaceAll(" ", "[\\s\\p{P}]+");
     return UNSPACED.test(word) ? `(${literal})` : `(?<!${LETTER})(${literal})(?!${LETTER})`;
