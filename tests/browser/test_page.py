@@ -251,7 +251,7 @@ def test_the_list_is_paged_and_searched_and_a_model_updates_by_itself(site):
 def test_a_pause_shows_with_its_reason(site):
     spec = {"label": "team", "features": {"subject": "text"}}
     client, store = site.create("desk", spec), Store.open(site.redis.url, "desk")
-    store.link.call("SET", store.key("log"), "damage")
+    store.link.call("SET", store.key("changes"), "damage")
     client.learn({"subject": "refund"}, "billing")
     site.serve()
     expect(site.open().locator("tbody .warning")).to_contain_text(["Paused by a trainer: "])
