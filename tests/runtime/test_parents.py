@@ -73,6 +73,18 @@ def test_children_share_one_replica_and_follow_it(parent, child_of):
         assert [each.replica for each in worker.parents.replicas.values()] == [replica]
 
 
+def test_a_request_in_slices_starts_again_if_the_parent_gains_a_class(parent, child_of):
+    child = child_of(parent)
+    worker = child.worker(Predictor, tuning={"answer_slice_s": 0}, models=[child.model, parent.model])
+    child.add("requests", _reply="r", _json=json.dumps([*ASKED * 10, {"text": "zzzz yyyy"}]))
+    until(lambda: not worker.step() and worker.models[child.model].state.name == "SLICING")
+    parent.learn([{"text": "zzzz yyyy", "topic": "a"}] * 30)
+    Rename(parent.store, "refund", "billing").run()  # so that the number of classes stays
+    replies = json.loads(until(lambda: not worker.step() and child.call("LPOP", "reply:r")))
+    assert replies[-1]["label"] == "a"
+    assert [reply["label"] for reply in replies[:12]] == [r["label"] for r in child.ask(ASKED)]
+
+
 def test_rows_come_out_exactly_whatever_the_parent_has_learned_since(parent, child_of):
     child, rows = child_of(parent, **KEPT), with_ids(customer_rows(40))
     child.learn(rows[:10], customer_rows(5, seed=5))
@@ -226,7 +238,7 @@ def test_on_a_cluster_a_worker_for_the_child_alone_needs_the_manuals_acl(start_r
 
     def apply(rule):
         for node in nodes:
-            admin(node).execute_command("ACL", "SETUSER", *rule.split())
+            admin(node).execute_command("ACL", "SETUSER", *rule.split(), "+cluster|slots")
 
     parent = Rig(url, "all", PARENT)
     child = Rig(url, "tickets", CHILD.but(parent="all"))
