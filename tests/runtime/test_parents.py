@@ -75,7 +75,9 @@ def test_children_share_one_replica_and_follow_it(parent, child_of):
 
 def test_a_request_in_slices_starts_again_if_the_parent_gains_a_class(parent, child_of):
     child = child_of(parent)
-    worker = child.worker(Predictor, tuning={"answer_slice_s": 0}, models=[child.model, parent.model])
+    worker = child.worker(
+        Predictor, tuning={"answer_slice_s": 0}, models=[child.model, parent.model]
+    )
     child.add("requests", _reply="r", _json=json.dumps([*ASKED * 10, {"text": "zzzz yyyy"}]))
     until(lambda: not worker.step() and worker.models[child.model].state.name == "SLICING")
     parent.learn([{"text": "zzzz yyyy", "topic": "a"}] * 30)

@@ -16,18 +16,19 @@ weights. It hears only the tokens that are both common and telling, as those of 
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
 from typing import Any, Self
 
 import numpy as np
 
-from tallybayes.counts.keys import keys_of
+from tallybayes.counts.keys import Keys, keys_of
 from tallybayes.counts.running import Met, RunningCounts, Timeline
 from tallybayes.counts.table import Counts
 from tallybayes.counts.tally import Cells
 from tallybayes.data.columns import Floats, Ints
 from tallybayes.features.base import Evidence, RowEvidence, as_row_scores, smoothed
 from tallybayes.features.text_models import EXPLAINED_AT_ONCE, LEAST_ALPHA, Standing, TokenModel
-from tallybayes.features.tokens import GRAM, Texts, grams
+from tallybayes.features.tokens import GRAM, Text, Texts, Tokenizer, grams
 from tallybayes.spec import Spec
 
 _TAMING = 0.3
@@ -157,7 +158,7 @@ class Weighted(TokenModel):
         self._cached: tuple[list[str], Standing, _Formula] | None = None
 
     def score_one(self, value: Any, classes: list[str]) -> RowEvidence:
-        if not len((met := self._stored(self.tokens(value), classes)).counts):
+        if not len((met := self._stored(_keys(self.tokenizer, value), classes)).counts):
             return [], True
         terms = self._score_terms([met], self._at_rest(classes)[1])
         return [*map(as_row_scores, terms[:, :, 0])], False
@@ -165,7 +166,7 @@ class Weighted(TokenModel):
     def contributions(self, value: Any, classes: list[str]) -> Iterator[tuple[str, Floats]]:
         """By word and word pair. A word also gets its grams, so a misspelt one can appear."""
         bag = self.tokens(value)
-        met, (standing, formula) = self._stored(bag, classes), self._at_rest(classes)
+        met, (standing, formula) = self._stored(keys_of(bag), classes), self._at_rest(classes)
         weights = formula.weights(met)
         weights *= self._share(weights.sum(axis=1, keepdims=True))
         known = {token: at for at, token in enumerate(bag) if met.known[at]}
@@ -214,9 +215,9 @@ class Weighted(TokenModel):
         share: Floats = self.scale / np.sqrt(np.maximum(weight, 1))
         return share
 
-    def _stored(self, tokens: Sequence[str], classes: list[str]) -> Met:
-        row = np.zeros(len(tokens), np.intp)
-        return self._as_scored(Met.of(self.counts.sparse(keys_of(tokens), classes), row, row))
+    def _stored(self, keys: Keys, classes: list[str]) -> Met:
+        row = np.zeros(len(keys), np.intp)
+        return self._as_scored(Met.of(self.counts.sparse(keys, classes), row, row))
 
     def _at_rest(self, classes: list[str]) -> tuple[Standing, _Formula]:
         """For one row that meets the stored counts."""
@@ -232,3 +233,9 @@ class Weighted(TokenModel):
 
     def _formula(self, standing: Standing) -> _Formula:
         return _Formula(standing, self._alpha, len(self.term_names) or 1)
+
+
+@lru_cache(4)
+def _keys(tokenizer: Tokenizer, text: Text) -> Keys:
+    """A child scores the texts that its parent has just scored."""
+    return keys_of(tokenizer.tokens(text))

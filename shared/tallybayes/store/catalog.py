@@ -107,13 +107,14 @@ def delete(store: Store) -> None:
             f"the model {store.model} is the parent of {children}; delete those first, "
             "or take `parent` out of their specs with `tallybayes update`"
         )
-    with suppress(TallybayesError, ValueError):  # or its entry there is just passed over
-        if parent := read_meta(store).spec.parent:
-            (parent_store := Store(store.database, parent)).link.call(
-                "HDEL", parent_store.key("children"), store.model
-            )
+    parent = None
+    with suppress(TallybayesError, ValueError):  # a damaged model must go too
+        parent = (name := read_meta(store).spec.parent) and Store(store.database, name)
     removed = store.link.call("UNLINK", *store.keys(*ALL_KEYS, *OLD_PARTS))
     unregister(store)
+    if parent:
+        with suppress(TallybayesError):  # an entry that stays there is passed over
+            parent.link.call("HDEL", parent.key("children"), store.model)
     if not removed:
         raise store.absent()
 
