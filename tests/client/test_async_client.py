@@ -64,7 +64,7 @@ def test_thousands_of_concurrent_calls_need_few_connections(real_rig):
         before = connections(rig)
         rows = [{"id": n, "color": "red" if n else {"bad": 1}} for n in range(3000)]
         *answers, unsent = await asyncio.gather(
-            *map(client.predict, [*rows, {"color": {1}}]), return_exceptions=True
+            *map(client.predict, [*rows, {"color": object()}]), return_exceptions=True
         )
         assert (answers[0].status, type(unsent)) == ("error", InputError)
         assert answers[1].probabilities["A"] == pytest.approx(36 / 41)
