@@ -212,7 +212,7 @@ class Classifier:
         verdicts, unseen, novelty, served_scores = [], [], [], list[bytes]()
         with np.errstate(all="ignore"):
             for _, part in self._parts(batch, len(classes)):
-                scores = self._score(part)
+                scores = self._score_many(part)
                 verdicts.append(self.decision.decide(scores, classes)[:3])
                 if scores.novelty is not None:
                     novelty.append(scores.novelty)
@@ -254,7 +254,7 @@ class Classifier:
             explanations = self.scorer.explain(part)
             if translation := self._translation(part.parent):
                 with np.errstate(all="ignore"):
-                    scores = self._score(part).total.T
+                    scores = self._score_many(part).total.T
                 explanations = map(translation.explain, explanations, scores)
             yield from explanations
 
@@ -270,7 +270,7 @@ class Classifier:
             self._translated = Translation(self.state, answers, self.classes)
         return self._translated
 
-    def _score(self, batch: Batch) -> Scores:
+    def _score_many(self, batch: Batch) -> Scores:
         timeline = Timeline.fixed(self.classes, len(batch))
         scores = self.scorer.score(batch, timeline, self.codes)
         translation = self._translation(batch.parent)
