@@ -58,8 +58,12 @@ class Replica:
     # Following the log.
 
     def poll(self) -> list[Command]:
-        """Commands that fetch the next changes, for `follow`."""
-        return self._read_log("COUNT", self._log_page)
+        """Commands for `follow`. The head is read first, so the log that follows reaches it."""
+        log = self._store.key("changes"), f"{self.position}-0"
+        return [
+            ("HGET", self._store.key("meta"), "head"),
+            ("XREAD", "COUNT", self._log_page, "STREAMS", *log),
+        ]
 
     def follow(self, head: bytes | None, log: Any) -> Freshness:
         entries: list[Entry] = log[0][1] if log else []
@@ -95,13 +99,6 @@ class Replica:
             self.head, self.position = token, _position(entry)
         return True
 
-    def _read_log(self, *count: str | int) -> list[Command]:
-        """The head is read first, so the log that follows reaches it."""
-        return [
-            ("HGET", self._store.key("meta"), "head"),
-            ("XREAD", *count, "STREAMS", self._store.key("changes"), f"{self.position}-0"),
-        ]
-
     def _apply(self, entry: Entry, spans: Sequence[KeyRange] = (EVERYTHING,)) -> None:
         with self._reporting_damage(f"the entry {entry[0].decode()} of its log"):
             added, removed = checkpoint.unpack_delta(entry[1][-1])
@@ -136,9 +133,13 @@ class Replica:
         start: Place | None = EVERYTHING.start
         while start:
             name = checkpoint.segment_name(start)
-            data = self._store.link.call("HGET", self._store.key("checkpoint"), name)
-            if not self.catch_up():
+            # In one round trip, or a failover could put a lost segment beside another log.
+            read = "HGET", self._store.key("checkpoint"), name
+            data, head, changes = self._store.link.pipeline([read, *self.poll()])
+            if (found := self.follow(head, changes)) is Freshness.BROKEN:
                 return False
+            if found is Freshness.BEHIND:
+                continue
             with self._reporting_damage(f"the segment {name!r} of its checkpoint"):
                 segment = Segment(EVERYTHING, 0, Tally())  # of a model that has only a log
                 if data is not None or whole_from or positions:
