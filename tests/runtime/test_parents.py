@@ -1,5 +1,6 @@
 """Children and their parent in Redis, with real workers."""
 
+import io
 import json
 import random
 import re
@@ -137,6 +138,18 @@ def test_update_adds_and_removes_it(parent, real_rig):
     child.predictor.step()
     assert (child.predictor.parents.replicas, child.status["parent"]) == ({}, None)
     catalog.delete(parent.store)
+
+
+@pytest.mark.parametrize("command", ["update", "rebuild"])
+def test_a_preview_writes_nothing_to_the_parent(parent, real_rig, cli, monkeypatch, command):
+    monkeypatch.setattr("sys.stdin", io.StringIO("n\n"))
+    child = real_rig(CHILD.but(**KEPT))
+    child.learn(with_ids(customer_rows(20)))
+    change = "--set", f"parent={parent.model}", "--set", "history=10m", "--redis", child.url
+    assert "nothing was changed" in cli(command, child.model, *change).err
+    assert not parent.call("EXISTS", "children")
+    assert cli(command, child.model, *change, "--yes").code == 0
+    assert parent.call("HKEYS", "children") == [child.model.encode()]
 
 
 def test_a_renamed_class_of_either_model_keeps_its_meaning(parent, child_of):

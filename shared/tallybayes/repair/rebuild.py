@@ -194,7 +194,7 @@ class Rebuild:
             self._check_coverage(extent.rows, events)
         given = spec(self.live.spec) if callable(spec) else spec
         self.spec, self.classes = plan(self.live.spec, given, self._rows_in_effect())
-        adopt(store, self.spec, self.live.spec)
+        adopt(store, self.spec, self.live.spec, dry_run=True)
         self.left_out = 0  # rows that the new spec does not take
         self._convert, self._recount = Converter(self.live.spec, self.spec), Recount(self.spec)
         self._lacking = self._convert.new.features_unlike(self._convert.old)
@@ -220,6 +220,7 @@ class Rebuild:
                     raise interrupted(store)
                 catch_up()
                 self._check_coverage(classifier.events, read_events(store))
+                adopt(store, self.spec, self.live.spec)
                 extent = Extent(classifier.events, 0, self._edits + 1)._asdict()
                 if self.spec.default_label:
                     self._keep_live_checks()

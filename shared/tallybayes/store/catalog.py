@@ -39,8 +39,8 @@ def create(store: Store, spec: Spec, sample: Sampler | None = None) -> tuple[Spe
     try:
         stored = read_meta(store).spec
     except NoSuchModel:
-        adopt(store, spec)
         fitted = _fit(spec, sample)
+        adopt(store, fitted)
         if store.run_script("create", keys=PARTS, **spec_options(fitted)):
             register(store)
             return fitted, True
@@ -81,8 +81,8 @@ def update(
         changes.check_update(meta.spec, wanted, classes)
         if (losses := changes.losses(meta.spec, wanted)) and not yes:
             raise WouldDelete(losses)
-        adopt(store, wanted, meta.spec)
         new = _fit(wanted, sample)
+        adopt(store, new, meta.spec, dry_run=dry_run)
         found = changes.differences(meta.spec, new) + losses
         if not found or dry_run or store_spec(store, meta, new):
             return found
@@ -120,7 +120,12 @@ def delete(store: Store) -> None:
 
 
 def adopt(
-    store: Store, spec: Spec, live: Spec | None = None, parent_may_lack: bool = False
+    store: Store,
+    spec: Spec,
+    live: Spec | None = None,
+    *,
+    parent_may_lack: bool = False,
+    dry_run: bool = False,
 ) -> None:
     """Check a spec's parent, and list the model among its children. Call it before storing that.
 
@@ -141,7 +146,8 @@ def adopt(
     except NoSuchModel:
         if not (parent_may_lack or (live and live.parent == spec.parent)):
             raise SpecError(f"parent: there is no model {spec.parent}; create it first") from None
-    parent.link.call("HSET", parent.key("children"), store.model, "")
+    if not dry_run:
+        parent.link.call("HSET", parent.key("children"), store.model, "")
 
 
 def _children(store: Store) -> str:
