@@ -10,7 +10,7 @@ from tallybayes.snapshot import checkpoint
 from tallybayes.spec import Spec
 from tallybayes.values import count_events
 
-# How a commit's values join the stored ones. `store/lua/lib/merge.lua` has a function for each.
+# How a commit's values join the stored ones. See `store/lua/lib/merge.lua` and `history.lua`.
 Merge = Literal[
     "add",
     "overwrite",

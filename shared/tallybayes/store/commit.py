@@ -11,7 +11,7 @@ both, and only while the whole batch is still pending.
   last acknowledges the entry.
 - If the group is destroyed or rewound, the model's own record of its progress refuses the repeats.
 
-A model with ids, a target precision or adaptive mode depends on order, so its commits also go in
+A model with ids, checked answers or adaptive mode depends on order, so its commits also go in
 stream order: the batch must be the oldest pending, and nothing may have been committed since it was
 worked out.
 """
