@@ -10,7 +10,7 @@ from support.rig import as_spec, spelt
 from tallybayes import InputError, Model, Spec, SpecError
 from tallybayes.data.columns import DictionaryColumn
 from tallybayes.data.parsers import Field
-from tallybayes.features.base import Counted, CountedSpec, Evidence, smoothed
+from tallybayes.features.base import Counted, CountedSpec, Evidence, Feature, smoothed
 from tallybayes.snapshot import export
 from tallybayes.spec import changes, kinds, register
 from tallybayes.store import transfer
@@ -101,3 +101,10 @@ def test_single_rows_need_no_code_of_their_own(spec, adaptive):
         one.learn_one(row, row["y"])
     assert one.predict_proba_one(rows[0]) == pytest.approx(many.predict_proba_many(rows)[0])
     assert one.predict_one(rows[1]) == "B"
+
+
+def test_inspect_shows_a_kind_that_describes_nothing(spec, real_rig, cli, monkeypatch):
+    monkeypatch.setattr(Domain, "describe", Feature.describe)
+    rig = real_rig(spec)
+    rig.learn({"from": "a@one.test", "y": "A"})
+    assert "from (domain)" in cli("inspect", rig.model, "--redis", rig.url).out

@@ -208,7 +208,7 @@ def _feature(feature: dict[str, Any], classes: dict[str, int]) -> Iterator[Rende
     ]
     if figures:
         yield table(["", *classes], figures)
-    if feature["kind"] in ("gaussian", "vector"):
+    if feature["kind"] == "vector" or "values" not in feature:
         return
     rows = []
     for value in feature["values"]:
