@@ -35,7 +35,7 @@ from tallybayes.features.datetime import (
 from tallybayes.features.numeric import fit_edges
 from tallybayes.features.tokens import tokenise
 from tallybayes.features.vector import MOST_DIMENSIONS
-from tallybayes.inference.sample import CONVINCING, Column, Gains, Sample, spelling
+from tallybayes.inference.sample import CONVINCING, Gains, Sample, SampleColumn, spelling
 from tallybayes.spec import RESERVED
 from tallybayes.values import fold
 
@@ -55,7 +55,7 @@ class Verdict(NamedTuple):
     note: str = ""  # follows the column's name; empty where the choice is the obvious one
 
 
-def judge(column: Column, sample: Sample, adaptive: bool) -> Verdict:
+def judge(column: SampleColumn, sample: Sample, adaptive: bool) -> Verdict:
     if fold(column.name) in _UNUSABLE_NAMES:
         return _left_out("that name is reserved")
     if arrays := _judge_vectors(column.cells) or _judge_arrays(column.cells):
@@ -74,7 +74,7 @@ def judge(column: Column, sample: Sample, adaptive: bool) -> Verdict:
     return _judge_words(column.filled)
 
 
-def try_missing(column: Column, verdict: Verdict, sample: Sample, marks: set[str]) -> Verdict:
+def try_missing(column: SampleColumn, verdict: Verdict, sample: Sample, marks: set[str]) -> Verdict:
     """Count whether a cell is filled, if that tells the classes apart. `marks` mean missing."""
     feature, filled = verdict.feature or {}, column.filled
     if feature.get("kind") == "categorical":  # to which any other mark is a value
@@ -102,7 +102,7 @@ def try_missing(column: Column, verdict: Verdict, sample: Sample, marks: set[str
     return verdict
 
 
-def _follows_label(filled: Column, sample: Sample) -> bool:
+def _follows_label(filled: SampleColumn, sample: Sample) -> bool:
     """As the number of a refund is filled for one class, or a closing date for all but one."""
     counts, rows = Counter(filter(None, filled.labels)), sample.classes.total()
     empty = sample.classes - counts
@@ -113,7 +113,7 @@ def _follows_label(filled: Column, sample: Sample) -> bool:
     )
 
 
-def _gain_of_words(column: Column) -> float:
+def _gain_of_words(column: SampleColumn) -> float:
     some = _thinned(column)
     gain = some.gains.of_tokens([{*tokenise(value)} for value in some.values])
     return gain * len(column.cells) / max(len(some.cells), 1)
@@ -136,7 +136,7 @@ _CLASS_ROWS = 1500  # of each class, whose cells are cut into parts
 _RUN_CHARS = 300  # further on in a value, its words say enough
 
 
-def _judge_words(column: Column) -> Verdict:
+def _judge_words(column: SampleColumn) -> Verdict:
     name, counts, rows = column.name, column.counts, len(column.cells)
     if sum(len(value) > limits.VALUE_CHARS for value in column.values) > rows / 100:
         return Verdict(_TEXT)  # too long for a category
@@ -165,7 +165,7 @@ def _words(value: str) -> list[str]:
     return parts if value.isascii() else max(parts, tokenise(value)[::4], key=len)
 
 
-def _judge_codes(column: Column) -> Verdict:
+def _judge_codes(column: SampleColumn) -> Verdict:
     distinct, rows = len(column.counts), len(column.cells)
     # Most merchants are met once, but unlike ids a good many come again and again.
     frequent = [n for n in column.counts.values() if n >= 5]
@@ -181,7 +181,7 @@ def _judge_codes(column: Column) -> Verdict:
     return Verdict({"kind": "categorical"})
 
 
-def _try_parts(column: Column, verdict: Verdict) -> Verdict:
+def _try_parts(column: SampleColumn, verdict: Verdict) -> Verdict:
     """Text, if the parts of the values, such as the host of a link, tell more than the wholes."""
     some = _thinned(column)
     gains, parts = some.gains, {value: _parts(value) for value in some.counts}
@@ -200,7 +200,7 @@ def _try_parts(column: Column, verdict: Verdict) -> Verdict:
     return Verdict(_TEXT, "is read as text: its parts tell the classes apart")
 
 
-def _thinned(column: Column) -> Column:
+def _thinned(column: SampleColumn) -> SampleColumn:
     """Rows from all over the column, and not too many of any class."""
     steps = {label: math.ceil(n / _CLASS_ROWS) for label, n in Counter(column.labels).items()}
     chances = np.random.default_rng(0).random(len(column.labels)).tolist()
@@ -215,7 +215,7 @@ def _parts(value: str) -> set[str]:
     return {*words, *(f"|{run[at : at + 4]}" for run in letters for at in range(len(run) - 3))}
 
 
-def _spells_label(column: Column) -> bool:
+def _spells_label(column: SampleColumn) -> bool:
     """As the path `spam/0012.txt` does."""
     words = {label: {*tokenise(label)} for label in {*column.labels}}
     spelt = [
@@ -239,7 +239,7 @@ _ROWS_FOR_BINS = 200
 _FAR_FROM_NORMAL = 0.2  # the largest gap between the two cumulative distributions
 
 
-def _judge_numbers(column: Column, adaptive: bool) -> Verdict:
+def _judge_numbers(column: SampleColumn, adaptive: bool) -> Verdict:
     name, numbers = column.name, column.numbers
     if _are_spreadsheet_dates(name, numbers):
         return _left_out("it looks like dates as a spreadsheet numbers them; write ISO 8601")
@@ -259,7 +259,7 @@ def _judge_numbers(column: Column, adaptive: bool) -> Verdict:
     return Verdict({"kind": "binned", "bins": BINS}) if adaptive else _judge_measurement(column)
 
 
-def _judge_measurement(column: Column) -> Verdict:
+def _judge_measurement(column: SampleColumn) -> Verdict:
     numbers, gains = column.numbers, column.gains
     labelled = numbers[[*map(bool, column.labels)]]
     if len(labelled) < _ROWS_FOR_BINS or not np.ptp(labelled):
@@ -272,7 +272,7 @@ def _judge_measurement(column: Column) -> Verdict:
     return Verdict({"kind": "gaussian"})
 
 
-def _try_ranges(column: Column) -> Verdict:
+def _try_ranges(column: SampleColumn) -> Verdict:
     """Codes may be like their neighbours, as postcodes are."""
     verdict = _judge_codes(column)
     if _SERIAL_NAME.search(column.name) or _in_order(column.values):
@@ -303,7 +303,7 @@ def _is_serial(name: str, numbers: Floats) -> bool:
     )
 
 
-def _are_codes(column: Column) -> bool:
+def _are_codes(column: SampleColumn) -> bool:
     """A measurement is like its neighbours, in how often it comes and in what it predicts."""
     numbers, rows = column.numbers, len(column.cells)
     ordered, counts = np.unique(numbers, return_counts=True)
@@ -325,14 +325,14 @@ def _grain(ordered: Floats) -> float:
     return float(np.gcd.reduce(np.minimum(np.diff(ordered), 2**62).astype(np.int64)))
 
 
-def _best_bins(column: Column) -> tuple[float, tuple[float, ...]]:
+def _best_bins(column: SampleColumn) -> tuple[float, tuple[float, ...]]:
     """The gain and the edges of the fewest bins that do about as well as any."""
     tried = [_try_bins(column, bins) for bins in _BIN_COUNTS]
     best = max(gain for gain, _ in tried)
     return next(option for option in tried if option[0] >= best - CONVINCING - abs(best) / 20)
 
 
-def _try_bins(column: Column, bins: int) -> tuple[float, tuple[float, ...]]:
+def _try_bins(column: SampleColumn, bins: int) -> tuple[float, tuple[float, ...]]:
     edges = fit_edges(column.numbers, "equal_frequency", bins)
     codes = np.searchsorted(edges, column.numbers, side="right")
     return column.gains.of_categories(codes.tolist()), edges
@@ -353,7 +353,7 @@ _LOOKED_AT = 200  # distinct values; the date parser is slow
 _PERIOD_DAYS = {"hour": 1, "weekday": 7, "day": 31, "month": 360}
 
 
-def _are_times(column: Column) -> bool:
+def _are_times(column: SampleColumn) -> bool:
     some = list(column.counts)[:: max(len(column.counts) // _LOOKED_AT, 1)]
     others = islice(filterfalse(_is_time, some), len(some) // 10, None)
     return next(others, None) is None  # a tenth may be something else
@@ -377,7 +377,7 @@ def _are_spreadsheet_dates(name: str, numbers: Floats) -> bool:
     return bool(_TIME_NAME.search(name) or (to_the_second and (numbers != numbers.round(2)).any()))
 
 
-def _judge_times(column: Column) -> Verdict:
+def _judge_times(column: SampleColumn) -> Verdict:
     if 2 * sum(bool(TIME_OF_DAY.fullmatch(value)) for value in column.counts) > len(column.counts):
         return _judge_times_of_day(column)
     order, column = _order(column), _thinned(column) if any(column.labels) else column
@@ -408,7 +408,7 @@ def _judge_times(column: Column) -> Verdict:
     )
 
 
-def _judge_times_of_day(column: Column) -> Verdict:
+def _judge_times_of_day(column: SampleColumn) -> Verdict:
     """By the hour, unless the times repeat and each tells more than its hour does."""
     parsed = {value: _moment(on_some_day(value), None) for value in column.counts}
     hours = [moment.hour if (moment := parsed[value]) else -1 for value in column.values]
@@ -420,7 +420,7 @@ def _judge_times_of_day(column: Column) -> Verdict:
     return codes if codes.feature else _left_out("it holds times, whose hour tells nothing")
 
 
-def _order(column: Column) -> Order | None:
+def _order(column: SampleColumn) -> Order | None:
     """Where the day is, if the values show it: no month is over 12. A few typos are outvoted."""
     if any(map(COMPACT_TIME.fullmatch, column.counts)):
         return "ymd"

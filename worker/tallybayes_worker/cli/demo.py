@@ -65,7 +65,7 @@ def demo(
         Option("--http", min=0, max=65535, metavar="N", help="Serve the page; 0 is any free port."),
     ] = None,
     *,
-    layout: o.Layout,
+    layout: o.TableOptions,
     as_json: o.Json = False,
 ) -> None:
     """With no file it streams generated support tickets to a plain and an adaptive model."""

@@ -82,7 +82,7 @@ class Plan:
     delay: Annotated[
         int, Option(min=0, metavar="N", help="Each label comes N rows after its prediction.")
     ] = 0
-    layout: o.Layout
+    layout: o.TableOptions
 
     def __post_init__(self) -> None:
         if (self.holdout is not None) + bool(self.test) + bool(self.delay) > 1:

@@ -66,7 +66,7 @@ def publish(
         str | None, Option(metavar="N", help="Go on after the N rows that an earlier run sent.")
     ] = None,
     *,
-    layout: o.Layout,
+    layout: o.TableOptions,
     redis: o.Redis = None,
     as_json: o.Json = False,
 ) -> None:

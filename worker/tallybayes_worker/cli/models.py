@@ -58,7 +58,7 @@ def create(
     spec_source: SpecSource,
     source: From = None,
     *,
-    layout: o.Layout,
+    layout: o.TableOptions,
     redis: o.Redis = None,
     as_json: o.Json = False,
 ) -> None:
@@ -82,7 +82,7 @@ def update(
     source: From = None,
     yes: o.Yes = False,
     *,
-    layout: o.Layout,
+    layout: o.TableOptions,
     redis: o.Redis = None,
     as_json: o.Json = False,
 ) -> None:

@@ -55,7 +55,7 @@ def _delimiter(given: str) -> str:
 
 
 @dataclass(frozen=True)
-class Layout(ReadOptions):
+class TableOptions(ReadOptions):
     """The options of every command that reads a table."""
 
     encoding: Annotated[str | None, Option(metavar="NAME", help="If the file is not UTF-8.")] = None

@@ -64,7 +64,7 @@ def predict(
     ] = False,
     timeout: Annotated[float, Option(min=0, metavar="SECONDS", help="For each reply.")] = 5.0,
     *,
-    layout: o.Layout,
+    layout: o.TableOptions,
     redis: o.Redis = None,
     as_json: o.Json = False,
 ) -> None:

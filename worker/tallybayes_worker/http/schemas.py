@@ -204,7 +204,7 @@ Row = Annotated[dict[str, Any], Field(title="Row", description="Values by field 
 Rows = Row | list[Row]
 
 
-class Label(TypedDict):
+class LabelBody(TypedDict):
     label: str | float | bool | list[str]
 
 
@@ -332,6 +332,6 @@ def _request_body(schema: dict[str, Any]) -> dict[str, Any]:
 
 # The routes read their own bodies, so FastAPI is told of them apart.
 ROWS_BODY = _request_body(TypeAdapter(Rows).json_schema())
-LABEL_BODY = _request_body(TypeAdapter(Label).json_schema())
+LABEL_BODY = _request_body(TypeAdapter(LabelBody).json_schema())
 SETTINGS_BODY = _request_body({"type": "object", "description": "Settings; null leaves one out."})
 SPEC_BODY = _request_body({"$ref": f"#/components/schemas/{ModelSpec.__name__}"})

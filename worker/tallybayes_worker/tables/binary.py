@@ -12,7 +12,7 @@ from typing import IO, Any
 from tallybayes import limits
 from tallybayes.errors import InputError
 from tallybayes.values import fold, plain, quote
-from tallybayes_worker.tables.delimited import Cells, Grid
+from tallybayes_worker.tables.delimited import Grid, RawLine
 from tallybayes_worker.tables.records import (
     ROW_CHARS,
     FileError,
@@ -105,7 +105,7 @@ def _cell(value: object) -> str:
     return "" if value is None else str(_as_written(value))
 
 
-def _rows(sheet: Any) -> Iterator[Cells]:
+def _rows(sheet: Any) -> Iterator[RawLine]:
     width = sheet.max_column or 0
     sheet.reset_dimensions()  # some writers state them wrongly
     with _naming_damage():
@@ -118,7 +118,7 @@ def _rows(sheet: Any) -> Iterator[Cells]:
             cells = list(map(_cell, row))
             if sum(map(len, cells)) > ROW_CHARS:
                 raise too_long(f"row {number}")
-            yield Cells(number, cells + [""] * (width - len(cells)))
+            yield RawLine(number, cells + [""] * (width - len(cells)))
 
 
 def read_parquet(data: IO[bytes], reading: Reading) -> Iterator[Record]:

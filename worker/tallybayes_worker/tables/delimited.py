@@ -43,7 +43,7 @@ _RULE = re.compile(r"\s*:?[-=]{3,}:?\s*")  # under the header, in Markdown and f
 csv.field_size_limit(10 * limits.TEXT_CHARS)
 
 
-class Cells(NamedTuple):
+class RawLine(NamedTuple):
     """One line of a delimited file, or one row of a sheet, before it is given names."""
 
     line: int
@@ -75,7 +75,7 @@ def _sniff(lines: list[str]) -> list[str]:
     return list(_DELIMITERS)
 
 
-def _split(text: Iterable[str], delimiter: str) -> Iterator[Cells]:
+def _split(text: Iterable[str], delimiter: str) -> Iterator[RawLine]:
     """Lines as cells. A broken quote costs one line: those that it swallowed are read again."""
     unread, again, taken = iter(text), deque[str](), list[str]()
     number, size = 1, 0  # the row's first line, and its characters so far
@@ -93,7 +93,7 @@ def _split(text: Iterable[str], delimiter: str) -> Iterator[Cells]:
     parser = parse(lines())
     while True:
         try:
-            row: Cells | None = Cells(number, next(parser))
+            row: RawLine | None = RawLine(number, next(parser))
         except StopIteration:
             return
         except csv.Error:
@@ -105,7 +105,7 @@ def _split(text: Iterable[str], delimiter: str) -> Iterator[Cells]:
             del taken[1:]
             row, parser, size = _alone(number, taken[0], delimiter), parse(lines()), len(taken[0])
         if len(row.cells) > _COLUMNS:
-            row = Cells(number, [], f"it is over the limit of {_COLUMNS:,} values")
+            row = RawLine(number, [], f"it is over the limit of {_COLUMNS:,} values")
         yield row
         number, size, allowance = number + len(taken), 0, allowance + _READ_AGAIN * size
         taken.clear()
@@ -116,21 +116,21 @@ def _each_whole(lines: list[str]) -> bool:
     return lines[0].count("\t") == lines[-1].count("\t") > 0
 
 
-def _alone(number: int, line: str, delimiter: str) -> Cells:
+def _alone(number: int, line: str, delimiter: str) -> RawLine:
     if delimiter == "\t":
-        return Cells(number, line.rstrip("\r\n").split("\t"))
+        return RawLine(number, line.rstrip("\r\n").split("\t"))
     if line.count('"') % 2:
-        return Cells(number, [], "a quote is opened and never closed")
+        return RawLine(number, [], "a quote is opened and never closed")
     try:
-        return Cells(number, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)))
+        return RawLine(number, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)))
     except csv.Error as error:
-        return Cells(number, [], str(error))
+        return RawLine(number, [], str(error))
 
 
 class Grid:
     """The first rows of a table, and which of them is its header."""
 
-    def __init__(self, head: Iterable[Cells], reading: Reading) -> None:
+    def __init__(self, head: Iterable[RawLine], reading: Reading) -> None:
         self._reading = reading
         self.head = [row for row in head if _filled(row.cells)]
         self.fit: tuple[int, ...] = ()  # of several readings of a file, the greatest is right
@@ -147,7 +147,7 @@ class Grid:
         wanted = {*map(fold, self._reading.wanted.names)}
         usual = mode(_filled(row.cells) for row in self.head)
 
-        def known(row: Cells) -> int:
+        def known(row: RawLine) -> int:
             return len(wanted.intersection(map(fold, row.cells)))
 
         header = max(self.head[:_TITLE_LINES], key=lambda r: (known(r), _filled(r.cells) >= usual))
@@ -214,11 +214,11 @@ class Grid:
                 )
             yield renamed
 
-    def records(self, rows: Iterable[Cells], delimiter: str = "") -> Iterator[Record]:
+    def records(self, rows: Iterable[RawLine], delimiter: str = "") -> Iterator[Record]:
         """Those of the rows that are below the header, with numbers and dates in plain form."""
         return in_plain_form(_without_total(self._named(rows)), delimiter, self._reading)
 
-    def _named(self, rows: Iterable[Cells]) -> Iterator[Record]:
+    def _named(self, rows: Iterable[RawLine]) -> Iterator[Record]:
         places = [at for at, name in enumerate(self.names) if name]
         names, width = [self.names[at] for at in places], len(self.names)
         pick = itemgetter(*places, 0)  # with one more, so that it always gives a tuple
