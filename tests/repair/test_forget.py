@@ -10,6 +10,7 @@ from support.repairs import forget, kept_rows, rebuild, undo
 from support.rig import entry_at
 from support.simulation import Crash
 from tallybayes import InputError, SpecError
+from tallybayes.repair.classes import Rename
 from tallybayes.repair.forget import Forget
 from tallybayes.store import transfer
 from tallybayes.store.connection import name_of
@@ -77,6 +78,26 @@ def test_a_restore_brings_back_what_was_undone_or_sent_later(real_rig):
     rig.assert_holds(rows[1:])
     assert transfer.copy_in(rig.store, after, replace=True).forgotten_rows == 0
     assert rig.status["events"] == 1
+
+
+@pytest.mark.parametrize("rebuilt", [False, True])
+@pytest.mark.parametrize("multilabel", [False, True])
+def test_a_restore_erases_just_those_rows_though_classes_were_renamed(
+    real_rig, multilabel, rebuilt
+):
+    rig = real_rig(KEPT | {"multilabel": multilabel})
+    rig.learn([ANN | {"y": "a"}, BOB | {"y": "b"}])
+    before = transfer.copy_out(rig.store)
+    Rename(rig.store, "a", "z").run()
+    if rebuilt:
+        rebuild(rig, rig.spec)
+        assert rig.status["classes"] == {"z": 1, "b": 1}
+    forget(rig, y="z")
+    Rename(rig.store, "b", "z").run()
+    for backup in transfer.copy_out(rig.store), before:
+        transfer.copy_in(rig.store, backup, replace=True)
+        assert [row["who"] for row in kept_rows(rig)] == ["bob"]
+        assert rig.status["events"] == 1
 
 
 @pytest.mark.parametrize("where", [{"who": "änn"}, {"y": "x"}], ids=str)

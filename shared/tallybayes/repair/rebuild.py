@@ -67,7 +67,10 @@ class Converter:
         }
 
     def __call__(self, version: Version) -> Version:
-        return Version(self.old.rules.counted(version.label), self.row(version.row), *version[2:])
+        label = self.old.rules.counted(version.label)
+        if label and label == self.new.rules.counted(version.label):
+            label = version.label  # a restore knows an erased row by the label as it was learned
+        return Version(label, self.row(version.row), *version[2:])
 
     def row(self, row: Row) -> Row:
         if self._same_places and not (row.others or row.clean or self._counting_missing):

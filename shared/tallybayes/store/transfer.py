@@ -148,6 +148,7 @@ def mark_erased(
 def _digest(layout: Layout, block: str, version: Version, fields: Iterable[str]) -> str:
     fold = layout.spec.fold
     row = {fold(name): value for name, value in history.as_event(layout, None, version).items()}
+    row[fold(layout.spec.label)] = version.label  # as it was learned, since classes get renamed
     values = [row.get(fold(name)) for name in fields]
     return hashlib.blake2b(json.dumps([block, values]).encode(), digest_size=8).hexdigest()
 
