@@ -24,7 +24,6 @@ WITH_EXAMPLES = [
     "wire",
     "python",
     "arithmetic",
-    "adapters",
 ]
 
 
