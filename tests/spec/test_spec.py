@@ -44,6 +44,11 @@ def test_a_spec_survives_toml(name):
         ({"missing": "NA"}, "^missing: must be an array"),
         ({"remember": [1]}, "^remember: must be a number"),
         ({"pairs": [["a"]]}, "^pairs: must be an array of pairs"),
+        ({"pairs": [["color", "b"]]}, "'b', which is no feature"),
+        (
+            {"pairs": [["a", "b"]], "features": {"a": "filled", "b": "text"}},
+            "'b', whose kind is not one of binned, categorical",
+        ),
         ({"label": None}, "^label: must not be empty$"),
         ({"threshold": 0.1}, "go together"),
         ({"prior": "flat"}, "prior: must be"),

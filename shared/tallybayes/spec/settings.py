@@ -117,8 +117,11 @@ class Spec(SpecTable):
         if any(length >= len(self.features) for length in self.earlier_lengths):
             raise ValueError("earlier_lengths must be under the number of features")
         for name in {name for pair in self.pairs or () for name in pair}:
-            if name not in self.features or not self.features[name].discrete:
-                raise ValueError(f"pairs names {name!r}, which is no categorical or binned feature")
+            if name not in self.features:
+                raise ValueError(f"pairs names {name!r}, which is no feature")
+            if not self.features[name].discrete:
+                kinds = ", ".join(sorted(kind for kind in KINDS if KINDS[kind].discrete))
+                raise ValueError(f"pairs names {name!r}, whose kind is not one of {kinds}")
         return self
 
     @model_validator(mode="after")
