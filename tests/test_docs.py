@@ -7,6 +7,7 @@ import pytest
 from support.data import COLOR
 from support.manual import ROOT, Reader, blocks
 from tallybayes import Spec
+from tallybayes.spec.kinds import KINDS
 from tallybayes_worker.cli import COMMANDS
 from tallybayes_worker.metrics.endpoint import WorkerCollector
 from tallybayes_worker.runtime.settings import Settings
@@ -46,7 +47,11 @@ def test_every_name_is_documented(real_rig):
     rig = real_rig(COLOR)
     families = WorkerCollector([rig.trainer]).collect()
     names = {
-        "spec.md": Spec.model_fields.keys() - {"features"},
+        "spec.md": [
+            *(Spec.model_fields.keys() - {"features"}),
+            *KINDS,
+            *(option for kind in KINDS.values() for option in kind.model_fields),
+        ],
         "commands.md": [
             *COMMANDS,
             *rig.status,

@@ -18,9 +18,9 @@ from tallybayes.values import to_text
 
 
 class DomainSpec(CountedSpec):
-    """The end of an email address."""
+    """The end of an email address. No real kind may share its name, which `spec` unregisters."""
 
-    kind: Literal["domain"] = "domain"
+    kind: Literal["example"] = "example"
     levels: int = 1
 
     def parser(self, name, spec):
@@ -61,15 +61,15 @@ class Domain(Counted):
 @pytest.fixture
 def spec():
     register(DomainSpec)
-    yield as_spec({"id_field": "id", "features": {"from": {"kind": "domain", "levels": 2}}})
-    del kinds.KINDS["domain"]
+    yield as_spec({"id_field": "id", "features": {"from": {"kind": "example", "levels": 2}}})
+    del kinds.KINDS["example"]
 
 
 def test_it_is_part_of_a_spec(spec):
     assert Spec.of(tomllib.loads(spec.to_toml())) == Spec.of(spec.stored()) == spec
     changes.check_update(spec, spec.but(features={"from": DomainSpec(levels=2, alpha=3)}), [])
     with pytest.raises(SpecError, match=r"needs a recount.*levels: 2 -> 1"):
-        changes.check_update(spec, spec.but(features={"from": "domain"}), [])
+        changes.check_update(spec, spec.but(features={"from": "example"}), [])
 
 
 def test_it_goes_through_redis_a_correction_and_an_export(spec, rig, tmp_path):
@@ -107,4 +107,4 @@ def test_inspect_shows_a_kind_that_describes_nothing(spec, real_rig, cli, monkey
     monkeypatch.setattr(Domain, "describe", Feature.describe)
     rig = real_rig(spec)
     rig.learn({"from": "a@one.test", "y": "A"})
-    assert "from (domain)" in cli("inspect", rig.model, "--redis", rig.url).out
+    assert "from (example)" in cli("inspect", rig.model, "--redis", rig.url).out
