@@ -56,7 +56,11 @@ class Field(ABC, Generic[Value, Clean]):
         self._missing = {"", *map(spec.fold, spec.missing)}
 
     @abstractmethod
-    def _convert(self, raw: object) -> Value | None: ...
+    def _convert(self, raw: object) -> Value | None:
+        """One clean value, or None if it is missing. Case and the spec's `missing` are its job.
+
+        Refuse a value with `InputError`. Any other exception is reported as a bug in tallybayes.
+        """
 
     @abstractmethod
     def column(self, raw: RawColumn, rejected: Rejections) -> Clean: ...
@@ -102,6 +106,8 @@ class _DictionaryField(Field[str, DictionaryColumn[str]]):
 
 
 class CategoryField(_DictionaryField):
+    """One category for each value. A subclass's `_convert` can start from this one's result."""
+
     def __init__(self, name: str, spec: Spec) -> None:
         super().__init__(name, spec)
         self._met: dict[str | bytes, str | None] = {}  # the same few values come again and again
