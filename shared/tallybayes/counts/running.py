@@ -141,7 +141,7 @@ class Met(NamedTuple):
 
     def by_item(self, amounts: Floats) -> Floats:
         """Add up an amount of each count."""
-        return np.bincount(self.items, amounts, len(self.rows))
+        return np.bincount(self.items, amounts, len(self.rows)).astype(float, copy=False)
 
 
 class RunningCounts:

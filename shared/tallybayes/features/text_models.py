@@ -25,7 +25,7 @@ from tallybayes.features.base import (
     smoothed,
     sum_cells,
 )
-from tallybayes.features.tokens import Texts
+from tallybayes.features.tokens import Texts, Tokenizer
 from tallybayes.spec import Spec
 
 LEAST_ALPHA = 1e-10  # where zero would make a term infinite
@@ -47,7 +47,7 @@ class Standing(NamedTuple):
 class TokenModel(Counted[Texts]):
     def __init__(self, name: str, spec: Spec) -> None:
         super().__init__(name, spec)
-        self.tokenizer = self.column_of([]).tokenizer
+        self.tokenizer: Tokenizer = self.column_of([]).tokenizer
 
     def tokens(self, value: Any) -> list[str]:
         return self.tokenizer.tokens(value)
@@ -74,7 +74,7 @@ class TokenModel(Counted[Texts]):
         standing = Standing(
             np.ascontiguousarray(np.broadcast_to(totals, (len(totals), size))),
             np.maximum(np.broadcast_to(vocabulary, size), 1),
-            np.bincount(items.rows, items.times * running.known, size),
+            np.bincount(items.rows, items.times * running.known, size).astype(float, copy=False),
         )
         return self._evidence(column, timeline, running, standing)
 
@@ -141,7 +141,7 @@ class Complement(TokenModel):
 
     def _score(self, mets: Iterable[Met], standing: Standing) -> Floats:
         alpha, (totals, vocabulary, length) = max(self.alpha, LEAST_ALPHA), standing
-        scores = length * np.log(totals.sum(axis=0) - totals + alpha * vocabulary)
+        scores: Floats = length * np.log(totals.sum(axis=0) - totals + alpha * vocabulary)
         for met in mets:
             overall = met.by_item(met.counts)
             absent = np.log(overall + alpha) * met.known

@@ -245,7 +245,7 @@ class TextField(Field[Text, Texts]):
         super().__init__(name, spec)
         self.tokenizer, self._strip_markup = tokenizer, strip_markup
 
-    def of(self, values: Iterable[Text | None]) -> Texts:  # type: ignore[override]
+    def of(self, values: Iterable[Text | None]) -> Texts:
         return Texts(list(values), self.tokenizer)
 
     def column(self, raw: RawColumn, rejected: Rejections) -> Texts:

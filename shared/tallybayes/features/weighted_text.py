@@ -55,7 +55,7 @@ def _damped(counts: Any) -> Floats:
 def _surplus_gained(owners: Ints, before: Ints, after: Ints, size: int) -> Floats:
     """By owner: how much more damping takes off its counts, now that they have changed."""
     old, new = (_surplus(np.maximum(counts, _KNEE)) for counts in (before, after))
-    return np.bincount(owners, new - old, size)
+    return np.bincount(owners, new - old, size).astype(float, copy=False)
 
 
 class _WithSurplus(Counts):

@@ -58,7 +58,7 @@ def pack_segments(segment: Segment, most_bytes: int = SEGMENT_BYTES) -> dict[str
     pieces = math.ceil(1.5 * size / most_bytes) if size > most_bytes else 1
     if not (cuts := [place for place in _cuts(tally, pieces) if place > start]):
         return {segment_name(start): data or _seal([position, end, _flatten(tally)])}
-    packed = {}
+    packed: dict[str, bytes] = {}
     for span in map(KeyRange, [start, *cuts], [*cuts, end]):
         packed |= pack_segments(Segment(span, position, tally.within(span)), most_bytes)
     return packed

@@ -73,7 +73,11 @@ def _try_to_copy(store: Store, page_rows: int) -> Snapshot | None:
     edits, replica, reply = Extent.read(store).edits, Replica.load(store), None
     readers = [IndexReader(store, index, page_rows) for index in ("id_times", "history_times")]
     ids, records, deferred = dict[str, IndexedRow](), DiskCopy(), DeferredReader(store, page_rows)
-    keepers = (lambda page: ids.update((row.name, row) for row in page), records.add)
+
+    def keep_ids(page: list[IndexedRow]) -> None:
+        ids.update((row.name, row) for row in page)
+
+    keepers = keep_ids, records.add
     while reply is None or not deferred.take(reply.pop()):
         deferred.read()
         for reader, keep in zip(readers, keepers, strict=True):
