@@ -15,6 +15,7 @@ import yaml
 
 from support.processes import fetch, try_fetch
 from support.rig import Rig, until
+from tallybayes import Client
 from tallybayes_worker.runtime.local_redis import free_port
 
 pytestmark = pytest.mark.deploy
@@ -178,8 +179,16 @@ def test_the_stack_feeds_every_panel(services, start_service, spawn, tmp_path):
     flags = "--config.file=prometheus.yml", "--storage.tsdb.path=tsdb"
     spawn(*flags, f"--web.listen-address={address}", program=["prometheus"])
 
+    # The sample model has one label and is adaptive, so it has no F1 and no feature weights.
+    for name, label in (("tagged", ["A"]), ("plain", "A")):
+        with Client(start_service.url, name) as client:
+            client.create({"label": "y", "multilabel": name == "tagged", "features": {"x": "text"}})
+            client.learn_many([{"x": "hello", "y": label}] * 20)
+
     def query(expr):
-        expr = expr.replace("$model", "tickets").replace("$__rate_interval", "20s")
+        models = {"_f1": "tagged", "feature_weight": "plain", "prior_weight": "plain"}
+        model = next((name for metric, name in models.items() if metric in expr), "tickets")
+        expr = expr.replace("$model", model).replace("$__rate_interval", "20s")
         reply = try_fetch(f"http://{address}/api/v1/query?{urlencode({'query': expr})}")
         values = (
             [float(r["value"][1]) for r in json.loads(reply)["data"]["result"]] if reply else []
