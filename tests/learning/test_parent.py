@@ -123,6 +123,15 @@ def test_an_explanation_has_one_term_for_the_parent_and_none_of_its_tokens(paren
         assert total == pytest.approx(found["score"][label]) == pytest.approx(math.log(p))
 
 
+def test_the_childs_terms_do_not_speak_for_a_class_that_it_has_never_seen():
+    spec = Spec.of({"label": "y", "features": {"x": "text"}})
+    parent = taught([("red", "a"), ("blue", "b"), ("green", "c")], spec=spec)
+    child = taught([("red", "a"), ("red", "a"), ("blue", "b")], parent, spec)
+    found = child.predict(["red"], explain=True).explanation
+    for term in found["prior"], found["features"]["x"], found["tokens"]["x"]["red"]:
+        assert term["a"] > term["c"] == pytest.approx((term["a"] + term["b"]) / 2)
+
+
 def test_the_parent_is_not_shown_the_childs_label():
     spec = Spec.of({"label": "topic", "features": {"y": "categorical"}})
     parent = taught([{"y": y, "topic": y} for y in OURS.values()], spec=spec)

@@ -322,13 +322,17 @@ class Translation:
         return _as_row(scores._replace(unseen=unseen), *joined[:3], bool(has_a_choice))
 
     def explain(self, alone: dict[str, Any], score: Floats) -> dict[str, Any]:
-        """Add to the child's terms one for the parent, which takes their sum to `score`."""
+        """Add to the child's terms one for the parent, which takes their sum to `score`.
+
+        A class that the child cannot score gets each term's mean, which neither helps nor harms it.
+        """
         scores = {name: s for name, s in alone["score"].items() if s is not None}
 
         def widen(term: dict[str, float]) -> dict[str, float]:
-            return {name: term[name] if name in scores else 0.0 for name in self.shown}
+            mean = sum(term[name] for name in scores) / max(len(scores), 1)
+            return {name: term[name] if name in scores else mean for name in self.shown}
 
-        rest = score - np.array([scores.get(name, 0.0) for name in self.shown])
+        rest = score - np.array([*widen(scores).values()])
         features = {name: widen(term) for name, term in alone["features"].items()}
         return alone | {
             "score": by_class(self.shown, score),

@@ -98,14 +98,9 @@ const UNSPACED = /[\u0e00-\u109f\u1780-\u17ff\u3040-\u9fff]/; // Thai to Khmer, 
  * @param {string} field @param {string} text */
 export function marked(spec, answer, classes, field, text) {
   const words = Object.entries(answer.explanation?.tokens[field] ?? {})
-    .flatMap(([word, term]) => {
-      const scored = Object.keys(term).filter((c) => term[c] !== 0); // 0: only a parent has the class
-      return classes.map((c, at) => ({
-        word,
-        at,
-        by: scored.includes(c) ? lead(spec, term, c, scored) : 0,
-      }));
-    })
+    .flatMap(([word, term]) =>
+      classes.map((c, at) => ({ word, at, by: lead(spec, term, c, Object.keys(term)) })),
+    )
     .sort((a, b) => b.by - a.by)
     .filter(({ by }, _, [strongest]) => by > 0.1 && by >= strongest.by / 5);
   const patterns = words.map(({ word }) => {
