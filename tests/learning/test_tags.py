@@ -233,3 +233,19 @@ def test_arrays_are_inferred_and_intervals_are_not():
     rows = tagged_texts(200)
     assert Spec.infer(rows, "y").multilabel
     assert not Spec.infer([row | {"y": f"[{len(row['y'])}, 5]"} for row in rows], "y").multilabel
+
+
+def test_inspect_shows_the_weights_that_were_learned():
+    spec = TAGS.but(features={"color": "categorical", "copy": "categorical"})
+    rows = [{"color": c, "copy": c, "y": [c]} for c in ["red", "blue"] * 300]
+    for row in rows[::5]:
+        row["y"] = []
+
+    def described(spec, rows):
+        return learned(spec, rows)._classifier.describe(1)
+
+    young, old = described(spec, rows[:20]), described(spec, rows)
+    assert (young["prior_weight"], young["weights"]) == (1, {"color": 1, "copy": 1})
+    assert old["weights"]["color"] == pytest.approx(old["weights"]["copy"])
+    assert old["weights"]["color"] < 0.9  # the two say the same
+    assert "weights" not in described(spec.but(weights="equal"), rows)

@@ -445,10 +445,8 @@ class TagClassifier(Classifier):
         shown, by_tag = self._shown_and_events()[0], explanation.by_class
         for _, part in self._parts(batch, len(shown)):
             scores = self._score(self.state, part, self._fixed(part))
-            terms, features, at = self._weights.weighted(scores.terms), {}, 2
-            for name in part.features:
-                size = len(_starting_weights(self.features[name]))
-                features[name] = terms[at : (at := at + size)].sum(axis=0)
+            terms = self._weights.weighted(scores.terms)
+            features = self._by_feature(terms)
             values = {name: column.to_list() for name, column in part.features.items()}
             for row in range(len(part)):
                 given = [name for name, found in scores.evidence.items() if found.given[row]]
@@ -461,7 +459,21 @@ class TagClassifier(Classifier):
                 }
 
     def describe(self, top: int) -> dict[str, Any]:
-        return explanation.describe(self.state, np.log(self._shares()[1:, 0]), top)
+        """A weight is the mean over the tags."""
+        found = explanation.describe(self.state, np.log(self._shares()[1:, 0]), top)
+        if self.spec.learns_weights and self.classes:
+            weights = self._weights.weighted(np.ones((1, 1, 1))).mean(axis=(1, 2))
+            found["prior_weight"] = float(weights[0])
+            found["weights"] = {name: float(w) for name, w in self._by_feature(weights).items()}
+        return found
+
+    def _by_feature(self, terms: Floats) -> dict[str, Floats]:
+        """The sum of each feature's terms, which follow the prior's two."""
+        sums, at = {}, 2
+        for name in self.spec.enabled:
+            size = len(_starting_weights(self.features[name]))
+            sums[name] = terms[at : (at := at + size)].sum(axis=0)
+        return sums
 
     @property
     def _weights(self) -> _Weights:
