@@ -285,3 +285,14 @@ def test_the_demo_prints_an_address_with_rows_to_review(browser, spawn, binary):
         page.goto(re.search(r"http://\S+/review", demo.log)[0])
         expect(page.locator(".choices button")).to_have_count(3)
     assert demo.end() == 0
+
+
+def test_a_model_that_cannot_be_read_is_listed_with_the_reason(site):
+    site.create("sound", SPEC)
+    site.create("broken", SPEC)
+    site.serve()
+    store = Store.open(site.redis.url, "broken")
+    store.link.call("HSET", store.key("meta"), "format", 99)
+    page = site.open("#/")
+    expect(page.get_by_role("row").filter(has_text="broken")).to_contain_text("99")
+    expect(page.get_by_role("link", name="sound")).to_be_visible()

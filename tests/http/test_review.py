@@ -92,3 +92,13 @@ def test_the_models_are_searched_and_paged(call, real_rig):
     with call.connect() as connection:
         connection.request("GET", "/v1/models?limit=1")
         assert connection.getresponse().getheader("X-Total-Count") == str(len(everything))
+
+
+def test_a_model_that_cannot_be_read_is_listed_with_the_reason(call, real_rig):
+    broken, sound = sorted((real_rig(COLOR) for _ in range(2)), key=lambda rig: rig.model)
+    broken.call("HSET", "meta", "format", 99)
+    listed = {each["model"]: each for each in call("GET", "/v1/models").json}
+    assert [*listed] == sorted(listed)
+    assert listed[broken.model] == {"model": broken.model, **call("GET", broken.model).json}
+    assert "99" in listed[broken.model]["error"]
+    assert listed[sound.model]["events"] == 0

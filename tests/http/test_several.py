@@ -7,6 +7,8 @@ import pytest
 
 from support.data import COLOR
 from support.rig import until
+from tallybayes.client.core import Caller
+from tallybayes.errors import Unavailable
 
 ROWS = [
     {"color": "red", "team": "billing", "ticket": {"urgency": "high"}},
@@ -110,3 +112,31 @@ def test_tags_are_one_of_the_questions(call, real_rig):
     assert [report["sent"] for report in sent.values()] == [3, 6]
     assert (replies[team.model]["label"], replies[tags.model]["labels"]) == ("A", ["p", "q"])
     assert (saved.json, tags.status["events"]) == ({"sent": 1, "rejected": []}, 7)
+
+
+@pytest.mark.faults
+def test_no_row_is_refused_for_the_size_of_the_whole_reply(call, real_rig, monkeypatch):
+    wide, narrow = real_rig({**COLOR, "max_classes": 1100}), real_rig(COLOR)
+    wide.learn([{"color": f"c{n}", "y": f"k{n}"} for n in range(1100)])
+    rows = [{"color": f"c{n % 1100}"} for n in range(5000)] + [{"color": {}}]
+    labels = [f"k{n % 1100}" for n in range(5000)] + [None]
+    with wide.running(), narrow.running():
+        status, alone = call("POST", f"{wide.model}/predict?top=1", rows)
+        assert (status, [answer.get("label") for answer in alone]) == (200, labels)
+        few = call("POST", f"{wide.model}/predict?top=1", rows[-2:]).json
+        assert alone[-2:] == few
+        both = call("POST", f"{wide.model},{narrow.model}/predict?top=1", rows).json
+        assert (both[wide.model], len(both[narrow.model])) == (alone, len(rows))
+
+        ask, asked = Caller.predict_few, []
+
+        async def fail_after_one(*arguments):
+            asked.append(1)
+            if len(asked) > 1:
+                raise Unavailable("Redis is away")
+            return await ask(*arguments)
+
+        monkeypatch.setattr(Caller, "predict_few", fail_after_one)
+        cut = call("POST", f"{wide.model}/predict?top=1", rows).json
+    assert (cut[:500], len(asked)) == (alone[:500], 2)
+    assert [answer["error"] for answer in cut[500:]] == ["Redis is away"] * 4501

@@ -68,7 +68,7 @@ LEAST_BLOCK_S = 0.01  # that BLPOP can be told to wait: 0 is for ever
 
 _ANY_SPEC = Spec.of({"label": "y", "features": {"x": "categorical"}})  # enough to count rows
 _REMEMBERED_ENTRIES = 100_000  # by a client that has not waited for them
-_ROWS_FOR_ANY_SPEC = 500  # so many fit an entry and a reply, at the most features and classes
+ROWS_FOR_ANY_SPEC = 500  # so many fit an entry and a reply, at the most features and classes
 _REQUEST_TEXT_BYTES = 2**15  # so little that each reply comes well within the timeout
 _IN_FLIGHT = 4  # requests of one table
 
@@ -374,8 +374,8 @@ class Caller:
         self, rows: list[Features], options: RequestOptions
     ) -> Sequence[Prediction]:
         """`predict_many`, in one round trip if one request is sure to hold the rows."""
-        if len(rows) <= _ROWS_FOR_ANY_SPEC:
-            payload = next(payloads(rows, _ROWS_FOR_ANY_SPEC, _REQUEST_TEXT_BYTES))
+        if len(rows) <= ROWS_FOR_ANY_SPEC:
+            payload = next(payloads(rows, ROWS_FOR_ANY_SPEC, _REQUEST_TEXT_BYTES))
             if payload.rows == len(rows):
                 return Predictions([await self._answers(await self._request(payload, options))])
         return await self.predict_many(rows, options)
@@ -389,7 +389,7 @@ class Caller:
                     limits.ENTRY_VALUES // len(spec.features),
                     limits.REPLY_PROBABILITIES // spec.max_classes,
                 )
-        return _ROWS_FOR_ANY_SPEC
+        return ROWS_FOR_ANY_SPEC
 
     async def _request(
         self, payload: Payload, options: RequestOptions, form: bytes = b"_msgpack"
@@ -417,9 +417,9 @@ class Caller:
         answer = decode_reply(await self._reply(request))
         if not isinstance(answer, Prediction):
             return answer
-        if request.payload.rows > _ROWS_FOR_ANY_SPEC and str(answer.error).endswith(TOO_LARGE):
+        if request.payload.rows > ROWS_FOR_ANY_SPEC and str(answer.error).endswith(TOO_LARGE):
             # The model has more classes than `max_classes`, as when that was lowered.
-            self._most_rows, rows = _ROWS_FOR_ANY_SPEC, request.decode(_ANY_SPEC).rows
+            self._most_rows, rows = ROWS_FOR_ANY_SPEC, request.decode(_ANY_SPEC).rows
             table = rows.columns if isinstance(rows, Frame) else rows
             return list(await self.predict_many(table, request.options))
         return [answer] * request.payload.rows

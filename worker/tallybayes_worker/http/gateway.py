@@ -3,7 +3,7 @@
 import asyncio
 import json
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from itertools import islice
 from typing import Any, TypeVar
 
@@ -11,6 +11,7 @@ from fastapi import Response
 
 from tallybayes.client.asynchronous import AsyncChannel, AsyncTransport, BatchingCaller
 from tallybayes.client.core import (
+    ROWS_FOR_ANY_SPEC,
     Fields,
     RequestOptions,
     RowCounter,
@@ -28,16 +29,19 @@ from tallybayes.errors import (
     Timeout,
     Unavailable,
 )
+from tallybayes.learning.prediction import Prediction
 from tallybayes.spec import Spec
 from tallybayes.store import catalog
 from tallybayes.store.database import Database, Store
-from tallybayes.store.status import Listing, ModelStatus
+from tallybayes.store.status import Listing
 from tallybayes.wire.entries import Decoder, Message, Position, payloads, position
+from tallybayes.wire.replies import TOO_LARGE
 from tallybayes_worker.http.access import HttpSettings
 from tallybayes_worker.http.schemas import MAX_BODY, HttpError, reply, to_json
 
 T = TypeVar("T")
 Entry = tuple[Fields, int]  # with its number of rows
+Body = bytes | AsyncIterator[bytes]  # JSON, in pieces if it may be too large to hold
 
 _FRESH_S = 0.25  # for how long a look at the spec or the backlog is trusted
 _QUICK_BYTES = 50_000  # a larger body is worked on in a thread, so that others are served meanwhile
@@ -81,30 +85,34 @@ class Front:
     def drop_gateway(self, model: str) -> None:
         self._gateways.pop(model, None)
 
-    async def listing(
-        self, search: str, after: str, limit: int | None
-    ) -> tuple[list[ModelStatus], int]:
+    async def listing(self, search: str, after: str, limit: int | None) -> tuple[list[Any], int]:
         """A page of the models whose names hold that text, and how many of those there are."""
         return await self._transport.in_thread(lambda: self._listing(search, after, limit))
 
-    def _listing(self, search: str, after: str, limit: int | None) -> tuple[list[ModelStatus], int]:
+    def _listing(self, search: str, after: str, limit: int | None) -> tuple[list[Any], int]:
         # Only a scan of every key finds the models that are not registered, so it is seldom done.
         if time.monotonic() >= self._scan_at:
             self._scanned = catalog.scan_all(self._database).models
             self._scan_at = time.monotonic() + _RESCAN_S
         names = self._scanned | catalog.registered(self._database)
         names = {name for name in names if search.lower() in name.lower()}
-        later, models = iter(sorted(name for name in names if name > after)), list[ModelStatus]()
+        later, models = iter(sorted(name for name in names if name > after)), list[Any]()
         total = len(names)
-        # A model that is gone or cannot be read leaves room for another.
+        # A model that is gone leaves room for another.
         while page := set(islice(later, limit and limit - len(models))):
-            found = Listing.read(self._database, catalog.Found(page, set())).models
+            listing = Listing.read(self._database, catalog.Found(page, set()))
+            found = [status.to_dict() for status in listing.models]
+            found += [{"model": name, "error": why} for name, why in listing.unreadable.items()]
             models, total = models + found, total - len(page) + len(found)
-        return models, total
+        return sorted(models, key=lambda each: each["model"]), total
 
 
 async def work_on(body: bytes, job: Callable[[], T]) -> T:
     return job() if len(body) <= _QUICK_BYTES else await asyncio.to_thread(job)
+
+
+def _joined(answers: Sequence[Prediction]) -> bytes:
+    return b",".join(to_json(answer.to_dict()) for answer in answers)
 
 
 class Gateway:
@@ -135,7 +143,7 @@ class Gateway:
             raise InputError(str(message.error), message.error.kind)
         return message
 
-    async def predict(self, body: bytes, options: RequestOptions) -> tuple[int, bytes]:
+    async def predict(self, body: bytes, options: RequestOptions) -> tuple[int, Body]:
         """The HTTP status and the reply. Single rows travel together, and arrays as they came."""
         message = await work_on(body, lambda: self.decode(body))
         try:
@@ -147,7 +155,25 @@ class Gateway:
             await self.refresh()  # the model may have been deleted since the last look
             raise
         # Several rows get an array, unless they were refused as a whole.
-        return 200 if answers.startswith(b"[") else 422, answers
+        if answers.startswith(b"["):
+            return 200, answers
+        if json.loads(answers)["error"].endswith(TOO_LARGE):
+            return 200, self._in_parts(message, options)
+        return 422, answers
+
+    async def _in_parts(self, message: Message, options: RequestOptions) -> AsyncIterator[bytes]:
+        """The HTTP status has been sent, so a failure becomes the reply of the remaining rows."""
+        places, failure = range(len(message.rows)), None
+        for start in places[::ROWS_FOR_ANY_SPEC]:
+            rows = [message.rows[at] for at in places[start : start + ROWS_FOR_ANY_SPEC]]
+            if not failure:
+                try:
+                    answers = await self._caller.predict_few(rows, options)
+                except TallybayesError as error:
+                    failure = Prediction("error", error=str(error))
+            yield b"," if start else b"["
+            yield await asyncio.to_thread(_joined, [failure] * len(rows) if failure else answers)
+        yield b"]"
 
     def entries(self, rows: Sequence[Any] | Frame) -> list[Entry]:
         size = entry_rows(self.spec, self._settings.http_max_backlog)
@@ -213,7 +239,7 @@ async def predict_several(
 ) -> Response:
     """It fails only if every model does."""
 
-    async def ask(model: str) -> tuple[int, bytes]:
+    async def ask(model: str) -> tuple[int, Body]:
         try:
             return await (await front.gateway(model)).predict(body, options)
         except TallybayesError as error:
@@ -222,8 +248,10 @@ async def predict_several(
 
     names = _names(models, body)
     statuses, answers = zip(*await asyncio.gather(*map(ask, names)), strict=True)
-    pairs = zip(map(to_json, names), answers, strict=True)
-    by_name = b"{%b}" % b",".join(b"%b:%b" % pair for pair in pairs)
+    pieces = _by_name(names, answers)
+    if not all(isinstance(answer, bytes) for answer in answers):
+        return reply(pieces)
+    by_name = b"".join([piece async for piece in pieces])
     if 200 in statuses:
         return reply(by_name)
     failures = json.loads(by_name)
@@ -245,6 +273,17 @@ async def send_to_several(front: Front, models: str, body: bytes, wait: bool) ->
         if "error" in report:
             raise HttpError(report["http_status"], report["error"], models=reports)
     return reply(reports, 200 if wait else 202)
+
+
+async def _by_name(names: list[str], bodies: Sequence[Body]) -> AsyncIterator[bytes]:
+    for at, (name, body) in enumerate(zip(names, bodies, strict=True)):
+        yield b"%b%b:" % (b"," if at else b"{", to_json(name))
+        if isinstance(body, bytes):
+            yield body
+        else:
+            async for piece in body:
+                yield piece
+    yield b"}"
 
 
 def _names(models: str, body: bytes) -> list[str]:

@@ -297,13 +297,13 @@ async def delete(
     return reply({"model": model, "deleted": True})
 
 
-@router.get("", response_model=list[schemas.Status])
+@router.get("", response_model=list[schemas.Status | schemas.Unreadable])
 async def list_models(
     request: Request, query: Annotated[schemas.ListParameters, Query()]
 ) -> Response:
     """The models' statuses, by name. The header `X-Total-Count` says how many match `search`."""
     models, total = await _front(request).listing(**dict(query))
-    return reply([each.to_dict() for each in models], headers={"X-Total-Count": str(total)})
+    return reply(models, headers={"X-Total-Count": str(total)})
 
 
 def _front(request: Request) -> Front:

@@ -7,11 +7,12 @@ import json
 import operator
 import re
 import zlib
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Mapping
 from functools import reduce
 from typing import Annotated, Any, Literal, NotRequired
 
 from fastapi import Request, Response
+from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, create_model
 from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
 
@@ -86,7 +87,9 @@ def to_json(content: Any) -> bytes:
 
 
 def reply(content: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
-    """Bytes are taken to be JSON already."""
+    """Bytes are taken to be JSON already, also if they come in pieces."""
+    if isinstance(content, AsyncIterator):
+        return StreamingResponse(content, status, media_type=JSON)
     body = content if isinstance(content, bytes) else to_json(content)
     return Response(body + b"\n", status, headers or _HEADERS.get(status), JSON)
 
@@ -256,6 +259,13 @@ class Updated(TypedDict):
 class Deleted(TypedDict):
     model: str
     deleted: bool
+
+
+class Unreadable(TypedDict):
+    """In place of a status that cannot be read."""
+
+    model: str
+    error: str
 
 
 class Status(TypedDict):

@@ -45,7 +45,7 @@ export function listModels({ main, signal, poll }) {
     const query = { search: search.value || undefined, limit: PAGE, after: earlier.at(-1) };
     const number = ++calls;
     const response = await request("", { query });
-    /** @type {Status[]} */
+    /** @type {Listed[]} */
     const models = await response.json();
     if (number !== calls) return; // a later search has overtaken this one
     const [total, start] = [Number(response.headers.get("X-Total-Count")), earlier.length * PAGE];
@@ -89,10 +89,15 @@ function nothing(search) {
   return empty("No models yet", "Create one, and it appears here.", command);
 }
 
-/** @param {Status[]} models */
+/** @typedef {Status | {model: string, error: string}} Listed */
+
+/** @param {Listed[]} models */
 function table(models) {
-  const titles = ["Model", ...Object.keys(figures(models[0]))].map((text) => h("th", "", text));
+  const [names = []] = models.flatMap((m) => ("error" in m ? [] : [Object.keys(figures(m))]));
+  const titles = ["Model", ...names].map((text) => h("th", "", text));
   const rows = models.map((status) => {
+    if ("error" in status)
+      return h("tr", "", h("th", { scope: "row" }, status.model, h("p", "warning", status.error)));
     const link = h("a", { href: address(status.model) }, status.model);
     const cells = Object.entries(figures(status)).map(([title, text]) => h("td", { title }, text));
     return h("tr", "", h("th", { scope: "row" }, link, ...warnings(status)), ...cells);
