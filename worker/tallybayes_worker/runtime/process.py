@@ -23,7 +23,7 @@ from tallybayes_worker.runtime.scheduler import Scheduler, Selection
 from tallybayes_worker.runtime.settings import Clock, Settings, Tuning
 
 _SWITCH_S = 0.0005  # how long a busy trainer may keep the interpreter from the predictor
-_KEPT_BYTES = 31 * 2**20
+_KEPT_BYTES = 16 * 2**20
 
 
 class Discovery:
