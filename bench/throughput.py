@@ -35,14 +35,12 @@ COMPARISONS = [
 ]
 
 
-def our_trials(
-    stack: ExitStack, service: Service, table: Data, text: Data, env: dict[str, str] | None = None
-) -> dict[str, Trial]:
-    """Each gives rows a second. `env` is that of the workers."""
+def our_trials(stack: ExitStack, service: Service, table: Data, text: Data) -> dict[str, Trial]:
+    """Each gives rows a second."""
     with_ids = table.frame.assign(id=[f"id-{n}" for n in range(len(table.frame))])
-    plain = stack.enter_context(service.model(table.spec(), "serve", env=env))
-    ids = stack.enter_context(service.model(table.spec(id_field="id"), "trainer", env=env))
-    words = stack.enter_context(service.model(text.text_spec(), "trainer", env=env))
+    plain = stack.enter_context(service.model(table.spec(), "serve"))
+    ids = stack.enter_context(service.model(table.spec(id_field="id"), "trainer"))
+    words = stack.enter_context(service.model(text.text_spec(), "trainer"))
     send_json = partial(plain.send_each, table.rows, "_json", to_json)
     return {
         "backlog of events with ids": draining(

@@ -166,13 +166,18 @@ def test_what_an_old_trainer_commits_meanwhile_is_migrated_too(real_rig):
 def test_without_room_it_says_how_much_and_changes_nothing(start_redis, own_rig):
     server = start_redis()
     rig, client = own_rig(server.url), admin(server)
-    expected, before = restore(rig, LATEST), {key: client.dump(key) for key in client.keys()}  # noqa: SIM118
+
+    def contents():  # the dump of a large hash or set is in no fixed order
+        readers = {b"hash": client.hgetall, b"set": client.smembers}
+        return {key: readers.get(client.type(key), client.dump)(key) for key in client.scan_iter()}
+
+    expected, before = restore(rig, LATEST), contents()
     client.config_set("maxmemory", client.info()["used_memory"] - 100_000)
     with pytest.raises(
         TallybayesError, match=r"needs 0\.\d+ MB of free memory.*nothing was changed"
     ):
         migrate(rig.store)
-    assert {key: client.dump(key) for key in client.keys()} == before  # noqa: SIM118
+    assert contents() == before
     client.config_set("maxmemory", 0)
     check_answers(rig, expected)
 
