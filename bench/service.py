@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import chain, count, islice
 from pathlib import Path
@@ -46,10 +46,7 @@ def megabytes(process: subprocess.Popen[bytes], field: str = "VmRSS") -> float:
 class Live:
     """One model."""
 
-    def __init__(
-        self, url: str, name: str, spec: Spec, env: Mapping[str, str] | None = None
-    ) -> None:
-        self._env = {**os.environ, **(env or {})}  # of its workers
+    def __init__(self, url: str, name: str, spec: Spec) -> None:
         self.url, self.name, self.spec = url, name, spec
         self.store = Store.open(url, name)
         self.client = Client(url, name, timeout=60)
@@ -61,7 +58,7 @@ class Live:
         return ModelStatus.read(self.store).to_dict()
 
     def spawn(self, command: str, *also: str, **settings: str) -> subprocess.Popen[bytes]:
-        env = self._env | {f"TALLYBAYES_{name.upper()}": v for name, v in settings.items()}
+        env = os.environ | {f"TALLYBAYES_{name.upper()}": v for name, v in settings.items()}
         arguments = [command, self.name, *also, "--redis", self.url, "--metrics-port", "0"]
         self.workers.append(
             subprocess.Popen([*COMMAND, *arguments], env=env, stderr=subprocess.DEVNULL)
@@ -122,10 +119,8 @@ class Service:
         self._names = (f"bench{n}" for n in count())
 
     @contextmanager
-    def model(
-        self, spec: Spec, *commands: str, env: Mapping[str, str] | None = None
-    ) -> Iterator[Live]:
-        live = Live(self.server.url, next(self._names), spec, env)
+    def model(self, spec: Spec, *commands: str) -> Iterator[Live]:
+        live = Live(self.server.url, next(self._names), spec)
         self.models.append(live)
         try:
             live.start(*commands)

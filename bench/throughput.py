@@ -30,6 +30,8 @@ COMPARISONS = [
     ("`learn_many` of a DataFrame", "Vowpal Wabbit, from a file"),
     ("backlog of text events", "River BagOfWords + MultinomialNB"),
     ("`predict_many` of a DataFrame", "scikit-learn `predict`"),
+    ("backlog of msgpack events", "the same with equal weights"),
+    ("`learn_many` of a DataFrame", "`learn_many` with equal weights"),
     ("backlog of events with ids", "backlog of msgpack events"),
     ("`learn_many` with ids", "`learn_many` of a DataFrame"),
 ]
@@ -41,6 +43,7 @@ def our_trials(stack: ExitStack, service: Service, table: Data, text: Data) -> d
     plain = stack.enter_context(service.model(table.spec(), "serve"))
     ids = stack.enter_context(service.model(table.spec(id_field="id"), "trainer"))
     words = stack.enter_context(service.model(text.text_spec(), "trainer"))
+    equal = stack.enter_context(service.model(table.spec(weights="equal"), "trainer"))
     send_json = partial(plain.send_each, table.rows, "_json", to_json)
     return {
         "backlog of events with ids": draining(
@@ -48,6 +51,10 @@ def our_trials(stack: ExitStack, service: Service, table: Data, text: Data) -> d
         ),
         "backlog of text events": draining(words, text, partial(words.send_each, text.rows)),
         "backlog of msgpack events": draining(plain, table, partial(plain.send_each, table.rows)),
+        "the same with equal weights": draining(equal, table, partial(equal.send_each, table.rows)),
+        "`learn_many` with equal weights": learning(
+            equal, table, partial(equal.client.learn_many, table.frame)
+        ),
         "backlog of JSON events": draining(plain, table, send_json),
         "backlog of plain-field events": draining(
             plain, table, partial(plain.send_fields, table.rows)
@@ -67,7 +74,7 @@ def run(service: Service, table: Data, text: Data, runs: int) -> None:
     with ExitStack() as stack, TemporaryDirectory() as folder:
         ours = our_trials(stack, service, table, text)
         rates = medians(ours | _peers(service, table, text, Path(folder)), runs)
-        *_, plain, _, words = service.models
+        *_, plain, _, words, _ = service.models
         scores = [
             f"{live.status['correct']:,} of {live.status['events']:,}" for live in (plain, words)
         ]
