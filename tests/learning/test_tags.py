@@ -40,7 +40,6 @@ def learned(spec, rows):
         "['a', 'b']",
         "b, a,a,",
     ],
-    ids=repr,
 )
 def test_order_case_repeats_and_form_do_not_matter(label):
     ours, theirs = (clean_run(TAGS, [{"text": "x", "y": y}]) for y in (label, ["a", "b"]))
