@@ -28,6 +28,7 @@ WITH_EXAMPLES = [
 ]
 
 
+@pytest.mark.faults
 @pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in WITH_EXAMPLES)])
 def test_a_page_can_be_followed(page, tmp_path, start_redis, binary, spawn):
     assert Reader(tmp_path, start_redis(), binary, spawn).follow(page) > 0

@@ -41,6 +41,7 @@ def test_it_follows_gradual_drift():
     assert adaptive["correct"][-2000:].mean() > 0.93 > 0.7 > plain["correct"][-2000:].mean()
 
 
+@pytest.mark.faults
 def test_it_follows_drift_in_text():
     rng, rows = random.Random(0), []
     for at in range(2400):

@@ -29,6 +29,7 @@ def is_listening(url):
         return probe.connect_ex(("127.0.0.1", int(url.rpartition(":")[2]))) == 0
 
 
+@pytest.mark.faults
 def test_serve_keeps_its_own_redis_across_restarts(spawn, cli, tmp_path, data_dir):
     (tmp_path / "play.toml").write_text(PLAY.to_toml())
     port = free_port()
@@ -105,6 +106,7 @@ def test_what_a_server_must_be(start_redis):
     assert "volatile-lru" in volatile
 
 
+@pytest.mark.faults
 def test_the_demo_shows_a_drift_and_the_recovery(spawn, binary):
     process = spawn("demo", "--seconds", 3, "--json")
     assert process.wait(60) == 0, process.log

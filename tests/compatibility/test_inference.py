@@ -27,6 +27,7 @@ def table():
     )
 
 
+@pytest.mark.faults
 @pytest.mark.parametrize("flags", [[], ["--adaptive"]])
 def test_create_again_keeps_the_model(first_release, cli, real_rig, tmp_path, flags):
     rig, path = real_rig(), tmp_path / "t.csv"

@@ -84,6 +84,7 @@ def test_an_old_store_and_export_give_the_same_answers(
     assert Model.load(export).predict_proba_many(QUESTIONS) == expected
 
 
+@pytest.mark.faults
 def test_an_old_client_works_against_todays_workers(second_release, real_rig):
     rig = real_rig(SPECS["ids"])
     with rig.running():

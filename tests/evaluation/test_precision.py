@@ -28,6 +28,7 @@ def assert_reports(report, answers, positive):
     assert (report["coverage"], report["precision"]) == (len(ok) / 400, sum(right) / len(right))
 
 
+@pytest.mark.faults
 @pytest.mark.parametrize("positive", [None, "C0"])
 def test_each_row_is_answered_and_then_learned(evaluate, positive):
     model, answers = Model(MIXED.but(precision=0.85, positive=positive)), []

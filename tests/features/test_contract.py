@@ -101,6 +101,7 @@ def test_a_large_batch_is_learned_in_small_tallies(spec, rows, monkeypatch):
     np.testing.assert_allclose(*answers, atol=1e-9)
 
 
+@pytest.mark.faults
 def test_many_classes_score_as_few_do(spec, features):
     """Past some dozens of classes, long texts and single rows take other paths."""
     rows = with_evidence(mixed_rows(90, missing=0.02, kinds=features), features)

@@ -19,6 +19,7 @@ def answers(rig):
     return [pytest.approx(reply["probabilities"], abs=1e-9) for reply in rig.ask(QUESTIONS)]
 
 
+@pytest.mark.faults
 def test_several_trainers_score_as_one_process_does(real_rig):
     rig = real_rig(SPEC, batch=7)
     with rig.running(*(rig.worker(Trainer) for _ in range(3))):

@@ -164,6 +164,8 @@ def test_delete_leaves_no_key_with_every_feature_on(real_rig):
     rig.add("requests", id=3, color="red")
     rig.learn({"id": 1, "y": "A"}, {"id": 3, "y": "A"})
     rig.client.review(reviewer="someone")
+    rig.call("HSET", "children", "gone", "")  # no model is both a parent and a child
+    rig.call("SET", "alone", "its parent was missing")
     found = {key.decode() for key in rig.store.link.call("KEYS", rig.store.key("*"))}
     assert found >= {*rig.store.keys(*{*ALL_KEYS} - {"tries", "paused", "hold"})}
     catalog.delete(rig.store)

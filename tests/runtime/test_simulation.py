@@ -64,6 +64,7 @@ NO_PROGRESS_CHECK = {"#repeated(progress) > 0": "false"}
 NO_PENDING_CHECK = {"if not ranges then return 'pending' end": "ranges = ranges or {}"}
 
 
+@pytest.mark.faults
 @pytest.mark.parametrize(
     ("cuts", "tuning"),
     [(NO_PROGRESS_CHECK, {}), (NO_PROGRESS_CHECK | NO_PENDING_CHECK, {}), (NO_SLICE_CHECK, SLICES)],

@@ -172,6 +172,7 @@ def test_standard_input(evaluate, variant):
     assert json.loads(output) == evaluate(saved()).json
 
 
+@pytest.mark.faults
 def test_memory_stays_flat(tmp_path):
     def peak(rows):
         path = tmp_path / "long.csv"

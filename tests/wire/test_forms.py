@@ -75,6 +75,7 @@ def test_all_forms_in_one_batch(rig):
     check_plan(rig, [(form, 3) for form in FORMS], batch=100, seed=0)
 
 
+@pytest.mark.faults
 @settings(max_examples=25)
 @given(
     plan=st.lists(st.tuples(st.sampled_from([*FORMS]), st.integers(1, 12)), min_size=1, max_size=6),
