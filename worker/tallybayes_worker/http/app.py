@@ -37,14 +37,14 @@ def new_app(url: str, settings: HttpSettings) -> FastAPI:
     )
     app.state.access, app.state.front = Access(settings), Front(url, settings)
     app.include_router(router)
-    app.add_api_route("/healthz", health, operation_id="health")
+    app.add_api_route("/healthz", health, operation_id="health", response_model=Health)
     app.routes.extend(page_routes())
     return app
 
 
-async def health() -> Health:
+async def health() -> Response:
     """Whether the front runs, even if Redis is away."""
-    return {"status": "ok"}
+    return reply({"status": "ok"})
 
 
 @asynccontextmanager
