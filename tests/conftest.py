@@ -6,6 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from support.rig import Rig
+from support.topologies import server_port
 from tallybayes_worker.runtime import local_redis
 from tallybayes_worker.runtime.faults import log
 
@@ -116,7 +117,7 @@ def start_redis(binary, tmp_path):
     def start(*options, port=None):
         folder = tmp_path / f"redis{len(started)}"
         folder.mkdir()
-        started.append(local_redis.Server(binary, folder, port or local_redis.free_port(), options))
+        started.append(local_redis.Server(binary, folder, port or server_port(), options))
         started[-1].start()
         return started[-1]
 

@@ -1,9 +1,16 @@
 """A real cluster, and a real primary with a standby under Sentinel."""
 
+from random import SystemRandom
+
 import redis
 
 from support.rig import until
 from tallybayes_worker.runtime.local_redis import free_port
+
+
+def server_port():
+    """Below the ports of outgoing connections, one of which could take it before the server."""
+    return free_port(*SystemRandom().sample(range(20_000, 32_000), 20))
 
 
 def admin(server, **options):
@@ -30,7 +37,7 @@ def cluster(node, *words):
 
 def start_cluster(start_redis):
     """Returns its URL and its three primaries."""
-    buses = [free_port() for _ in range(3)]
+    buses = [server_port() for _ in range(3)]
     nodes = [start_redis("--cluster-enabled", "yes", "--cluster-port", str(bus)) for bus in buses]
     for n, node in enumerate(nodes):
         cluster(node, "SET-CONFIG-EPOCH", n + 1)
