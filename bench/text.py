@@ -12,8 +12,7 @@ from sklearn.svm import LinearSVC
 from bench.data import Data
 from bench.report import print_table, timed
 from tallybayes.data.columns import Batch
-from tallybayes.data.parsers import NO_LIMITS
-from tallybayes.data.schema import Schema, as_frame
+from tallybayes.data.schema import NO_LIMITS, Schema, as_frame
 from tallybayes.encoders import ENCODERS
 from tallybayes.factory import new_classifier
 from tallybayes.learning.classifier import Classifier

@@ -8,8 +8,8 @@ from typing import Any, Self
 import numpy as np
 
 from tallybayes.data.columns import Floats
-from tallybayes.data.parsers import NO_LIMITS
 from tallybayes.data.schema import (
+    NO_LIMITS,
     Features,
     Frame,
     Parsed,

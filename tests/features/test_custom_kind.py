@@ -9,7 +9,7 @@ import pytest
 from support.rig import as_spec, spelt
 from tallybayes import InputError, Model, Spec, SpecError
 from tallybayes.data.columns import DictionaryColumn
-from tallybayes.data.parsers import Field
+from tallybayes.data.schema import Field
 from tallybayes.features.base import Counted, CountedSpec, Evidence, Feature, smoothed
 from tallybayes.snapshot import export
 from tallybayes.spec import changes, kinds, register

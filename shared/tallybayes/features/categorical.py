@@ -9,7 +9,7 @@ from tallybayes.counts.keys import key_of
 from tallybayes.counts.running import Timeline
 from tallybayes.counts.tally import Cells, Tally
 from tallybayes.data.columns import DictionaryColumn, Floats
-from tallybayes.data.parsers import ARRAYS, CategoryField
+from tallybayes.data.schema import ARRAYS, CategoryField
 from tallybayes.features import base
 from tallybayes.features.base import Counted, CountedSpec, Evidence, PrunedSpec, RowEvidence
 from tallybayes.spec import Spec, register

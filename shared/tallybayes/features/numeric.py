@@ -12,7 +12,7 @@ from tallybayes import limits
 from tallybayes.counts.running import Timeline
 from tallybayes.counts.tally import Moments, Tally
 from tallybayes.data.columns import MISSING, DictionaryColumn, Floats, Ints, Mask, Numbers
-from tallybayes.data.parsers import NumberField
+from tallybayes.data.schema import NumberField
 from tallybayes.errors import SpecError
 from tallybayes.features.base import CountedSpec, Evidence, Feature, RowEvidence
 from tallybayes.features.categorical import MISSING_NAME, Categorical

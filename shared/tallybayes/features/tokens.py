@@ -18,7 +18,7 @@ from tallybayes import limits
 from tallybayes.counts.keys import BASE, Keys, SpanKeys, key_of, stable_order
 from tallybayes.counts.running import Items
 from tallybayes.data.columns import Ints, Mask, ranges
-from tallybayes.data.parsers import ARRAYS, Field, RawColumn, Rejections
+from tallybayes.data.schema import ARRAYS, Field, RawColumn, Rejections
 from tallybayes.errors import InputError
 from tallybayes.spec import Spec
 from tallybayes.values import fold, normalize, to_text

@@ -32,7 +32,7 @@ from tallybayes.counts.running import Timeline
 from tallybayes.counts.table import Counts
 from tallybayes.counts.tally import Cells, Tally
 from tallybayes.data.columns import Floats, Ints
-from tallybayes.data.parsers import ARRAYS, Field, RawColumn, Rejections, distinct_values
+from tallybayes.data.schema import ARRAYS, Field, RawColumn, Rejections, distinct_values
 from tallybayes.errors import InputError
 from tallybayes.features.base import Evidence, Feature, RowEvidence, side_table
 from tallybayes.features.tokens import GRAM, Text, TextField, Texts, Tokenizer, check_size, size_of

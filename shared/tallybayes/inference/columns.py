@@ -20,7 +20,7 @@ from pydantic_core import from_json
 from tallybayes import limits
 from tallybayes.adaptive import BINS
 from tallybayes.data.columns import Floats
-from tallybayes.data.parsers import ARRAYS
+from tallybayes.data.schema import ARRAYS
 from tallybayes.errors import InputError
 from tallybayes.features.datetime import (
     COMPACT_TIME,

@@ -17,8 +17,17 @@ from tallybayes.counts.keys import keys_of
 from tallybayes.counts.running import Timeline, sum_before
 from tallybayes.counts.tally import Cells, Tally
 from tallybayes.data.columns import MISSING, DictionaryColumn, Floats, Ints, Mask
-from tallybayes.data.parsers import ColumnLimits, Embed, Field
-from tallybayes.data.schema import CleanRow, Frame, Parsed, RawColumns, Row, Schema
+from tallybayes.data.schema import (
+    CleanRow,
+    ColumnLimits,
+    Embed,
+    Field,
+    Frame,
+    Parsed,
+    RawColumns,
+    Row,
+    Schema,
+)
 from tallybayes.errors import InputError, SpecError
 from tallybayes.features.base import Evidence, as_row_scores
 from tallybayes.learning.explanation import by_class

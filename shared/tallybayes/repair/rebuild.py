@@ -13,7 +13,7 @@ import numpy as np
 
 from tallybayes.counts.tally import Tally
 from tallybayes.data.columns import Batch, Mask
-from tallybayes.data.parsers import Rejections
+from tallybayes.data.schema import Rejections
 from tallybayes.errors import InputError, SpecError
 from tallybayes.factory import fit_spec, new_classifier
 from tallybayes.features.text import without_encoders

@@ -18,8 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tallybayes.data.columns import DictionaryColumn, Ints
-from tallybayes.data.parsers import RawColumn
-from tallybayes.data.schema import Parsed, RawColumns
+from tallybayes.data.schema import Parsed, RawColumn, RawColumns
 from tallybayes.errors import InputError, SpecError
 from tallybayes.learning.classifier import Classifier, ModelUpdate
 from tallybayes.learning.naive_bayes import Revisions

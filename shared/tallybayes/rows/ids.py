@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tallybayes.data.columns import Batch, Column, DictionaryColumn
-from tallybayes.data.parsers import Rejections
+from tallybayes.data.schema import Rejections
 from tallybayes.errors import InputError
 from tallybayes.features.tokens import Texts
 from tallybayes.features.vector import Embeddings

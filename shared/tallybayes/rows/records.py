@@ -15,8 +15,16 @@ import msgpack
 import numpy as np
 
 from tallybayes.data.columns import Batch, Column, DictionaryColumn, Ints
-from tallybayes.data.parsers import NO_LIMITS, Embed, Field, RawColumn, Rejections
-from tallybayes.data.schema import Parsed, RawColumns, Schema
+from tallybayes.data.schema import (
+    NO_LIMITS,
+    Embed,
+    Field,
+    Parsed,
+    RawColumn,
+    RawColumns,
+    Rejections,
+    Schema,
+)
 from tallybayes.encoders import ENCODERS
 from tallybayes.learning.parent import ParentAnswers
 from tallybayes.spec import PARENT, FeatureSpec, Spec

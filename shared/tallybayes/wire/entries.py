@@ -15,10 +15,10 @@ import numpy as np
 
 from tallybayes import limits
 from tallybayes.data.columns import DictionaryColumn, Numbers
-from tallybayes.data.parsers import RawColumn
 from tallybayes.data.schema import (
     Frame,
     InvalidRow,
+    RawColumn,
     RawColumns,
     Schema,
     Table,

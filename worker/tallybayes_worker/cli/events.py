@@ -12,8 +12,7 @@ from typer import Argument, BadParameter, Option
 
 from tallybayes.client.core import Bulk, Channel, Publisher, RejectedRows, run_blocking
 from tallybayes.client.several import model_names, share_out
-from tallybayes.data.parsers import NO_LIMITS
-from tallybayes.data.schema import Schema
+from tallybayes.data.schema import NO_LIMITS, Schema
 from tallybayes.errors import InputError, NoSuchModel, PublishError, TallybayesError, Timeout
 from tallybayes.factory import new_classifier
 from tallybayes.features.text import without_encoders

@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from tallybayes.data.columns import Batch, Floats, Ints, Mask
-from tallybayes.data.parsers import NO_LIMITS
-from tallybayes.data.schema import Schema
+from tallybayes.data.schema import NO_LIMITS, Schema
 from tallybayes.encoders import ENCODERS
 from tallybayes.factory import SAMPLE_ROWS, fit_spec, new_classifier, without_ids
 from tallybayes.features.text import without_encoders

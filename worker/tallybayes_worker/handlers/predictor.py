@@ -17,8 +17,7 @@ import numpy as np
 
 from tallybayes import limits
 from tallybayes.data.columns import MISSING, Batch, DictionaryColumn, Floats, Ints
-from tallybayes.data.parsers import Rejections
-from tallybayes.data.schema import CleanRow
+from tallybayes.data.schema import CleanRow, Rejections
 from tallybayes.encoders import ENCODERS
 from tallybayes.errors import InputError, SetupError, Unavailable
 from tallybayes.learning.audits import AUDITED, PROBE, RECENT, Returns, Sampler

@@ -11,8 +11,7 @@ import numpy as np
 
 from tallybayes import limits
 from tallybayes.data.columns import Batch, DictionaryColumn, Floats, Ints, Numbers
-from tallybayes.data.parsers import NO_LIMITS, RawColumn
-from tallybayes.data.schema import InvalidRow, RawColumns, Schema
+from tallybayes.data.schema import NO_LIMITS, InvalidRow, RawColumn, RawColumns, Schema
 from tallybayes.encoders import ENCODERS
 from tallybayes.errors import InputError
 from tallybayes.learning.admission import Admission

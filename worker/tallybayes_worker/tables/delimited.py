@@ -16,12 +16,12 @@ from typing import NamedTuple
 
 from tallybayes import limits
 from tallybayes.values import fold, quote
-from tallybayes_worker.tables.notation import in_plain_form
 from tallybayes_worker.tables.records import (
     ROW_CHARS,
     FileError,
     Reading,
     Record,
+    in_plain_form,
     is_decoded,
     too_long,
 )
