@@ -22,8 +22,7 @@ from tallybayes.data.schema import (
 from tallybayes.encoders import ENCODERS
 from tallybayes.errors import InputError, SpecError
 from tallybayes.factory import fit_spec, new_classifier, without_ids
-from tallybayes.learning.admission import Admission
-from tallybayes.learning.classifier import Classifier
+from tallybayes.learning.classifier import Admission, Classifier
 from tallybayes.learning.parent import ChildSchema, check_parent
 from tallybayes.learning.prediction import Prediction, Predictions, check_top, likeliest
 from tallybayes.snapshot import export

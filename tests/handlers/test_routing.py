@@ -7,7 +7,7 @@ import pytest
 
 from support.data import COLOR, T, overlapping
 from tallybayes import InputError
-from tallybayes.learning.audits import is_drawn
+from tallybayes.learning.cutoff import is_drawn
 from tallybayes.store import catalog
 
 ROUTED = {"features": {"x": "gaussian", "copy": "gaussian"}, "id_field": "id", "precision": 0.9}

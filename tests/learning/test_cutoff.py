@@ -14,7 +14,6 @@ from tallybayes import Model, SpecError
 from tallybayes.counts.tally import Tally
 from tallybayes.data.schema import Schema
 from tallybayes.factory import new_classifier
-from tallybayes.learning.audits import is_drawn
 from tallybayes.learning.cutoff import (
     CHECK,
     Check,
@@ -23,6 +22,7 @@ from tallybayes.learning.cutoff import (
     Estimate,
     Label,
     find_cutoff,
+    is_drawn,
     served_check,
 )
 

@@ -9,8 +9,7 @@ import pytest
 from support.data import MIXED, WITH_MISSING, mixed_rows
 from support.rig import entry_at, until
 from support.simulation import Simulation, draw_settings
-from tallybayes.learning.audits import is_drawn
-from tallybayes.learning.cutoff import CheckWindow
+from tallybayes.learning.cutoff import CheckWindow, is_drawn
 from tallybayes.store import catalog
 from tallybayes.store.connection import name_of, with_source
 

@@ -13,7 +13,7 @@ from support.data import COLOR, MIXED, T, mixed_rows
 from support.rig import clean_run
 from tallybayes.data.schema import Schema
 from tallybayes.errors import InputError
-from tallybayes.learning.admission import Admission
+from tallybayes.learning.classifier import Admission
 from tallybayes.wire.dead_letters import DeadLetter
 from tallybayes.wire.entries import Decoder, raw_columns
 

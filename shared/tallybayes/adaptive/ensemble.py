@@ -20,8 +20,7 @@ from tallybayes.counts.tally import Tally
 from tallybayes.data.columns import MISSING, Batch, DictionaryColumn, Floats, Ints, Mask
 from tallybayes.data.schema import CleanRow
 from tallybayes.features.base import as_row_scores
-from tallybayes.learning.explanation import by_class
-from tallybayes.learning.naive_bayes import NaiveBayes, Revisions, RowScores, Scores
+from tallybayes.learning.naive_bayes import NaiveBayes, Revisions, RowScores, Scores, by_class
 from tallybayes.learning.outcomes import MIN_PROBABILITY
 from tallybayes.learning.state import CODES, ClassCodes, State
 from tallybayes.learning.weights import Newton, weighted_sum

@@ -9,8 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tallybayes.data.columns import MISSING, Floats, Ints, Mask
-from tallybayes.learning.decision import Verdicts
-from tallybayes.learning.prediction import STATUSES
+from tallybayes.learning.prediction import STATUSES, Verdicts
 from tallybayes.learning.state import ClassCodes
 from tallybayes.spec import Spec
 

@@ -30,8 +30,7 @@ from tallybayes.data.schema import (
 )
 from tallybayes.errors import InputError, SpecError
 from tallybayes.features.base import Evidence, as_row_scores
-from tallybayes.learning.explanation import by_class
-from tallybayes.learning.naive_bayes import NaiveBayes, RowScores, Scores
+from tallybayes.learning.naive_bayes import NaiveBayes, RowScores, Scores, by_class
 from tallybayes.learning.state import State
 from tallybayes.spec import PARENT, PARENT_TERM, Spec
 

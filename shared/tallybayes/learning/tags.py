@@ -40,7 +40,8 @@ from tallybayes.features.numeric import Gaussian
 from tallybayes.features.text_models import TokenModel
 from tallybayes.features.tokens import GRAM, Texts
 from tallybayes.features.vector import Vector
-from tallybayes.learning import explanation, outcomes
+from tallybayes.learning import naive_bayes as explanation
+from tallybayes.learning import outcomes
 from tallybayes.learning.classifier import Classifier, ModelUpdate, Watcher, ignored_fields
 from tallybayes.learning.cutoff import Check, CheckWindow
 from tallybayes.learning.naive_bayes import Revisions

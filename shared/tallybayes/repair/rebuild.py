@@ -17,7 +17,7 @@ from tallybayes.data.schema import Rejections
 from tallybayes.errors import InputError, SpecError
 from tallybayes.factory import fit_spec, new_classifier
 from tallybayes.features.text import without_encoders
-from tallybayes.learning.admission import Admission
+from tallybayes.learning.classifier import Admission
 from tallybayes.learning.cutoff import check_cells
 from tallybayes.learning.outcomes import OUTCOME, Outcomes, window_size
 from tallybayes.repair.session import Progress, by_class, no_progress, read_events

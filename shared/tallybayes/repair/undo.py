@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
-from tallybayes.learning.audits import QUEUED
+from tallybayes.learning.cutoff import QUEUED
 from tallybayes.repair.session import ModelOnHold, Progress, by_class, no_progress, on_hold
 from tallybayes.rows import history
 from tallybayes.rows.history import Change, Span, Version, Where, by_row, without

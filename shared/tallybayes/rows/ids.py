@@ -20,9 +20,8 @@ from tallybayes.data.schema import Rejections
 from tallybayes.errors import InputError
 from tallybayes.features.tokens import Texts
 from tallybayes.features.vector import Embeddings
-from tallybayes.learning import audits
-from tallybayes.learning.admission import Admission
-from tallybayes.learning.classifier import Classifier, ModelUpdate
+from tallybayes.learning import cutoff as audits
+from tallybayes.learning.classifier import Admission, Classifier, ModelUpdate
 from tallybayes.learning.cutoff import CheckWindow, Label, served_check
 from tallybayes.learning.naive_bayes import Revisions
 from tallybayes.learning.outcomes import OUTCOME, Outcomes

@@ -11,7 +11,7 @@ from typing import Any, Literal, NotRequired
 from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
 
 from tallybayes.errors import InputError
-from tallybayes.learning import audits
+from tallybayes.learning import cutoff as audits
 from tallybayes.rows.history import readable, show_time
 from tallybayes.rows.records import Answer, Layout, Learned, Row
 from tallybayes.spec import Spec

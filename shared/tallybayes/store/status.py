@@ -12,8 +12,16 @@ import numpy as np
 
 from tallybayes.adaptive import BLEND, members
 from tallybayes.errors import NoSuchModel, SetupError, TallybayesError, Unavailable
-from tallybayes.learning.audits import OK, RECENT, Returns
-from tallybayes.learning.cutoff import SUMMARY, CheckWindow, Estimate, Summary, probability
+from tallybayes.learning.cutoff import (
+    OK,
+    RECENT,
+    SUMMARY,
+    CheckWindow,
+    Estimate,
+    Returns,
+    Summary,
+    probability,
+)
 from tallybayes.learning.outcomes import (
     OUTCOME,
     Quality,

@@ -10,7 +10,7 @@ from functools import cache
 from typing import Any, Literal, NamedTuple
 
 from tallybayes.errors import InputError, SetupError
-from tallybayes.learning.audits import expected
+from tallybayes.learning.cutoff import expected
 from tallybayes.rows.history import show_time
 from tallybayes.spec import FORMAT, Spec
 from tallybayes.store.connection import Argument, BulkyCommand, Command, Link, Script

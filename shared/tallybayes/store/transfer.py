@@ -12,9 +12,8 @@ from typing import Any
 
 from tallybayes.adaptive import recent_rows
 from tallybayes.errors import SpecError
-from tallybayes.learning.audits import QUEUED
 from tallybayes.learning.classifier import Classifier
-from tallybayes.learning.cutoff import SUMMARY, Summary, check_cells
+from tallybayes.learning.cutoff import QUEUED, SUMMARY, Summary, check_cells
 from tallybayes.rows import history
 from tallybayes.rows.deferred import DeferredEvent
 from tallybayes.rows.history import Version

@@ -20,9 +20,8 @@ from tallybayes.data.columns import MISSING, Batch, DictionaryColumn, Floats, In
 from tallybayes.data.schema import CleanRow, Rejections
 from tallybayes.encoders import ENCODERS
 from tallybayes.errors import InputError, SetupError, Unavailable
-from tallybayes.learning.audits import AUDITED, PROBE, RECENT, Returns, Sampler
 from tallybayes.learning.classifier import Classifier
-from tallybayes.learning.cutoff import log_odds
+from tallybayes.learning.cutoff import AUDITED, PROBE, RECENT, Returns, Sampler, log_odds
 from tallybayes.learning.parent import ChildSchema, Parent
 from tallybayes.learning.prediction import STATUSES, Answers, Prediction, likeliest
 from tallybayes.rows.records import DROPPED, Answer, Layout, Row, Served

@@ -14,8 +14,7 @@ from tallybayes.data.columns import Batch, DictionaryColumn, Floats, Ints, Numbe
 from tallybayes.data.schema import NO_LIMITS, InvalidRow, RawColumn, RawColumns, Schema
 from tallybayes.encoders import ENCODERS
 from tallybayes.errors import InputError
-from tallybayes.learning.admission import Admission
-from tallybayes.learning.classifier import Classifier, ModelUpdate
+from tallybayes.learning.classifier import Admission, Classifier, ModelUpdate
 from tallybayes.learning.parent import ChildSchema, Parent
 from tallybayes.rows import history
 from tallybayes.rows.deferred import DeferredEvent, Queue

@@ -26,8 +26,7 @@ from tallybayes import limits
 from tallybayes.data.columns import Batch
 from tallybayes.data.schema import Schema
 from tallybayes.errors import InputError
-from tallybayes.learning.admission import Admission
-from tallybayes.learning.classifier import Classifier
+from tallybayes.learning.classifier import Admission, Classifier
 from tallybayes.values import fold, plain, quote
 from tallybayes.wire.codec import parse_json
 from tallybayes_worker.tables.delimited import Grid, RawLine, read_delimited
