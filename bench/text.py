@@ -15,7 +15,7 @@ from tallybayes.data.columns import Batch
 from tallybayes.data.schema import NO_LIMITS, Schema, as_frame
 from tallybayes.encoders import ENCODERS
 from tallybayes.factory import new_classifier
-from tallybayes.learning.classifier import Classifier
+from tallybayes.learning.classifier import OnlineClassifier
 
 PLAIN = {"kind": "text", "model": "multinomial", "alpha": 0.1}
 WEIGHTED = {"kind": "text", "model": "weighted"}
@@ -72,12 +72,12 @@ class _Trial:
             f"{model.nbytes / 1e6:.0f}",
         ]
 
-    def _learned(self, rows: np.ndarray) -> Classifier:
+    def _learned(self, rows: np.ndarray) -> OnlineClassifier:
         model = new_classifier(self._spec)
         model.learn(self._train.take(rows))
         return model
 
-    def _outcomes(self, model: Classifier) -> np.ndarray:
+    def _outcomes(self, model: OnlineClassifier) -> np.ndarray:
         return model.test_then_tally(self._test, np.zeros(len(self._test), bool)).outcomes
 
     def _novelty(self) -> str:

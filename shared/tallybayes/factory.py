@@ -5,7 +5,7 @@ import numpy as np
 from tallybayes.adaptive import Ensemble, choose_pairs
 from tallybayes.data.columns import Batch
 from tallybayes.encoders import ENCODERS
-from tallybayes.learning.classifier import WORKING_SET, Classifier
+from tallybayes.learning.classifier import WORKING_SET, OnlineClassifier
 from tallybayes.learning.naive_bayes import NaiveBayes
 from tallybayes.learning.state import State
 from tallybayes.learning.tags import TagClassifier
@@ -36,7 +36,7 @@ def without_ids(spec: Spec) -> Spec:
     return spec.but(id_field=None, audit=0, default_label=None, default_after=None)
 
 
-def new_classifier(spec: Spec, working_set: int = WORKING_SET) -> Classifier:
+def new_classifier(spec: Spec, working_set: int = WORKING_SET) -> OnlineClassifier:
     if spec.multilabel:
         return TagClassifier(State(spec), NaiveBayes, working_set)
-    return Classifier(State(spec), Ensemble if spec.adaptive else NaiveBayes, working_set)
+    return OnlineClassifier(State(spec), Ensemble if spec.adaptive else NaiveBayes, working_set)

@@ -22,7 +22,7 @@ from tallybayes.data.schema import (
 from tallybayes.encoders import ENCODERS
 from tallybayes.errors import InputError, SpecError
 from tallybayes.factory import fit_spec, new_classifier, without_ids
-from tallybayes.learning.classifier import Admission, Classifier
+from tallybayes.learning.classifier import Admission, OnlineClassifier
 from tallybayes.learning.parent import ChildSchema, check_parent
 from tallybayes.learning.prediction import Prediction, Predictions, check_top, likeliest
 from tallybayes.snapshot import export
@@ -57,7 +57,7 @@ class Model:
         self._events = schema(without_ids(spec), labelled=True)
         self._requests = schema(spec, labelled=False)
         batch = None if sample is None else _checked(self._events.parse(_rows(sample))).batch
-        self._classifier: Classifier = new_classifier(fit_spec(spec, batch))
+        self._classifier: OnlineClassifier = new_classifier(fit_spec(spec, batch))
 
     @classmethod
     def load(cls, path: str | PathLike[str], *, parent: "Model | None" = None) -> Self:

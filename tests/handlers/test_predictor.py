@@ -8,7 +8,7 @@ from support.data import COLOR, T
 from support.mishaps import before_finishing
 from support.rig import entry_at
 from support.simulation import SteppingClock
-from tallybayes.learning.classifier import Classifier
+from tallybayes.learning.classifier import OnlineClassifier
 from tallybayes_worker.handlers import predictor
 from tallybayes_worker.handlers.predictor import Predictor
 
@@ -116,8 +116,10 @@ def test_other_models_are_answered_in_the_middle_of_a_large_request(real_rig, ro
 def test_a_table_that_is_scored_in_slices(real_rig, monkeypatch):
     large, _, shared = with_a_neighbour(real_rig, tuning={"answer_slice_s": 0})
     rows = [row | {"extra": 1} for row in notes(300)]
-    found, sizes, predict = [], [], Classifier.predict
-    monkeypatch.setattr(Classifier, "predict", lambda c, b: sizes.append(len(b)) or predict(c, b))
+    found, sizes, predict = [], [], OnlineClassifier.predict
+    monkeypatch.setattr(
+        OnlineClassifier, "predict", lambda c, b: sizes.append(len(b)) or predict(c, b)
+    )
     for worker in shared, large.predictor:
         with large.running(worker) as client:
             found.append(client.predict_many(rows))
@@ -129,12 +131,12 @@ def test_a_table_that_is_scored_in_slices(real_rig, monkeypatch):
 
 def test_an_exception_in_a_late_slice_costs_only_its_row(real_rig, monkeypatch):
     large, _, shared = with_a_neighbour(real_rig, tuning={"answer_slice_s": 0})
-    predict = Classifier.predict
+    predict = OnlineClassifier.predict
 
     def failing(classifier, batch):
         return 1 / 0 if "250" in batch.ids.values else predict(classifier, batch)
 
-    monkeypatch.setattr(Classifier, "predict", failing)
+    monkeypatch.setattr(OnlineClassifier, "predict", failing)
     monkeypatch.setattr(predictor, "_FEW_ROWS", -1)
     large.add("requests", _reply="r", _json=json.dumps(notes(300)))
     turns_until_answered(shared, large, "r")

@@ -46,12 +46,12 @@ class ModelUpdate:
         """What the rolling window gains."""
         return self.outcomes if self.with_tags is None else self.with_tags
 
-    def apply_to(self, classifier: "Classifier") -> None:
+    def apply_to(self, classifier: "OnlineClassifier") -> None:
         classifier.add(self.added)
         classifier.add(-self.removed)
 
 
-class Classifier:
+class OnlineClassifier:
     """Only `configure`, `add`, `prune` and the two `learn` methods change it."""
 
     def __init__(
@@ -294,8 +294,8 @@ class Classifier:
         self.decision.decide_one(scores, classes, follow)
         return window.cells()
 
-    def _scratch(self) -> "Classifier":
-        return Classifier(self.state.scratch(), self._new_scorer)
+    def _scratch(self) -> "OnlineClassifier":
+        return OnlineClassifier(self.state.scratch(), self._new_scorer)
 
     def _keep(self, codes: ClassCodes, into: Tally) -> None:
         if codes.cell != self.parameters.get(CODES, ""):
@@ -354,7 +354,7 @@ _NO_FEATURES = "the row has none of the spec's features"
 class Admission:
     """Judges the rows of one batch, counting the new classes that it lets in."""
 
-    def __init__(self, classifier: Classifier) -> None:
+    def __init__(self, classifier: OnlineClassifier) -> None:
         self._spec = classifier.spec
         self._known = classifier.class_counts
         self._allowed = classifier.decision.weights

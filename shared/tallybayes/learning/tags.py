@@ -42,7 +42,7 @@ from tallybayes.features.tokens import GRAM, Texts
 from tallybayes.features.vector import Vector
 from tallybayes.learning import naive_bayes as explanation
 from tallybayes.learning import outcomes
-from tallybayes.learning.classifier import Classifier, ModelUpdate, Watcher, ignored_fields
+from tallybayes.learning.classifier import ModelUpdate, OnlineClassifier, Watcher, ignored_fields
 from tallybayes.learning.cutoff import Check, CheckWindow
 from tallybayes.learning.naive_bayes import Revisions
 from tallybayes.learning.prediction import STATUSES, Answers, Prediction
@@ -333,7 +333,7 @@ class _Verdicts(NamedTuple):
         return found
 
 
-class TagClassifier(Classifier):
+class TagClassifier(OnlineClassifier):
     """Its labels and its answers are sets of tags, each written as `join_tags` does."""
 
     _at_rest: tuple[int, _Weights] | None = None  # as of that version of the state

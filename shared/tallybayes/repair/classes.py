@@ -13,7 +13,7 @@ import numpy as np
 from tallybayes.adaptive import recent_rows
 from tallybayes.counts.tally import Tally
 from tallybayes.errors import SpecError
-from tallybayes.learning.classifier import Classifier
+from tallybayes.learning.classifier import OnlineClassifier
 from tallybayes.learning.cutoff import SUMMARY, Summary
 from tallybayes.learning.tags import weights_cell
 from tallybayes.repair.rebuild import HistoryRows
@@ -116,7 +116,7 @@ class Rename(ClassChange):
             tally.parameters[SUMMARY] = json.dumps(asdict(checks) | {"positive": new})
         self._swap_in(model, tally)
 
-    def _untag_rows_with_both(self, classifier: Classifier) -> None:
+    def _untag_rows_with_both(self, classifier: OnlineClassifier) -> None:
         """Those rows lose the old tag, or they would count twice under the new one."""
         layout, fold = Layout(self.live.spec), self.spec.fold
         both, rows = {fold(self.old), fold(self.new)}, 0
@@ -201,7 +201,7 @@ class Allow(ClassChange):
         return "" if self._rules.is_retired(label) else label
 
 
-def _recent_rows_of(classifier: Classifier, label: str) -> list[str]:
+def _recent_rows_of(classifier: OnlineClassifier, label: str) -> list[str]:
     recent, codes = recent_rows.RecentRows(), classifier.codes
     recent.set(classifier.parameters)
     theirs = codes.find(recent.codes) == codes.positions.get(label, len(codes))

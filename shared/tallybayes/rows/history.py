@@ -20,7 +20,7 @@ import numpy as np
 from tallybayes.data.columns import DictionaryColumn, Ints
 from tallybayes.data.schema import Parsed, RawColumn, RawColumns
 from tallybayes.errors import InputError, SpecError
-from tallybayes.learning.classifier import Classifier, ModelUpdate
+from tallybayes.learning.classifier import ModelUpdate, OnlineClassifier
 from tallybayes.learning.naive_bayes import Revisions
 from tallybayes.rows import records
 from tallybayes.rows.records import Layout, Row
@@ -104,7 +104,7 @@ def parse(layout: Layout, versions: Sequence[Version]) -> Parsed:
 
 
 def revise(
-    classifier: Classifier, layout: Layout, changes: Sequence[Change], into: ModelUpdate
+    classifier: OnlineClassifier, layout: Layout, changes: Sequence[Change], into: ModelUpdate
 ) -> None:
     """Take each old version out of the model, and put its successor in."""
     counted = layout.rules.counted
@@ -120,7 +120,9 @@ def revise(
         classifier.revise(into, Revisions(*batches, sequences))
 
 
-def taking_out(classifier: Classifier, layout: Layout, versions: Sequence[Version]) -> ModelUpdate:
+def taking_out(
+    classifier: OnlineClassifier, layout: Layout, versions: Sequence[Version]
+) -> ModelUpdate:
     revise(classifier, layout, [(v, Version()) for v in versions], update := ModelUpdate())
     return update
 

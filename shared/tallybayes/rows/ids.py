@@ -20,8 +20,8 @@ from tallybayes.data.schema import Rejections
 from tallybayes.errors import InputError
 from tallybayes.features.tokens import Texts
 from tallybayes.features.vector import Embeddings
-from tallybayes.learning import cutoff as audits
-from tallybayes.learning.classifier import Admission, Classifier, ModelUpdate
+from tallybayes.learning import cutoff
+from tallybayes.learning.classifier import Admission, ModelUpdate, OnlineClassifier
 from tallybayes.learning.cutoff import CheckWindow, Label, served_check
 from tallybayes.learning.naive_bayes import Revisions
 from tallybayes.learning.outcomes import OUTCOME, Outcomes
@@ -89,7 +89,7 @@ class Ledger:
 
     def __init__(
         self,
-        classifier: Classifier,
+        classifier: OnlineClassifier,
         layout: Layout,
         records: Records,
         must_wait: Callable[[Event], bool] | None = None,
@@ -166,7 +166,7 @@ class Ledger:
         outcomes["truth"] = [codes[truth] for truth, _ in pairs]
         outcomes["answer"] = [codes.get(answer, NO_CLASS) for _, answer in pairs]
         outcomes["correct"] = [truth == answer for truth, answer in pairs]
-        outcomes["inconclusive"] = [a.status not in audits.OK for _, a in self._scored.values()]
+        outcomes["inconclusive"] = [a.status not in cutoff.OK for _, a in self._scored.values()]
         outcomes["loss"] = list(map(_outcome_key, self._scored))
         return outcomes
 
@@ -356,12 +356,12 @@ class Ledger:
         self.stats.update({f"withdrawn_{name}": n for name, n in totals.items()})
 
     def _totals(self, scored: Answer) -> dict[str, int]:
-        is_expected = bool(self._window) and scored.status == audits.expected(self._spec)
+        is_expected = bool(self._window) and scored.status == cutoff.expected(self._spec)
         return {
             "served_scored": 1,
             "served_correct": int(scored.right),
             "label_delay_ms": scored.delay_ms,
-            "audits_returned": int(scored.status == audits.AUDITED),
+            "audits_returned": int(scored.status == cutoff.AUDITED),
             "recent_audits_returned": int(is_expected),
         }
 

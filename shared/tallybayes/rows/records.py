@@ -56,7 +56,7 @@ class Answer(NamedTuple):
     """What was served for a request."""
 
     label: str | None
-    status: str  # one of the letters in `learning/audits.py`, or DROPPED
+    status: str  # one of the letters in `learning/cutoff.py`, or DROPPED
     sent_ms: int = 0  # of the request; zero if its entry id tells no time
     log_odds: float = 0.0  # these two make its check, where the spec has answers checked
     weight: float = 0.0

@@ -17,7 +17,7 @@ from tempfile import NamedTemporaryFile
 from typing import Any
 
 from tallybayes.errors import SetupError
-from tallybayes.learning.classifier import Classifier
+from tallybayes.learning.classifier import OnlineClassifier
 from tallybayes.snapshot import checkpoint
 from tallybayes.snapshot.old_formats import read_cells
 from tallybayes.snapshot.parts import PARTS, IndexedRow, Snapshot
@@ -57,7 +57,7 @@ def read(path: str | PathLike[str]) -> Snapshot:
     return _read_and_check(Path(path))[0]
 
 
-def read_classifier(path: str | PathLike[str]) -> Classifier:
+def read_classifier(path: str | PathLike[str]) -> OnlineClassifier:
     return _read_and_check(Path(path))[1]
 
 
@@ -85,7 +85,7 @@ def _dump(value: object) -> bytes:
     return json.dumps(value, default=lambda raw: b64encode(raw).decode()).encode()
 
 
-def _read_and_check(path: Path) -> tuple[Snapshot, Classifier]:
+def _read_and_check(path: Path) -> tuple[Snapshot, OnlineClassifier]:
     with _reporting_damage(path):
         if path.suffix == ".gz":
             check_expansion(path)

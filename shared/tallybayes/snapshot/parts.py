@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Self
 
 from tallybayes.factory import new_classifier
-from tallybayes.learning.classifier import Classifier
+from tallybayes.learning.classifier import OnlineClassifier
 from tallybayes.snapshot import checkpoint
 from tallybayes.spec import Spec
 from tallybayes.values import count_events
@@ -87,7 +87,7 @@ class Snapshot:
     history: Iterable[IndexedRow] = ()
 
     @classmethod
-    def of(cls, classifier: Classifier) -> Self:
+    def of(cls, classifier: OnlineClassifier) -> Self:
         return cls(classifier.spec, checkpoint.as_parts(classifier.dump()))
 
     @property
@@ -98,7 +98,7 @@ class Snapshot:
     def ids(self) -> int:
         return len(self.parts.get("id_times", ()))
 
-    def classifier(self) -> Classifier:
+    def classifier(self) -> OnlineClassifier:
         classifier = new_classifier(self.spec)
         for tally in checkpoint.tallies(self.parts):
             classifier.add(tally)

@@ -16,7 +16,7 @@ from typing import Any, Self
 from tallybayes.counts.tally import EVERYTHING, KeyRange, Place, Tally
 from tallybayes.errors import TallybayesError
 from tallybayes.factory import new_classifier
-from tallybayes.learning.classifier import Classifier
+from tallybayes.learning.classifier import OnlineClassifier
 from tallybayes.snapshot import checkpoint
 from tallybayes.snapshot.checkpoint import Damaged, Segment
 from tallybayes.spec import Spec
@@ -38,7 +38,7 @@ class Freshness(Enum):
 
 
 class Replica:
-    classifier: Classifier
+    classifier: OnlineClassifier
     revision: str
     position: int  # in the log
 

@@ -11,7 +11,7 @@ from typing import Any, Literal, NotRequired
 from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
 
 from tallybayes.errors import InputError
-from tallybayes.learning import cutoff as audits
+from tallybayes.learning import cutoff
 from tallybayes.rows.history import readable, show_time
 from tallybayes.rows.records import Answer, Layout, Learned, Row
 from tallybayes.spec import Spec
@@ -26,9 +26,9 @@ RESERVED_S = 60
 
 Status = Literal["ok", "inconclusive", "untrained"]
 _STATUSES: dict[str, Status] = {
-    **dict.fromkeys(audits.OK, "ok"),
-    **dict.fromkeys(audits.UNSURE + audits.PROBE, "inconclusive"),
-    audits.UNTRAINED: "untrained",
+    **dict.fromkeys(cutoff.OK, "ok"),
+    **dict.fromkeys(cutoff.UNSURE + cutoff.PROBE, "inconclusive"),
+    cutoff.UNTRAINED: "untrained",
 }
 
 
@@ -143,7 +143,7 @@ def _shown(layout: Layout, answer: Answer) -> ServedAnswer:
         "label": None if layout.spec.multilabel else given,
         "probabilities": dict(shares.most_common()),
         "status": _STATUSES.get(answer.status),
-        "audit": answer.status == audits.AUDITED,
+        "audit": answer.status == cutoff.AUDITED,
         "served_at": show_time(1000 * answer.sent_ms) if answer.sent_ms else None,
     }
     if layout.spec.multilabel:

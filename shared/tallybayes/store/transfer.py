@@ -12,7 +12,7 @@ from typing import Any
 
 from tallybayes.adaptive import recent_rows
 from tallybayes.errors import SpecError
-from tallybayes.learning.classifier import Classifier
+from tallybayes.learning.classifier import OnlineClassifier
 from tallybayes.learning.cutoff import QUEUED, SUMMARY, Summary, check_cells
 from tallybayes.rows import history
 from tallybayes.rows.deferred import DeferredEvent
@@ -272,7 +272,7 @@ class _Restore:
             self._staging.write({"history_stats": {"rows": left}})
         return set(ids)
 
-    def _forget_ids(self, classifier: Classifier, ids: list[str]) -> int:
+    def _forget_ids(self, classifier: OnlineClassifier, ids: list[str]) -> int:
         """Leaves their marks for the next restore. Returns how many rows the history loses."""
         staging, layout, records = self._staging, self._new, Records()
         names = list(map(history.name_for, ids))
@@ -303,7 +303,9 @@ class _Restore:
                 marks[block][digest] = fields
         return marks
 
-    def _forget_rows(self, classifier: Classifier, block: str, marks: dict[str, bytes]) -> int:
+    def _forget_rows(
+        self, classifier: OnlineClassifier, block: str, marks: dict[str, bytes]
+    ) -> int:
         if not (record := self._staging.read("history", [block])[0]):
             return 0
         lists = [*map(json.loads, {*marks.values()})]

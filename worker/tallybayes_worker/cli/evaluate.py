@@ -12,7 +12,7 @@ from rich.console import RenderableType
 from typer import BadParameter, Option
 
 from tallybayes.errors import InputError
-from tallybayes.learning.classifier import Classifier
+from tallybayes.learning.classifier import OnlineClassifier
 from tallybayes.learning.parent import check_parent
 from tallybayes.learning.weights import WEIGHTS, read_weights
 from tallybayes.spec import Spec
@@ -91,7 +91,7 @@ class Plan:
             self.seed = 0
 
     def try_model(
-        self, file: str, name: str, classifier: Classifier, parent: Classifier | None
+        self, file: str, name: str, classifier: OnlineClassifier, parent: OnlineClassifier | None
     ) -> _Result:
         if not (classifier.events or parent):
             raise InputError(f"the model {name} has learned nothing yet")
@@ -100,7 +100,7 @@ class Plan:
         return self._result(trial, board, {"model": name, "rejected": rejected})
 
     def try_spec(
-        self, file: str, source: SpecSource, name: str | None, parent: Classifier | None
+        self, file: str, source: SpecSource, name: str | None, parent: OnlineClassifier | None
     ) -> _Result:
         """With a parent of that name, it is also tried alone."""
         rejects, extra = Rejects(), dict[str, Any]()
@@ -222,7 +222,7 @@ def evaluate(
         raise BadParameter("the name must end in .png, .svg or .pdf", param_hint="--plot")
     figure = plotting.new_figure() if plot else None
 
-    def load(name: str) -> Classifier:
+    def load(name: str) -> OnlineClassifier:
         return Replica.load(o.open_store(redis, name)).classifier
 
     if not model:

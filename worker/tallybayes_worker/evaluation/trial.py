@@ -12,7 +12,7 @@ from tallybayes.data.schema import NO_LIMITS, Schema
 from tallybayes.encoders import ENCODERS
 from tallybayes.factory import SAMPLE_ROWS, fit_spec, new_classifier, without_ids
 from tallybayes.features.text import without_encoders
-from tallybayes.learning.classifier import Classifier, ModelUpdate, Watcher
+from tallybayes.learning.classifier import ModelUpdate, OnlineClassifier, Watcher
 from tallybayes.learning.cutoff import Check, CheckWindow, Label, log_odds
 from tallybayes.learning.outcomes import Outcomes
 from tallybayes.learning.parent import ChildSchema, Parent
@@ -44,7 +44,7 @@ class Trial:
 
     def __init__(
         self,
-        model: Spec | Classifier,
+        model: Spec | OnlineClassifier,
         training: Iterable[Record] = (),
         positive: str | None = None,
         parent: Parent | None = None,
@@ -171,7 +171,7 @@ def _pieces(batch: Batch, size: int) -> Iterator[Batch]:
 class LateLabels:
     """Each row goes through twice: to be answered, and `delay` rows later to be learned."""
 
-    def __init__(self, classifier: Classifier, delay: int) -> None:
+    def __init__(self, classifier: OnlineClassifier, delay: int) -> None:
         self._classifier = classifier
         self._delay = delay
         self._waiting: deque[Batch] = deque()

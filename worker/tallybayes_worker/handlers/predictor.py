@@ -20,7 +20,7 @@ from tallybayes.data.columns import MISSING, Batch, DictionaryColumn, Floats, In
 from tallybayes.data.schema import CleanRow, Rejections
 from tallybayes.encoders import ENCODERS
 from tallybayes.errors import InputError, SetupError, Unavailable
-from tallybayes.learning.classifier import Classifier
+from tallybayes.learning.classifier import OnlineClassifier
 from tallybayes.learning.cutoff import AUDITED, PROBE, RECENT, Returns, Sampler, log_odds
 from tallybayes.learning.parent import ChildSchema, Parent
 from tallybayes.learning.prediction import STATUSES, Answers, Prediction, likeliest
@@ -63,7 +63,7 @@ class PredictionBatch:
 
     def __init__(
         self,
-        classifier: Classifier,
+        classifier: OnlineClassifier,
         schema: ChildSchema,
         layout: Layout,
         live: list[Message],

@@ -14,7 +14,7 @@ from tallybayes.data.columns import Batch, DictionaryColumn, Floats, Ints, Numbe
 from tallybayes.data.schema import NO_LIMITS, InvalidRow, RawColumn, RawColumns, Schema
 from tallybayes.encoders import ENCODERS
 from tallybayes.errors import InputError
-from tallybayes.learning.classifier import Admission, Classifier, ModelUpdate
+from tallybayes.learning.classifier import Admission, ModelUpdate, OnlineClassifier
 from tallybayes.learning.parent import ChildSchema, Parent
 from tallybayes.rows import history
 from tallybayes.rows.deferred import DeferredEvent, Queue
@@ -71,7 +71,7 @@ class TrainingBatch:
     """
 
     def __init__(
-        self, messages: list[Message], schema: Schema, classifier: Classifier, cells: int
+        self, messages: list[Message], schema: Schema, classifier: OnlineClassifier, cells: int
     ) -> None:
         self.messages = messages
         self.commit = Commit([message.id for message in messages])

@@ -6,7 +6,7 @@ from enum import Enum, auto
 from itertools import takewhile
 from typing import Any
 
-from tallybayes.learning.classifier import Classifier
+from tallybayes.learning.classifier import OnlineClassifier
 from tallybayes.spec import FORMAT, Spec
 from tallybayes.store.connection import Command
 from tallybayes.store.database import Meta, read_meta
@@ -156,7 +156,7 @@ class ModelHandle:
         self._clock_offset_ms = 0.0
 
     @property
-    def classifier(self) -> Classifier:
+    def classifier(self) -> OnlineClassifier:
         assert self.replica
         return self.replica.classifier
 

@@ -12,7 +12,7 @@ from typing import ClassVar, Generic, NamedTuple, TypeVar
 
 from tallybayes.data.schema import InvalidRow
 from tallybayes.errors import InputError, SetupError
-from tallybayes.learning.classifier import Classifier
+from tallybayes.learning.classifier import OnlineClassifier
 from tallybayes.learning.parent import ChildSchema, Parent
 from tallybayes.spec import LABEL_ALIAS, Spec
 from tallybayes.store.streams import MaintenanceReport, Stream
@@ -222,7 +222,7 @@ class Isolation(Generic[Work]):
         return False
 
 
-def _ordinary_messages(classifier: Classifier) -> list[Message]:
+def _ordinary_messages(classifier: OnlineClassifier) -> list[Message]:
     """Made-up entries that nothing should fail on: one row, and a batch of them."""
     label = next(iter(classifier.classes), "1")
     names = islice(cycle(classifier.spec.enabled), _CONTROL_ROWS)

@@ -26,7 +26,7 @@ from tallybayes import limits
 from tallybayes.data.columns import Batch
 from tallybayes.data.schema import Schema
 from tallybayes.errors import InputError
-from tallybayes.learning.classifier import Admission, Classifier
+from tallybayes.learning.classifier import Admission, OnlineClassifier
 from tallybayes.values import fold, plain, quote
 from tallybayes.wire.codec import parse_json
 from tallybayes_worker.tables.delimited import Grid, RawLine, read_delimited
@@ -169,7 +169,7 @@ class Rejects:
         self.count += len(found)
         self.first = sorted(self.first + found)[:_SHOWN]
 
-    def screen(self, chunk: list[Record], schema: Schema, classifier: Classifier) -> Batch:
+    def screen(self, chunk: list[Record], schema: Schema, classifier: OnlineClassifier) -> Batch:
         """The rows that the classifier may learn. The rest are counted."""
         parsed = schema.parse([record.row for record in chunk])
         usable = Admission(classifier).screen(parsed)
