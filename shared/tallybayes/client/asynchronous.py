@@ -25,8 +25,7 @@ from tallybayes.client.core import (
 from tallybayes.data.schema import Features, as_row
 from tallybayes.errors import Unavailable
 from tallybayes.learning.prediction import Prediction
-from tallybayes.store.address import Address, Node
-from tallybayes.store.connection import Command
+from tallybayes.store.connection import Address, Command, Node
 from tallybayes.store.database import Store
 from tallybayes.wire import codec
 

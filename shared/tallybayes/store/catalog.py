@@ -14,7 +14,7 @@ from tallybayes.encoders import ENCODERS
 from tallybayes.errors import NoSuchModel, SetupError, SpecError, TallybayesError
 from tallybayes.factory import fit_spec, new_classifier
 from tallybayes.learning.parent import check_parent
-from tallybayes.snapshot.old_formats import OLD_PARTS
+from tallybayes.snapshot.export import OLD_PARTS
 from tallybayes.snapshot.parts import PARTS
 from tallybayes.spec import Spec, changes
 from tallybayes.store.database import (

@@ -1,28 +1,321 @@
-"""Sending commands and Lua scripts to whichever server holds a key, and reading the raw replies.
-
-A command is sent again only when Redis has said that it did not run it. Every other failure
-reaches the caller as `Unavailable`, which tells whether it may have.
-"""
+"""Reading a Redis URL, and finding the server behind it: alone, under Sentinel or in a cluster."""
 
 import hashlib
+import inspect
 import json
 import os
 import re
+import ssl
 import threading
 import time
+from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from importlib.resources import files
 from itertools import chain, groupby, repeat
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
+from urllib.parse import unquote, urlsplit
 
 import redis
+import redis.asyncio
 from hiredis import pack_command
-from redis.connection import AbstractConnection
+from redis import exceptions
+from redis.asyncio.retry import Retry as AsyncRetry
+from redis.backoff import NoBackoff
+from redis.connection import AbstractConnection, Connection, parse_url
+from redis.crc import key_slot
+from redis.retry import Retry
 
-from tallybayes.errors import Unavailable
-from tallybayes.store.address import MOVING, Address, Node, code_of, translate
+from tallybayes.errors import NoSuchModel, SetupError, TallybayesError, Unavailable
+
+T = TypeVar("T")
+Node = tuple[str, int]
+
+_SCHEME = re.compile(r"(rediss?)(?:\+(sentinel|cluster))?|unix")
+_MALFORMED = (
+    "the Redis URL is malformed: {}. The form is redis://[user:password@]host[:port][/db], "
+    "with special characters in the password percent-encoded"
+)
+_SENTINEL_CHECK_S = 1.0  # a replaced primary goes on taking writes for a while, and loses them
+
+# No CLIENT SETINFO, which a least-privilege user may not run. redis-py 7.2 renamed the option.
+_ANONYMOUS = dict.fromkeys(
+    ["driver_info"]
+    if "driver_info" in inspect.signature(AbstractConnection).parameters
+    else ["lib_name", "lib_version"]
+)
+_ASYNC_CLASSES: dict[type, Any] = {
+    redis.Connection: redis.asyncio.Connection,
+    redis.SSLConnection: redis.asyncio.SSLConnection,
+    redis.UnixDomainSocketConnection: redis.asyncio.UnixDomainSocketConnection,
+}
+
+
+class Address:
+    """Neither this nor its errors ever show the URL, which may hold a password."""
+
+    def __init__(self, url: str) -> None:
+        self.topology = self._service = ""
+        self._seeds: list[Node] = []
+        self._primary: tuple[Node, float] | None = None  # under Sentinel, and when it was found
+        self._slots: list[tuple[int, int, Node]] = []  # of a cluster: first, last and primary
+        try:
+            self._options = self._read(url)
+            self._options.pop("timeout", None)  # of redis-py's blocking pool, which is not used
+            self.max_connections: int | None = self._options.pop("max_connections", None)
+            self.socket_timeout: float = self._options.setdefault("socket_timeout", 5.0)
+            self._class = self._options.pop("connection_class", Connection)
+            self._sentinel_login = {
+                name: self._options.pop(f"sentinel_{name}", None)
+                for name in ("username", "password")
+            }
+            if self._class is redis.SSLConnection:
+                _secure(self._options)
+            self.connection(self._seeds[0])
+        except (TypeError, redis.RedisError):
+            raise SetupError(_MALFORMED.format("an option after the ? is unknown")) from None
+        except ValueError:
+            raise SetupError(_MALFORMED.format("a port or an option cannot be read")) from None
+
+    def __str__(self) -> str:
+        return self._name
+
+    def connection(self, node: Node, **changes: Any) -> AbstractConnection:
+        """An unopened connection. It never retries: a lost reply may belong to a write that ran."""
+        options = self._options_for(node) | {"retry": Retry(NoBackoff(), 0)}
+        connection: AbstractConnection = self._class(**options | changes)
+        return connection
+
+    def async_pool(self, node: Node) -> redis.asyncio.ConnectionPool:
+        """The same for asyncio. Its user times each round trip, which is cheaper than each read."""
+        options = self._options_for(node)
+        options.update(retry=AsyncRetry(NoBackoff(), 0), socket_timeout=None)
+        try:
+            pool = redis.asyncio.ConnectionPool(_ASYNC_CLASSES[self._class], **options)
+            pool.make_connection()
+        except TypeError as error:
+            raise SetupError(f"an option of the Redis URL is not for asyncio: {error}") from None
+        return pool
+
+    def locate(self, key: str) -> Node:
+        """The primary that holds that key. It is remembered until `forget` is called."""
+        if node := self.recall(key):
+            return node
+        return self._ask_sentinels() if self._service else self._holder(key, self._read_slots())
+
+    def recall(self, key: str) -> Node | None:
+        """What `locate` would say, unless it would have to ask a server."""
+        if self.topology == "sentinel":
+            known = self._primary
+            return known[0] if known and time.monotonic() < known[1] + _SENTINEL_CHECK_S else None
+        if self.topology == "cluster":
+            return self._holder(key, slots) if (slots := self._slots) else None
+        return self._seeds[0]
+
+    def forget(self, ask_first: Node | None = None) -> None:
+        """Look keys up afresh: a server has failed, or a slot has moved to `ask_first`."""
+        self._primary, self._slots = None, []
+        if ask_first and self.topology == "cluster":
+            self._seeds = list(dict.fromkeys([ask_first, *self._seeds]))
+
+    def primaries(self) -> list[Node]:
+        if self.topology == "cluster":
+            return sorted({node for _, _, node in self._slots or self._read_slots()})
+        return [self.locate("")]
+
+    def outage(self, error: Exception, in_doubt: bool) -> TallybayesError:
+        """What to raise when a connection has failed."""
+        self.forget()
+        if lasting := self._lasting(error):
+            return lasting
+        cause = str(error).rstrip(".") or "it did not answer in time"
+        return Unavailable(f"cannot reach Redis at {self}: {cause}", in_doubt=in_doubt)
+
+    def _lasting(self, error: Exception) -> SetupError | None:
+        """The cause, if that connection error is one that no wait will cure."""
+        if isinstance(error.__cause__, redis.RedisError):
+            error = error.__cause__  # redis-py 5 wraps those of an asyncio Unix socket's login
+        if isinstance(error, redis.AuthenticationError):
+            return SetupError(f"Redis at {self} refused the user name or password")
+        if "CERTIFICATE_VERIFY_FAILED" in str(error):
+            return SetupError(f"the TLS certificate of {self} is not trusted: {error}")
+        if isinstance(error, redis.ResponseError) and code_of(error) not in _PASSING:
+            return SetupError(f"Redis at {self} refused the connection: {error}")
+        return None
+
+    def _options_for(self, node: Node) -> dict[str, Any]:
+        where = {} if "path" in self._options else {"host": node[0], "port": node[1]}
+        return {**_ANONYMOUS, **self._options, **where, "protocol": 2, "decode_responses": False}
+
+    def _holder(self, key: str, slots: list[tuple[int, int, Node]]) -> Node:
+        slot = key_slot(key.encode())
+        at = bisect_right(slots, slot, key=lambda served: served[0]) - 1
+        if at < 0 or slots[at][1] < slot:
+            self.forget()
+            raise Unavailable(f"no node of the cluster at {self} serves slot {slot}")
+        return slots[at][2]
+
+    def _read(self, url: str) -> dict[str, Any]:
+        parts = urlsplit(url.strip())
+        scheme = _SCHEME.fullmatch(parts.scheme)
+        if not scheme:
+            raise SetupError(_MALFORMED.format("it must start redis://, rediss:// or unix://"))
+        if parts.scheme == "unix":
+            self._seeds, self._name = [(parts.path, 0)], parts.path
+            return dict(parse_url(url))
+        self.topology, database = scheme[2] or "", parts.path.strip("/")
+        if self.topology == "sentinel":
+            service, _, database = database.partition("/")
+            self._service = unquote(service)
+            if not service:
+                raise SetupError(_MALFORMED.format("a Sentinel URL needs /NAME of the primary"))
+        if parts.fragment or "@" in parts.path or not re.fullmatch(r"[0-9]*", database):
+            raise SetupError(_MALFORMED.format("what follows the host is no database number"))
+        login, at, hosts = parts.netloc.rpartition("@")
+        for host in map(urlsplit, ["//" + host for host in hosts.split(",")]):
+            if not host.hostname or (self._seeds and not self.topology):
+                raise SetupError(_MALFORMED.format("it must name one host"))
+            self._seeds.append((host.hostname, host.port or (26379 if self._service else 6379)))
+        self._name = ",".join(f"{host}:{port}" for host, port in self._seeds)
+        return dict(parse_url(f"{scheme[1]}://{login}{at}host/{database}?{parts.query}"))
+
+    def _ask_sentinels(self) -> Node:
+        known = self._primary[0] if self._primary else None
+
+        def ask(sentinel: Node) -> Node:
+            command = ("SENTINEL", "GET-MASTER-ADDR-BY-NAME", self._service)
+            if not (answer := self._call(sentinel, command, db=0, **self._sentinel_login)):
+                raise Unavailable(f"it knows no {self._service}")
+            named = answer[0].decode(), int(answer[1])
+            # A Sentinel may have missed a failover. HELLO gives the role, and every ACL allows it.
+            if named != known and b"master" not in self._call(named, ("HELLO", "2")):
+                raise Unavailable("it names {}:{}, which is a replica".format(*named))
+            return named
+
+        try:
+            node = self._ask_seeds(ask)
+        except Unavailable:
+            if not known:
+                raise
+            node = known
+        self._primary = node, time.monotonic()
+        return node
+
+    def _read_slots(self) -> list[tuple[int, int, Node]]:
+        def ask(node: Node) -> Any:
+            if not (answer := self._call(node, ("CLUSTER", "SLOTS"))):
+                raise Unavailable("it knows no slots")
+            return answer
+
+        slots = []
+        for first, last, *holders in self._ask_seeds(ask):
+            nodes = [(host.decode() if host else self._seeds[0][0], p) for host, p, *_ in holders]
+            slots.append((first, last, nodes[0]))
+            self._seeds = list(dict.fromkeys(self._seeds + nodes))
+        self._slots = slots = sorted(slots)
+        return slots
+
+    def _ask_seeds(self, ask: Callable[[Node], T]) -> T:
+        """The first answer that any known node gives. That node is asked first next time."""
+        for node in self._seeds:
+            try:
+                answer = ask(node)
+            except Unavailable as error:
+                cause = str(error)
+            else:
+                self._seeds = list(dict.fromkeys([node, *self._seeds]))
+                return answer
+        raise Unavailable(f"cannot find the primary through the {self.topology} at {self}: {cause}")
+
+    def _call(self, node: Node, command: tuple[str, ...], **options: Any) -> Any:
+        connection = self.connection(node, socket_timeout=1, socket_connect_timeout=1, **options)
+        try:
+            connection.send_command(*command)
+            return connection.read_response()
+        except redis.RedisError as error:
+            raise self._lasting(error) or Unavailable(str(error)) from None
+        finally:
+            connection.disconnect()
+
+
+def _secure(options: dict[str, Any]) -> None:
+    """Have the host's name checked. Read the TLS files now, or a bad one passes for an outage."""
+    # Before 6.0, redis-py trusts any certificate of a trusted authority.
+    options.setdefault("ssl_check_hostname", options.get("ssl_cert_reqs") != "none")
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    key, password = options.get("ssl_keyfile"), options.get("ssl_password", "")
+    readers: dict[str, Callable[[str], object]] = {
+        "ssl_ca_certs": context.load_verify_locations,
+        "ssl_ca_path": os.listdir,
+        "ssl_keyfile": os.stat,
+        "ssl_certfile": lambda path: context.load_cert_chain(path, key, password),
+    }
+    for name, read in readers.items():
+        try:
+            if name in options:
+                read(options[name])
+        except OSError as error:
+            cause = f"{options[name]} cannot be used: {error.strerror}"
+            raise SetupError(f"the Redis URL's {name}: {cause}") from None
+
+
+# Redis's error replies, sorted by who must act.
+
+MOVING = frozenset({"MOVED", "ASK", "TRYAGAIN"})
+_PASSING = MOVING | {
+    *("BUSY", "CLUSTERDOWN", "LOADING", "MASTERDOWN", "MISCONF"),
+    *("NOREPLICAS", "OOM", "READONLY", "UNBLOCKED"),
+}
+
+# redis-py cuts these codes off the message, and gives each a class. Subclasses come first.
+_CLASSES: dict[type[Exception], str] = {
+    exceptions.MovedError: "MOVED",
+    exceptions.AskError: "ASK",
+    exceptions.TryAgainError: "TRYAGAIN",
+    exceptions.MasterDownError: "MASTERDOWN",
+    exceptions.ClusterDownError: "CLUSTERDOWN",
+    exceptions.BusyLoadingError: "LOADING",
+    exceptions.NoPermissionError: "NOPERM",
+    exceptions.NoScriptError: "NOSCRIPT",
+    exceptions.OutOfMemoryError: "OOM",
+    exceptions.ReadOnlyError: "READONLY",
+}
+
+
+def code_of(error: Exception) -> str:
+    """The first word of the error as Redis sent it."""
+    for kind, code in _CLASSES.items():
+        if isinstance(error, kind):
+            return code
+    word = re.match(r"[A-Z]+\b", str(error))
+    return word[0] if word else "ERR"
+
+
+def translate(
+    error: Exception, command: object, server: Address, in_doubt: bool
+) -> TallybayesError:
+    code = code_of(error)
+    text = str(error) if str(error).startswith(code) else f"{code} {error}"
+    # The second is what Redis 7.0 tells a blocked read whose stream is deleted.
+    if code == "NOGROUP" or (code == "UNBLOCKED" and "no longer exists" in text):
+        return NoSuchModel("the model's streams, or their consumer groups, do not exist")
+    if code in ("MOVED", "CROSSSLOT") and server.topology != "cluster":
+        return SetupError(
+            f"Redis at {server} is a node of a cluster: start the URL with redis+cluster://, "
+            "or for TLS with rediss+cluster://"
+        )
+    if code in _PASSING:
+        return Unavailable(f"Redis at {server} says: {text}", in_doubt=in_doubt)
+    return SetupError(f"Redis at {server} refused {command}: {text}")
+
+
+# Sending commands and Lua scripts to whichever server holds a key, and reading the raw replies.
+#
+# A command is sent again only when Redis has said that it did not run it. Every other failure
+# reaches the caller as `Unavailable`, which tells whether it may have.
+#
+
 
 Command = tuple[str | bytes | int | float, ...]
 Argument = str | bytes | int

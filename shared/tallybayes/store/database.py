@@ -12,8 +12,7 @@ from tallybayes import limits
 from tallybayes.errors import NoSuchModel, SetupError, SpecError, TallybayesError
 from tallybayes.snapshot.parts import PARTS
 from tallybayes.spec import FORMAT, Spec, check_format
-from tallybayes.store.address import Address, Node
-from tallybayes.store.connection import Argument, Command, Link, Script, Transport
+from tallybayes.store.connection import Address, Argument, Command, Link, Node, Script, Transport
 from tallybayes.values import quote
 
 PREFIX = "tallybayes"

@@ -14,7 +14,7 @@ from tallybayes.counts.tally import Tally
 from tallybayes.errors import TallybayesError, Unavailable
 from tallybayes.factory import new_classifier
 from tallybayes.snapshot import checkpoint
-from tallybayes.snapshot.old_formats import OLD_PARTS, read_cells
+from tallybayes.snapshot.export import OLD_PARTS, read_cells
 from tallybayes.spec import FORMAT
 from tallybayes.store.database import Meta, Store, read_meta, spec_options
 from tallybayes.store.rows import reindexing

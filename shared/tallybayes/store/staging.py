@@ -13,7 +13,7 @@ from itertools import chain, islice
 from typing import Any, NamedTuple, Self
 
 from tallybayes.errors import SetupError, TallybayesError
-from tallybayes.snapshot.old_formats import OLD_PARTS
+from tallybayes.snapshot.export import OLD_PARTS
 from tallybayes.snapshot.parts import INDEXES, PARTS, IndexedRow
 from tallybayes.spec import Spec
 from tallybayes.store.connection import Command

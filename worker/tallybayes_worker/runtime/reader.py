@@ -13,8 +13,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from tallybayes.errors import TallybayesError
-from tallybayes.store.address import code_of
-from tallybayes.store.connection import LONGEST_BLOCK_S, Command
+from tallybayes.store.connection import LONGEST_BLOCK_S, Command, code_of
 from tallybayes.store.database import Database, checked
 from tallybayes.store.streams import (
     ALIVE_MS,

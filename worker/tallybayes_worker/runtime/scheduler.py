@@ -15,8 +15,7 @@ from typing import Any
 
 from tallybayes.encoders import EncoderLoading
 from tallybayes.errors import NoSuchModel, SetupError, TallybayesError
-from tallybayes.store.address import Node
-from tallybayes.store.connection import LONGEST_BLOCK_S
+from tallybayes.store.connection import LONGEST_BLOCK_S, Node
 from tallybayes.store.database import Database, Store, check_model
 from tallybayes.store.streams import (
     Backlog,
