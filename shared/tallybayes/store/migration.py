@@ -1,11 +1,4 @@
-"""Bringing a model of format 1 or 2 to the present format.
-
-Only the counters are rewritten; ids, the history and the streams are read as they are. The
-checkpoint is written beside the old hashes, which stay the truth until one last script drops them
-and changes the format, the revision and the log's head together. So a migration can stop anywhere,
-and no trainer of an older release can commit afterwards. Two that start from the same head write
-the same segments, so they need no lock.
-"""
+"""Bringing a model of format 1 or 2 to the present format."""
 
 import re
 from collections.abc import Iterator
@@ -32,7 +25,13 @@ def migrate(store: Store) -> Meta:
 
 
 def migrating(store: Store, segment_bytes: int = checkpoint.SEGMENT_BYTES) -> Iterator[None]:
-    """The same, a step at a time."""
+    """The same, a step at a time. Only the counters are rewritten.
+
+    The checkpoint is written beside the old hashes, which stay the truth until one last script
+    drops them and changes the format, the revision and the log's head together. So a migration can
+    stop anywhere, and no trainer of an older release can commit afterwards. Two that start from
+    the same head write the same segments, so they need no lock.
+    """
     while (meta := read_meta(store)).format < FORMAT:
         refuse_beside_old_workers(store)
         state = new_classifier(meta.spec).state
