@@ -16,8 +16,8 @@ from support.topologies import admin, start_cluster
 from tallybayes import Model, TallybayesError
 from tallybayes.snapshot import export
 from tallybayes.store import catalog, streams, transfer
+from tallybayes.store.catalog import migrate, migrating
 from tallybayes.store.database import Database, Store
-from tallybayes.store.migration import migrate, migrating
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 LATEST = FIXTURES / "v2/plain"

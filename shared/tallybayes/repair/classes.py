@@ -24,9 +24,9 @@ from tallybayes.snapshot import checkpoint
 from tallybayes.snapshot.parts import REPLICATED, IndexedRow, columns_of
 from tallybayes.spec.changes import ClassRules, nearest, settings_naming, with_alias
 from tallybayes.store import catalog
+from tallybayes.store.catalog import migrate
 from tallybayes.store.commit import Commit
 from tallybayes.store.database import Store
-from tallybayes.store.migration import migrate
 from tallybayes.store.rows import Extent
 from tallybayes.store.staging import IndexReader, Staging, interrupted
 from tallybayes.store.status import as_texts

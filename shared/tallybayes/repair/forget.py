@@ -20,9 +20,9 @@ from tallybayes.rows.deferred import DeferredEvent
 from tallybayes.rows.history import Version, Where, in_effect, readable
 from tallybayes.rows.ids import Ledger, Records
 from tallybayes.rows.records import Layout, Learned, pack_learned
+from tallybayes.store.catalog import migrate
 from tallybayes.store.commit import Commit
 from tallybayes.store.database import Store
-from tallybayes.store.migration import migrate
 from tallybayes.store.replica import Replica
 from tallybayes.store.rows import read_records, server_time_us
 from tallybayes.store.staging import PAGE_ROWS, IndexReader

@@ -26,9 +26,8 @@ from tallybayes.rows.history import Version, ends_of_rows, in_effect, show_time
 from tallybayes.rows.records import Layout, Learned, Row, pack_learned, unpack_learned
 from tallybayes.snapshot.parts import INDEXES, REPLICATED, IndexedRow, Snapshot, columns_of
 from tallybayes.spec import Spec, changes
-from tallybayes.store.catalog import adopt
+from tallybayes.store.catalog import adopt, migrate
 from tallybayes.store.database import Meta, Store, read_meta
-from tallybayes.store.migration import migrate
 from tallybayes.store.rows import HISTORY_KEYS, Extent, require_history
 from tallybayes.store.staging import (
     PAGE_ROWS,

@@ -16,9 +16,9 @@ from tallybayes.rows import history
 from tallybayes.rows.history import Change, Span, Version, Where, by_row, without
 from tallybayes.rows.records import Layout, Learned, pack_learned, unpack_learned
 from tallybayes.snapshot.parts import IndexedRow
+from tallybayes.store.catalog import migrate
 from tallybayes.store.commit import Commit
 from tallybayes.store.database import Store
-from tallybayes.store.migration import migrate
 from tallybayes.store.rows import require_coverage, require_history
 from tallybayes.store.staging import PAGE_ROWS, IndexReader
 

@@ -20,9 +20,9 @@ from tallybayes.learning.classifier import OnlineClassifier
 from tallybayes.snapshot import checkpoint
 from tallybayes.snapshot.checkpoint import Damaged, Segment
 from tallybayes.spec import Spec
+from tallybayes.store.catalog import migrating
 from tallybayes.store.connection import Command
 from tallybayes.store.database import Store, read_meta
-from tallybayes.store.migration import migrating
 from tallybayes.wire.entries import Entry
 
 _LOG_PAGE = 8  # entries in one read, so that catching up never holds a worker or Redis for long

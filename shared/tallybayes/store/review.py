@@ -15,8 +15,8 @@ from tallybayes.learning import cutoff
 from tallybayes.rows.history import readable, show_time
 from tallybayes.rows.records import Answer, Layout, Learned, Row
 from tallybayes.spec import Spec
+from tallybayes.store.catalog import migrate
 from tallybayes.store.database import Store, read_meta
-from tallybayes.store.migration import migrate
 from tallybayes.store.rows import id_field, read_records, reindex, server_time_us
 from tallybayes.values import quote
 

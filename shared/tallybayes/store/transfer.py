@@ -30,8 +30,8 @@ from tallybayes.rows.records import (
 from tallybayes.snapshot import checkpoint
 from tallybayes.snapshot.parts import INDEXES, PARTS, REPLICATED, IndexedRow, Snapshot, columns_of
 from tallybayes.store import catalog
+from tallybayes.store.catalog import refuse_beside_old_workers
 from tallybayes.store.database import Store, read_meta
-from tallybayes.store.migration import refuse_beside_old_workers
 from tallybayes.store.replica import Replica
 from tallybayes.store.rows import Extent, server_time_us
 from tallybayes.store.staging import PAGE_ROWS, DiskCopy, IndexReader, Replaced, Staging, holding

@@ -8,9 +8,9 @@ from typing import Any
 
 from tallybayes.learning.classifier import OnlineClassifier
 from tallybayes.spec import FORMAT, Spec
+from tallybayes.store.catalog import refuse_beside_old_workers
 from tallybayes.store.connection import Command
 from tallybayes.store.database import Meta, read_meta
-from tallybayes.store.migration import refuse_beside_old_workers
 from tallybayes.store.replica import Freshness, Replica
 from tallybayes.store.streams import GroupConsumer, MaintenanceReport
 from tallybayes.wire.entries import Entry, Message
