@@ -11,8 +11,7 @@ from hypothesis import strategies as st
 from support.data import MIXED, mixed_rows
 from tallybayes.data.schema import Schema
 from tallybayes.wire.dead_letters import DeadLetter
-from tallybayes.wire.entries import raw_columns
-from tallybayes.wire.uniform import UniformDecoder
+from tallybayes.wire.entries import UniformDecoder, raw_columns
 
 SPEC = MIXED.but(id_field="id", features={**MIXED.features, "a.b": "categorical"})
 NAMES = [*SPEC.features, "y", "Y", "_label", "id", "a", "other", "_op", "_columns", 'quo"te', "é"]

@@ -10,8 +10,15 @@ from typing import Annotated
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 from typer import Argument, BadParameter, Option
 
-from tallybayes.client.core import Bulk, Channel, Publisher, RejectedRows, run_blocking
-from tallybayes.client.several import model_names, share_out
+from tallybayes.client.core import (
+    Bulk,
+    Channel,
+    Publisher,
+    RejectedRows,
+    model_names,
+    run_blocking,
+    share_out,
+)
 from tallybayes.data.schema import NO_LIMITS, Schema
 from tallybayes.errors import InputError, NoSuchModel, PublishError, TallybayesError, Timeout
 from tallybayes.factory import new_classifier

@@ -14,7 +14,7 @@ from typing import Annotated, Any
 from rich.table import Table
 from typer import Argument, BadParameter, Option
 
-from tallybayes.client.several import model_names
+from tallybayes.client.core import model_names
 from tallybayes.errors import InputError
 from tallybayes.learning.prediction import Prediction, likeliest
 from tallybayes.spec import Spec

@@ -17,10 +17,11 @@ from tallybayes.client.core import (
     RowCounter,
     SentEntries,
     entry_rows,
+    model_names,
     read_backlog,
     read_spec,
+    share_out,
 )
-from tallybayes.client.several import model_names, share_out
 from tallybayes.data.schema import Frame
 from tallybayes.errors import (
     InputError,

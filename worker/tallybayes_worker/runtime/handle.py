@@ -13,8 +13,7 @@ from tallybayes.store.connection import Command
 from tallybayes.store.database import Meta, read_meta
 from tallybayes.store.replica import Freshness, Replica
 from tallybayes.store.streams import GroupConsumer, MaintenanceReport
-from tallybayes.wire.entries import Entry, Message
-from tallybayes.wire.uniform import UniformDecoder
+from tallybayes.wire.entries import Entry, Message, UniformDecoder
 from tallybayes_worker.runtime.faults import Backoff
 from tallybayes_worker.runtime.meters import Meters
 from tallybayes_worker.runtime.parents import Parents
