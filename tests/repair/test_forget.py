@@ -11,7 +11,7 @@ from support.rig import entry_at
 from support.simulation import Crash
 from tallybayes import InputError, SpecError
 from tallybayes.repair.classes import Rename
-from tallybayes.repair.forget import Forget
+from tallybayes.repair.removal import Forget
 from tallybayes.store import transfer
 from tallybayes.store.connection import name_of
 from tallybayes.store.database import Database, Store

@@ -11,9 +11,8 @@ from support.mishaps import intercepted
 from support.repairs import Truth, now
 from support.simulation import Crash, Simulation
 from tallybayes.repair.classes import Rename
-from tallybayes.repair.forget import Forget
 from tallybayes.repair.rebuild import Rebuild
-from tallybayes.repair.undo import Undo
+from tallybayes.repair.removal import Forget, Undo
 from tallybayes.rows.history import Span
 from tallybayes.store.database import Database, Store, read_meta
 from tallybayes_worker.handlers.trainer import Trainer

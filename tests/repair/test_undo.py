@@ -4,7 +4,7 @@ from support.data import COLOR, T
 from support.repairs import now, undo
 from support.rig import assert_same_counters, clean_run, spelt
 from tallybayes import InputError, SetupError
-from tallybayes.repair.undo import Undo
+from tallybayes.repair.removal import Undo
 from tallybayes.rows.history import Span, read_time, show_time
 from tallybayes.store import catalog
 from tallybayes.store.staging import holding

@@ -12,7 +12,7 @@ from tallybayes import InputError, SpecError
 from tallybayes.learning.cutoff import CheckWindow
 from tallybayes.repair.classes import Rename
 from tallybayes.repair.rebuild import Rebuild
-from tallybayes.repair.undo import Undo
+from tallybayes.repair.removal import Undo
 from tallybayes.rows.history import Span
 from tallybayes.store import catalog, transfer
 from tallybayes.store.rows import server_time_us

@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from tallybayes.repair.forget import Forget
 from tallybayes.repair.rebuild import HistoryRows, Rebuild
-from tallybayes.repair.undo import Undo
+from tallybayes.repair.removal import Forget, Undo
 from tallybayes.rows.history import Span, as_event
 from tallybayes.rows.records import Layout
 from tallybayes.store.database import read_meta

@@ -24,7 +24,7 @@ from typing import Any, NamedTuple
 
 from tallybayes.learning.classifier import ModelUpdate
 from tallybayes.learning.outcomes import OUTCOME, window_size
-from tallybayes.rows.deferred import DeferredEvent
+from tallybayes.rows.ids import DeferredEvent
 from tallybayes.snapshot import checkpoint
 from tallybayes.snapshot.parts import PARTS, Merge
 from tallybayes.spec import Spec

@@ -5,9 +5,8 @@ from typing import Any, NamedTuple
 
 from tallybayes.errors import SpecError
 from tallybayes.rows import history
-from tallybayes.rows.deferred import DeferredEvent
 from tallybayes.rows.history import show_time
-from tallybayes.rows.ids import Records
+from tallybayes.rows.ids import DeferredEvent, Records
 from tallybayes.rows.records import Layout
 from tallybayes.spec import Spec, seconds
 from tallybayes.store.connection import Command

@@ -15,9 +15,8 @@ from tallybayes.errors import SpecError
 from tallybayes.learning.classifier import OnlineClassifier
 from tallybayes.learning.cutoff import QUEUED, SUMMARY, Summary, check_cells
 from tallybayes.rows import history
-from tallybayes.rows.deferred import DeferredEvent
 from tallybayes.rows.history import Version
-from tallybayes.rows.ids import Ledger, Records
+from tallybayes.rows.ids import DeferredEvent, Ledger, Records
 from tallybayes.rows.records import (
     DROPPED,
     Answer,

@@ -14,10 +14,9 @@ from tallybayes.encoders import ENCODERS
 from tallybayes.errors import InputError
 from tallybayes.inference.infer import lookalikes
 from tallybayes.repair.classes import Allow, ClassChange, Rename, Retire
-from tallybayes.repair.forget import Forget
 from tallybayes.repair.rebuild import HistoryRows, Rebuild, plan
+from tallybayes.repair.removal import Forget, Undo, Undone
 from tallybayes.repair.session import Progress
-from tallybayes.repair.undo import Undo, Undone
 from tallybayes.rows.history import Span, as_event, show_time
 from tallybayes.rows.records import Layout
 from tallybayes.spec import Spec, changes

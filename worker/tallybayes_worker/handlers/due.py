@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from tallybayes.data.schema import Schema
 from tallybayes.learning.cutoff import CheckWindow, waiting_since_ns
-from tallybayes.rows.deferred import DeferredEvent
+from tallybayes.rows.ids import DeferredEvent
 from tallybayes.spec import LABEL_ALIAS, Spec, seconds
 from tallybayes.store.commit import Commit
 from tallybayes.store.database import Store

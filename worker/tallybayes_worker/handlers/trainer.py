@@ -17,8 +17,7 @@ from tallybayes.errors import InputError
 from tallybayes.learning.classifier import Admission, ModelUpdate, OnlineClassifier
 from tallybayes.learning.parent import ChildSchema, Parent
 from tallybayes.rows import history
-from tallybayes.rows.deferred import DeferredEvent, Queue
-from tallybayes.rows.ids import Ledger, Records
+from tallybayes.rows.ids import DeferredEvent, Ledger, Queue, Records
 from tallybayes.rows.records import Layout, pack_learned
 from tallybayes.spec import Spec
 from tallybayes.store.commit import (
