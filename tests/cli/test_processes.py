@@ -11,8 +11,7 @@ from support.data import COLOR, PLAY, WEATHER, T
 from support.processes import fetch, samples
 from support.rig import until
 from tallybayes import Client, SetupError
-from tallybayes.store.database import Store
-from tallybayes.store.streams import check_server, read_info
+from tallybayes.store.database import Store, check_server, read_info
 from tallybayes_worker.runtime.local_redis import find_local, free_port
 
 

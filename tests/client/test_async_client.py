@@ -10,8 +10,7 @@ from support.data import COLOR, T
 from support.rig import Rig
 from tallybayes import AsyncClient, Client, InputError, SetupError, Timeout, Unavailable
 from tallybayes.client.asynchronous import AsyncChannel, AsyncTransport
-from tallybayes.store.database import Store
-from tallybayes.store.streams import read_info
+from tallybayes.store.database import Store, read_info
 from tallybayes_worker.runtime.local_redis import free_port
 
 WITH_IDS = {**COLOR, "id_field": "id"}

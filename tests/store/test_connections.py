@@ -10,8 +10,7 @@ from support.data import COLOR, T
 from support.rig import Rig, until
 from support.topologies import admin, producer_url, start_cluster
 from tallybayes import AsyncClient, Client, NoSuchModel, SetupError, Timeout, Unavailable
-from tallybayes.store.database import Database
-from tallybayes.store.streams import read_info
+from tallybayes.store.database import Database, read_info
 from tallybayes_worker.handlers.predictor import Predictor
 from tallybayes_worker.handlers.trainer import Trainer
 from tallybayes_worker.runtime.faults import log

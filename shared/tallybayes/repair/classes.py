@@ -26,10 +26,9 @@ from tallybayes.spec.changes import ClassRules, nearest, settings_naming, with_a
 from tallybayes.store import catalog
 from tallybayes.store.catalog import migrate
 from tallybayes.store.commit import Commit
-from tallybayes.store.database import Store
+from tallybayes.store.database import Store, as_texts
 from tallybayes.store.rows import Extent
 from tallybayes.store.staging import IndexReader, Staging, interrupted
-from tallybayes.store.status import as_texts
 from tallybayes.values import ALL_ROWS, join_tags, quote, tags_of, to_name, to_tags
 
 _NO_MERGE = (

@@ -27,7 +27,7 @@ from tallybayes.rows.records import Layout, Learned, Row, pack_learned, unpack_l
 from tallybayes.snapshot.parts import INDEXES, REPLICATED, IndexedRow, Snapshot, columns_of
 from tallybayes.spec import Spec, changes
 from tallybayes.store.catalog import adopt, migrate
-from tallybayes.store.database import Meta, Store, read_meta
+from tallybayes.store.database import Meta, Store, as_texts, read_meta
 from tallybayes.store.rows import HISTORY_KEYS, Extent, require_history
 from tallybayes.store.staging import (
     PAGE_ROWS,
@@ -38,7 +38,6 @@ from tallybayes.store.staging import (
     holding,
     interrupted,
 )
-from tallybayes.store.status import as_texts
 
 _SAMPLE_ROWS = 5000
 _CHUNK_ROWS = 4000

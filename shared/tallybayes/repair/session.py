@@ -10,10 +10,9 @@ from tallybayes.errors import SpecError
 from tallybayes.spec import Spec
 from tallybayes.spec.changes import label_rules
 from tallybayes.store.commit import Commit
-from tallybayes.store.database import Meta, Store
+from tallybayes.store.database import Meta, Store, as_texts
 from tallybayes.store.replica import Replica
 from tallybayes.store.staging import PAGE_ROWS, Replaced, holding, interrupted
-from tallybayes.store.status import as_texts
 from tallybayes.values import count_events
 
 T = TypeVar("T")

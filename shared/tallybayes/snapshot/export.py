@@ -9,7 +9,7 @@ import json
 import zlib
 from base64 import b64decode, b64encode
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from os import PathLike, fsync
@@ -29,12 +29,11 @@ from tallybayes.features.tokens import GRAM
 from tallybayes.features.vector import vector_sums
 from tallybayes.learning.classifier import OnlineClassifier
 from tallybayes.snapshot import checkpoint
-from tallybayes.snapshot.parts import PARTS, IndexedRow, Snapshot
+from tallybayes.snapshot.parts import INDEXES, PARTS, IndexedRow, Snapshot
 from tallybayes.spec import FORMAT, Spec, check_format
 
 # An export always has these, and `ids`. Any other part is left out while it is empty.
 _ALWAYS = ("classes", "names", "memory", "stats", "window", "served_window")
-_RECORDS = ("learned", "served")
 _HISTORY_OPENS, _HISTORY_CLOSES = b', "history": [\n', b"]}"
 _CHUNK = 2**20
 _LONGEST_STRING = 2**27  # an id's record, made from the largest entry, is shorter
@@ -62,17 +61,9 @@ def write(snapshot: Snapshot, path: str | PathLike[str]) -> None:
             Path(file.name).unlink(missing_ok=True)
 
 
-def read(path: str | PathLike[str]) -> Snapshot:
-    return _read_and_check(Path(path))[0]
-
-
-def read_classifier(path: str | PathLike[str]) -> OnlineClassifier:
-    return _read_and_check(Path(path))[1]
-
-
 def _pieces(snapshot: Snapshot) -> Iterator[bytes]:
     parts = dict(snapshot.parts)
-    records = [parts.pop(name, {}) for name in _RECORDS]
+    records = [parts.pop(name, {}) for name in INDEXES["id_times"]]
     times = parts.pop("id_times", {})
     document = {
         "tallybayes": FORMAT,
@@ -94,50 +85,49 @@ def _dump(value: object) -> bytes:
     return json.dumps(value, default=lambda raw: b64encode(raw).decode()).encode()
 
 
-def _read_and_check(path: Path) -> tuple[Snapshot, OnlineClassifier]:
-    with _reporting_damage(path):
+def read(path: str | PathLike[str]) -> Snapshot:
+    return _load(Path(path))[0]
+
+
+def read_classifier(path: str | PathLike[str]) -> OnlineClassifier:
+    return _load(Path(path))[1]
+
+
+def _load(path: Path) -> tuple[Snapshot, OnlineClassifier]:
+    """What the file holds, and the classifier that was built to check it."""
+    with _reporting_damage(path), _open(path) as file:
         if path.suffix == ".gz":
-            check_expansion(path)
-        document, history = _read_document(path)
+            _check_expansion(path)
+        if (line := file.readline()).endswith(_HISTORY_OPENS):
+            document = json.loads(line + _HISTORY_CLOSES)
+            history: Iterable[IndexedRow] = _HistoryLines(path, len(line))
+        else:
+            document = json.loads(line + file.read())
+            history = [_history_row(*row) for row in document.get("history", ())]
+        del line  # it is as large as the model
         check_format(document["tallybayes"], str(path))
         spec = Spec.from_stored(document["spec"])
-        parts = _read_parts(document)
-        if document["tallybayes"] < FORMAT:
-            tally = read_cells(spec, document)
-            tally.classes, tally.names = parts["classes"], parts["names"]
-            tally.parameters = parts["memory"]
-            parts |= checkpoint.as_parts(tally)
-        snapshot = Snapshot(spec, parts, history)
+        snapshot = Snapshot(spec, _read_parts(spec, document), history)
         return snapshot, snapshot.classifier()
 
 
-def _read_document(path: Path) -> tuple[Any, "_HistoryLines | list[IndexedRow]"]:
-    with _open(path) as file:
-        line = file.readline()
-        if line.endswith(_HISTORY_OPENS):
-            return json.loads(line + _HISTORY_CLOSES), _HistoryLines(path, len(line))
-        document = json.loads(line + file.read())
-    return document, [_history_row(*row) for row in document.get("history", ())]
-
-
-def _read_parts(document: dict[str, Any]) -> dict[str, Any]:
+def _read_parts(spec: Spec, document: dict[str, Any]) -> dict[str, Any]:
     ids = document["ids"]
-    named = {name: document[name] for name in PARTS if name in _ALWAYS or name in document}
-    named.pop("history", None)
-    named["id_times"] = {id: time for id, (time, _, _) in ids.items()}
-    for at, name in enumerate(_RECORDS, 1):
-        named[name] = {id: row[at] for id, row in ids.items() if row[at]}
-    return {name: _decode(name, contents) for name, contents in named.items()}
-
-
-def _decode(name: str, contents: Any) -> Any:
-    part = PARTS[name]
-    if part.type == "string":
-        return b64decode(contents)
-    if part.binary:
-        return {key: b64decode(value) for key, value in contents.items()}
-    convert = int if part.is_numeric else str
-    return {key: convert(value) for key, value in contents.items()}
+    parts = {name: document[name] for name in PARTS if name in _ALWAYS or name in document}
+    parts.pop("history", None)
+    parts["id_times"] = {id: time for id, (time, _, _) in ids.items()}
+    for at, name in enumerate(INDEXES["id_times"], 1):
+        parts[name] = {id: row[at] for id, row in ids.items() if row[at]}
+    for name, given in parts.items():
+        kind, values, _ = PARTS[name]
+        read = b64decode if values is bytes else values
+        parts[name] = read(given) if kind == "string" else {k: read(v) for k, v in given.items()}
+    if document["tallybayes"] < FORMAT:
+        tally = read_old_counters(spec, document)
+        tally.classes, tally.names = parts["classes"], parts["names"]
+        tally.parameters = parts["memory"]
+        parts |= checkpoint.as_parts(tally)
+    return parts
 
 
 @dataclass(frozen=True)
@@ -172,7 +162,7 @@ def _reporting_damage(path: Path) -> Iterator[None]:
         raise SetupError(f"{path} is not a whole tallybayes export: {why}") from None
 
 
-def check_expansion(path: Path) -> None:
+def _check_expansion(path: Path) -> None:
     """Refuse a small gzip file that unpacks to a huge one, before any memory is spent on it.
 
     The ratio alone does not tell, as an honest export of repetitive rows packs as tightly. Its
@@ -191,14 +181,8 @@ def check_expansion(path: Path) -> None:
                 )
 
 
-# Reading the counters of formats 1 and 2, where each was a field `["feature","value","class"]`.
-
-
-OLD_PARTS = ("counts", "moments", "vectors")
-
-
-def read_cells(spec: Spec, hashes: Mapping[str, Mapping[str, Any]]) -> Tally:
-    """From any number of the fields of those three hashes."""
+def read_old_counters(spec: Spec, hashes: Mapping[str, Mapping[str, Any]]) -> Tally:
+    """From any part of the hashes of formats 1 and 2, whose fields are [feature, value, class]."""
     tally, tables = Tally(), defaultdict(list)
     counts, moments, vectors = (
         zip(json.loads(f"[{','.join(fields)}]"), fields.values(), strict=True)

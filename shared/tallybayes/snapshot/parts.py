@@ -1,7 +1,7 @@
 """The parts of a model's stored state. Commit, export, import and delete all go by this table."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Self
 
 from tallybayes.factory import new_classifier
@@ -11,62 +11,42 @@ from tallybayes.spec import Spec
 from tallybayes.values import count_events
 
 # How a commit's values join the stored ones. See `store/lua/lib/merge.lua` and `history.lua`.
-Merge = Literal[
-    "add",
-    "overwrite",
-    "remove_unchanged",
-    "fill",
-    "increment",
-    "append",
-    "strike",
-    "score",
-    "history",
-    "history_edit",
-]
+_UsualMerge = Literal["add", "overwrite", "remove_unchanged", "increment", "append", "score"]
+Merge = _UsualMerge | Literal["fill", "strike", "history", "history_edit"]
 
 
 class Part(NamedTuple):
     """One Redis key. As plain data, a hash or a sorted set is a dict, and a string is bytes."""
 
     type: Literal["hash", "zset", "string"]
+    values: Callable[[Any], int | str | bytes]
     merge: Merge
-    binary: bool = False  # its values are bytes, not text or numbers
-    # For a part that can be large: the sorted set that lists its fields by their last write.
-    listed_in: str | None = None
-
-    @property
-    def is_numeric(self) -> bool:
-        """Whether its values are whole numbers."""
-        return self.merge in ("add", "increment", "score")
 
 
-PARTS: dict[str, Part] = {
-    "classes": Part("hash", "add"),
-    "names": Part("hash", "overwrite"),
-    "checkpoint": Part("hash", "overwrite", binary=True),
-    "segments": Part("zset", "score"),
-    "memory": Part("hash", "overwrite"),
-    "stats": Part("hash", "increment"),
-    "window": Part("string", "append", binary=True),
-    "served_window": Part("string", "append", binary=True),
-    "statuses": Part("string", "append", binary=True),
-    "learned": Part("hash", "overwrite", binary=True, listed_in="id_times"),
-    "served": Part("hash", "remove_unchanged", binary=True, listed_in="id_times"),
-    "id_times": Part("zset", "score"),
-    "deferred": Part("hash", "overwrite", binary=True),
-    "deferred_order": Part("zset", "score"),
-    "deferred_ids": Part("hash", "add"),
-    "history": Part("hash", "history", binary=True, listed_in="history_times"),
-    "history_times": Part("zset", "score"),
-    "history_stats": Part("hash", "increment"),
+PARTS = {
+    "classes": Part("hash", int, "add"),
+    "names": Part("hash", str, "overwrite"),
+    "checkpoint": Part("hash", bytes, "overwrite"),
+    "segments": Part("zset", int, "score"),
+    "memory": Part("hash", str, "overwrite"),
+    "stats": Part("hash", int, "increment"),
+    "window": Part("string", bytes, "append"),
+    "served_window": Part("string", bytes, "append"),
+    "statuses": Part("string", bytes, "append"),
+    "learned": Part("hash", bytes, "overwrite"),
+    "served": Part("hash", bytes, "remove_unchanged"),
+    "id_times": Part("zset", int, "score"),
+    "deferred": Part("hash", bytes, "overwrite"),
+    "deferred_order": Part("zset", int, "score"),
+    "deferred_ids": Part("hash", int, "add"),
+    "history": Part("hash", bytes, "history"),
+    "history_times": Part("zset", int, "score"),
+    "history_stats": Part("hash", int, "increment"),
 }
-
+OLD_PARTS = ("counts", "moments", "vectors")  # of formats 1 and 2
 REPLICATED = ("classes", "names", "checkpoint", "segments", "memory")  # what a replica can give
-# Each index, with the parts that it lists.
-INDEXES = {
-    index: tuple(name for name, part in PARTS.items() if part.listed_in == index)
-    for index in dict.fromkeys(part.listed_in for part in PARTS.values() if part.listed_in)
-}
+# The hashes that can be large, under the sorted set that lists their fields by their last write.
+INDEXES = {"id_times": ("learned", "served"), "history_times": ("history",)}
 
 
 class IndexedRow(NamedTuple):
@@ -82,9 +62,8 @@ class Snapshot:
     """A model at one instant, as plain data."""
 
     spec: Spec
-    parts: dict[str, Any] = field(default_factory=dict)  # by their names in `PARTS`
-    # It can outgrow memory, so it is kept apart, and read as it is needed.
-    history: Iterable[IndexedRow] = ()
+    parts: dict[str, Any]  # by their names in `PARTS`
+    history: Iterable[IndexedRow] = ()  # it can outgrow memory, so it is read as it is needed
 
     @classmethod
     def of(cls, classifier: OnlineClassifier) -> Self:

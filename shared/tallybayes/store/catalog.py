@@ -1,4 +1,4 @@
-"""Models as wholes: creating, reading the spec, updating, deleting and finding them.
+"""Models as wholes: creating, updating, deleting, finding and migrating them.
 
 The registry, a set of their names, is only an index. A model exists if its `meta` key does. One
 that the set lacks, as when its maker may not write the set, is added when a scan meets it.
@@ -7,7 +7,7 @@ that the set lacks, as when its maker may not write the set, is added when a sca
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tallybayes.counts.tally import Tally
 from tallybayes.data.columns import Batch
@@ -16,24 +16,16 @@ from tallybayes.encoders import ENCODERS
 from tallybayes.errors import NoSuchModel, SetupError, SpecError, TallybayesError, Unavailable
 from tallybayes.factory import fit_spec, new_classifier
 from tallybayes.learning.parent import check_parent
-from tallybayes.snapshot import checkpoint
-from tallybayes.snapshot.export import OLD_PARTS, read_cells
-from tallybayes.snapshot.parts import PARTS
+from tallybayes.snapshot import checkpoint, export
+from tallybayes.snapshot.parts import OLD_PARTS, PARTS
 from tallybayes.spec import FORMAT, Spec, changes
-from tallybayes.store.database import (
-    ALL_KEYS,
-    Database,
-    Meta,
-    Store,
-    is_model_name,
-    read_meta,
-    spec_options,
-)
+from tallybayes.store import database as db
+from tallybayes.store.database import Database, Meta, Store, read_meta, spec_options
 from tallybayes.store.rows import reindexing
-from tallybayes.store.streams import ALIVE_MS, read_info
+from tallybayes.store.streams import alive, heartbeats
 
-_SCAN_PAGE = 1000
 _NAMED_CHILDREN = 3
+_OVERHEAD = 1.3  # Redis rounds each allocation up
 
 Sampler = Callable[[Schema], Batch]
 
@@ -81,7 +73,7 @@ def update(
     while True:
         meta = migrate(store)
         wanted = changes.inherit(spec(meta.spec) if callable(spec) else spec, meta.spec)
-        classes = map(bytes.decode, store.link.call("HKEYS", store.key("classes")))
+        classes = map(bytes.decode, store.call("HKEYS", "classes"))
         changes.check_update(meta.spec, wanted, classes)
         if (losses := changes.losses(meta.spec, wanted)) and not yes:
             raise WouldDelete(losses)
@@ -94,14 +86,9 @@ def update(
 
 def store_spec(store: Store, live: Meta, spec: Spec) -> bool:
     """False if the spec has changed since `live` was read."""
-    stored = store.run_script(
-        "update",
-        revision=live.revision,
-        had_history=bool(live.spec.history),
-        has_history=bool(spec.history),
-        **spec_options(spec),
-    )
-    return bool(stored)
+    histories = {"had_history": bool(live.spec.history), "has_history": bool(spec.history)}
+    options = histories | spec_options(spec)
+    return bool(store.run_script("update", revision=live.revision, **options))
 
 
 def delete(store: Store) -> None:
@@ -114,11 +101,11 @@ def delete(store: Store) -> None:
     parent = None
     with suppress(TallybayesError, ValueError):  # a damaged model must go too
         parent = (name := read_meta(store).spec.parent) and Store(store.database, name)
-    removed = store.link.call("UNLINK", *store.keys(*ALL_KEYS, *OLD_PARTS))
+    removed = store.link.call("UNLINK", *store.keys(*db.ALL_KEYS, *OLD_PARTS))
     unregister(store)
     if parent:
         with suppress(TallybayesError):  # an entry that stays there is passed over
-            parent.link.call("HDEL", parent.key("children"), store.model)
+            parent.call("HDEL", "children", store.model)
     if not removed:
         raise store.absent()
 
@@ -151,25 +138,24 @@ def adopt(
         if not (parent_may_lack or (live and live.parent == spec.parent)):
             raise SpecError(f"parent: there is no model {spec.parent}; create it first") from None
     if not dry_run:
-        parent.link.call("HSET", parent.key("children"), store.model, "")
+        parent.call("HSET", "children", store.model, "")
 
 
 def _children(store: Store) -> str:
     """The first few that name it as their parent, in words; empty if none does."""
     found: list[str] = []
-    for name in sorted(store.link.call("HKEYS", store.key("children"))):
+    for name in sorted(map(bytes.decode, store.call("HKEYS", "children"))):
         with suppress(NoSuchModel):
-            if read_meta(Store(store.database, name.decode())).spec.parent == store.model:
-                found.append(name.decode())
+            if read_meta(Store(store.database, name)).spec.parent == store.model:
+                found.append(name)
         if len(found) > _NAMED_CHILDREN:
             return f"{', '.join(found[:-1])} and more"
     return ", ".join(found)
 
 
 def _fit(spec: Spec, sample: Sampler | None) -> Spec:
-    fitted = fit_spec(
-        spec, sample(Schema(spec, labelled=True, embed=ENCODERS.embed)) if sample else None
-    )
+    batch = sample(Schema(spec, labelled=True, embed=ENCODERS.embed)) if sample else None
+    fitted = fit_spec(spec, batch)
     new_classifier(fitted)  # no spec is stored that a worker could not run
     return fitted
 
@@ -179,63 +165,47 @@ class Found(NamedTuple):
     streams: set[str]  # the names that have an `events` stream, with a model or without
 
 
+def _registry(database: Database, command: str, *names: str) -> Any:
+    key = f"{database.prefix}:models"
+    return database.link(key).call(command, key, *names)
+
+
 def registered(database: Database) -> set[str]:
-    key = _registry(database)
-    names = (name.decode(errors="replace") for name in database.link(key).call("SMEMBERS", key))
-    return set(filter(is_model_name, names))
+    names = (name.decode(errors="replace") for name in _registry(database, "SMEMBERS"))
+    return set(filter(db.is_model_name, names))
 
 
 def register(store: Store) -> None:
-    _write_registry(store, "SADD")
+    with suppress(SetupError):  # an ACL for one model does not reach the registry
+        _registry(store.database, "SADD", store.model)
 
 
 def unregister(store: Store) -> None:
-    _write_registry(store, "SREM")
-    if store.link.call("EXISTS", store.key("meta")):  # it was made again meanwhile
+    with suppress(SetupError):
+        _registry(store.database, "SREM", store.model)
+    if store.call("EXISTS", "meta"):  # it was made again meanwhile
         register(store)
 
 
 def scan(database: Database) -> Iterator[Found]:
     """Look through every key, a page at a time. The caller sets the pace."""
     stem = f"{database.prefix}:{{"
-    for node in database.address.primaries():
-        link, cursor = database.link(node), None
-        while cursor != b"0":
-            cursor, keys = link.call(
-                "SCAN", cursor or 0, "MATCH", stem + "*}:[em][ev]*", "COUNT", _SCAN_PAGE
-            )
+    for link in map(database.link, database.address.primaries()):
+        for keys in link.scan(("SCAN",), "MATCH", stem + "*}:[em][ev]*", "COUNT", 1000):
             found = Found(set(), set())
             for key in keys:
                 name, _, part = key.decode(errors="replace").removeprefix(stem).partition("}:")
-                if part in ("meta", "events") and is_model_name(name):
+                if part in ("meta", "events") and db.is_model_name(name):
                     (found.models if part == "meta" else found.streams).add(name)
             yield found
 
 
 def scan_all(database: Database) -> Found:
-    pages = list(scan(database))
-    return Found(*(set().union(*column) for column in zip(*pages, strict=True)))
-
-
-def _registry(database: Database) -> str:
-    return f"{database.prefix}:models"
-
-
-def _write_registry(store: Store, command: str) -> None:
-    key = _registry(store.database)
-    with suppress(SetupError):  # an ACL for one model does not reach this key
-        store.database.link(key).call(command, key, store.model)
-
-
-# Bringing a model of format 1 or 2 to the present format.
-
-
-_PAGE = 5000
-_OVERHEAD = 1.3  # Redis rounds each allocation up
+    return Found(*(set().union(*column) for column in zip(*scan(database), strict=True)))
 
 
 def migrate(store: Store) -> Meta:
-    """The model's meta, once it is in the present format."""
+    """The model's meta, once it is brought from format 1 or 2 to the present one."""
     for _ in migrating(store):
         pass
     return read_meta(store)
@@ -263,12 +233,10 @@ def migrating(store: Store, segment_bytes: int = checkpoint.SEGMENT_BYTES) -> It
 
 def refuse_beside_old_workers(store: Store) -> None:
     """A worker's name ends in the newest format that it can read, unless that is 1."""
-    reads = [("ZRANGE", store.key("workers"), 0, -1, "WITHSCORES"), ("TIME",)]
-    beats, (now_s, now_us) = store.link.pipeline(reads)
-    alive_since = int(now_s) * 1000 + int(now_us) // 1000 - ALIVE_MS
-    for name, beat in zip(map(bytes.decode, beats[::2]), beats[1::2], strict=True):
+    beats, (now_s, now_us) = store.link.pipeline([heartbeats(store), ("TIME",)])
+    for name in alive(beats, int(now_s) * 1000 + int(now_us) // 1000):
         version = re.search(r"-v(\d+)$", name)
-        if float(beat) >= alive_since and int(version[1] if version else 1) < FORMAT:
+        if int(version[1] if version else 1) < FORMAT:
             raise Unavailable(
                 f"the model {store.model} is to be migrated to format {FORMAT}, once no worker of "
                 f"an older release runs on it; one does ({name.partition(' ')[2]})"
@@ -277,45 +245,32 @@ def refuse_beside_old_workers(store: Store) -> None:
 
 def _read_counters(store: Store, meta: Meta) -> Iterator[Tally]:
     """If the model changes meanwhile so does its head, and then nothing is written."""
-    seen: set[tuple[str, bytes]] = set()
-    for name in ("classes", *OLD_PARTS):
-        cursor = None
-        while cursor != b"0":
-            cursor, flat = store.link.call("HSCAN", store.key(name), cursor or 0, "COUNT", _PAGE)
-            # A scan may give a field twice.
-            page = {
-                f: v for f, v in zip(flat[::2], flat[1::2], strict=True) if (name, f) not in seen
-            }
-            seen.update((name, field) for field in page)
-            fields = {field.decode(): value.decode() for field, value in page.items()}
-            if name != "classes":
-                yield read_cells(meta.spec, {"counts": {}, "moments": {}, name: fields})
-            elif fields:
-                names = store.link.call("HMGET", store.key("names"), *fields)
-                shown = {c: n.decode() for c, n in zip(fields, names, strict=True) if n}
-                yield Tally({label: int(n) for label, n in fields.items()}, shown)
+    classes, names = (db.as_texts(store.call("HGETALL", part)) for part in ("classes", "names"))
+    yield Tally({c: int(n) for c, n in classes.items()}, {c: names.get(c, c) for c in classes})
+    for part in OLD_PARTS:
+        seen = set[str]()
+        for page in store.scan(part, 5000):
+            fresh = {field: value for field, value in page.items() if field not in seen}
+            seen.update(fresh)
+            yield export.read_old_counters(meta.spec, {"counts": {}, "moments": {}, part: fresh})
 
 
-def _write(store: Store, meta: Meta, fields: dict[str, bytes]) -> Iterator[None]:
-    counters = fields.pop(checkpoint.COUNTERS)
+def _write(store: Store, meta: Meta, segments: dict[str, bytes]) -> Iterator[None]:
+    def step(name: str, *items: str | bytes, **options: object) -> Any:
+        return store.run_script("migrate", items, step=name, head=meta.head, **options)
 
-    def step(name: str, *items: str | bytes, **options: object) -> bool:
-        options |= {"head": meta.head, "position": checkpoint.FIRST_POSITION}
-        return bool(store.run_script("migrate", items, step=name, **options))
-
-    needed = int(_OVERHEAD * sum(map(len, fields.values())))
-    info = read_info(store.link, "memory")
-    limit, used = int(info.get("maxmemory", 0)), int(info.get("used_memory", 0))
-    names = store.link.call("HKEYS", store.key("checkpoint"))  # of a migration that was cut short
-    written = sum(store.link.call("HSTRLEN", store.key("checkpoint"), name) for name in names)
+    counters = segments.pop(checkpoint.COUNTERS)
+    needed, info = _OVERHEAD * sum(map(len, segments.values())), db.read_info(store.link, "memory")
+    names = store.call("HKEYS", "checkpoint")  # of a migration that was cut short
+    written = sum(store.call("HSTRLEN", "checkpoint", name) for name in names)
     try:
-        if 0 < limit < used + needed - written:
+        if 0 < int(info.get("maxmemory", 0)) < int(info.get("used_memory", 0)) + needed - written:
             raise Unavailable("OOM")
-        for name, data in fields.items():
+        for name, data in segments.items():
             if not step("write", name, data):
                 return
             yield
-        step("finish", counters, segments=len(fields), **spec_options(meta.spec))
+        step("finish", counters, segments=len(segments), **spec_options(meta.spec))
     except Unavailable as error:
         if "OOM" not in str(error):
             raise

@@ -3,7 +3,7 @@
 import json
 import re
 import secrets
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache, lru_cache
 from itertools import islice
 from typing import Any, NamedTuple, Self
@@ -14,20 +14,21 @@ from tallybayes.snapshot.parts import PARTS
 from tallybayes.spec import FORMAT, Spec, check_format
 from tallybayes.store.connection import Address, Argument, Command, Link, Node, Script, Transport
 from tallybayes.values import quote
+from tallybayes.wire.entries import pairs
 
 PREFIX = "tallybayes"
 GROUPS = {"events": "trainers", "requests": "predictors"}
 
 # The trace of rejections. A producer's ACL covers this name, and no reply's token has a slash.
 REJECTIONS = "reply:/rejections"
-
 # Every key of a model but its replies. docs/storage.md says what each holds.
-STREAMS = ("events", "requests", "predictions", "dead")
-UNKNOWN_FIELDS = "unknown_fields"
-_CONTROL = ("meta", "changes", "workers", "tries", "paused", "hold", "review", "reserved")
-_FAMILY = ("children", "alone")
-ALL_KEYS = (*STREAMS, REJECTIONS, UNKNOWN_FIELDS, *PARTS, *_CONTROL, *_FAMILY, "erased_rows")
+ALL_KEYS = (
+    *("events", "requests", "predictions", "dead", REJECTIONS, "unknown_fields", *PARTS, "meta"),
+    *("changes", "workers", "tries", "paused", "hold", "review", "reserved", "erased_rows"),
+    *("children", "alone"),
+)
 
+_NEARLY_FULL = 0.9  # of maxmemory
 _load_script = cache(Script)
 
 
@@ -43,9 +44,8 @@ class Database:
         patience_s: float = 5.0,
     ) -> None:
         if not re.fullmatch(r"[A-Za-z0-9_.:-]{1,64}", prefix):
-            raise SetupError(
-                f"{quote(prefix)} is no key prefix: use 1 to 64 letters, digits or _.:-"
-            )
+            advice = "use 1 to 64 letters, digits or _.:-"
+            raise SetupError(f"{quote(prefix)} is no key prefix: {advice}")
         self.prefix, self.address = prefix, Address(url)
         self.transport = transport(self.address)
         self._patience_s = patience_s
@@ -111,6 +111,14 @@ class Store:
     def keys(self, *names: str) -> list[str]:
         return [self._stem + name for name in names]
 
+    def call(self, command: str, key: str, *arguments: Argument) -> Any:
+        """Run a command on the model's key of that name."""
+        return self.link.call(command, self._stem + key, *arguments)
+
+    def scan(self, key: str, count: int) -> Iterator[dict[str, str]]:
+        """A hash of texts, by the page. A field may come twice."""
+        return map(as_texts, self.link.scan(("HSCAN", self._stem + key), "COUNT", count))
+
     def script(
         self, name: str, /, *lists: Sequence[Argument], keys: Iterable[str] = (), **options: object
     ) -> Command:
@@ -129,6 +137,11 @@ class Store:
             f"there is no model {self.model} on {self.link.address}; "
             f"make it with `tallybayes create {self.model} --spec FILE`"
         )
+
+
+def as_texts(flat: list[bytes]) -> dict[str, str]:
+    """A raw HGETALL reply as a dict."""
+    return dict(pairs(map(bytes.decode, flat)))
 
 
 def is_model_name(name: str) -> bool:
@@ -187,3 +200,48 @@ def new_token() -> str:
 def spec_options(spec: Spec) -> dict[str, object]:
     """What a script needs to store a spec."""
     return {"format": FORMAT, "spec": json.dumps(spec.stored()), "token": new_token()}
+
+
+# Whether a server is fit to hold a model. Uses INFO alone, as managed services forbid CONFIG.
+
+
+def read_info(link: Link, *sections: str) -> dict[str, str]:
+    """Empty where the server will not say."""
+    try:
+        lines = link.call("INFO", *sections).decode(errors="replace").splitlines()
+    except SetupError:
+        link.call("TIME")  # fails if the cause was a wrong password
+        return {}
+    return dict(line.split(":", 1) for line in lines if ":" in line)
+
+
+def is_nearly_full(info: Mapping[str, str]) -> bool:
+    return 0 < _NEARLY_FULL * int(info.get("maxmemory", 0)) < int(info.get("used_memory", 0))
+
+
+def check_server(info: Mapping[str, str], address: object, allow_eviction: bool) -> list[str]:
+    """Raise if the server could lose counters unseen. Returns warnings."""
+    where = f"Redis at {address}"
+    if not info:
+        return [f"{where} does not answer INFO, so its version and settings were not checked"]
+    version = info.get("redis_version", "7")
+    if int(version.partition(".")[0]) < 7:
+        raise SetupError(f"{where} is version {version}; tallybayes needs 7.0 or later")
+    warnings = []
+    policy = info.get("maxmemory_policy", "")
+    if policy.startswith("allkeys"):
+        problem = f"{where} has maxmemory-policy {policy}, which can drop counters and events"
+        if not allow_eviction:
+            raise SetupError(f"{problem}; set it to noeviction, or pass --allow-eviction")
+        warnings.append(problem)
+    if policy.startswith("volatile"):
+        warnings.append(
+            f"{where} has maxmemory-policy {policy}: when it is full it can drop replies that "
+            "nobody has read yet, and make an import fail; noeviction is safer"
+        )
+    if info.get("aof_enabled") == "0":
+        warnings.append(
+            f"{where} has AOF persistence off (appendonly no): "
+            "a crash loses all that was learned since its last snapshot, if it takes any"
+        )
+    return warnings

@@ -58,7 +58,7 @@ def reindexing(store: Store) -> Iterator[None]:
     """Fill the review queue, a page of ids at a time, if an install or a migration emptied it."""
     page: dict[str, Any] = {
         "index": "id_times",
-        "parts": [("served", "hash")],
+        "parts": ["served"],
         "count": 1000,
         "bytes": 2**22,
     }

@@ -10,25 +10,23 @@ import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from itertools import chain, islice
-from typing import Any, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from tallybayes.errors import SetupError, TallybayesError
-from tallybayes.snapshot.export import OLD_PARTS
-from tallybayes.snapshot.parts import INDEXES, PARTS, IndexedRow
+from tallybayes.snapshot.parts import INDEXES, OLD_PARTS, PARTS, IndexedRow
 from tallybayes.spec import Spec
 from tallybayes.store.connection import Command
 from tallybayes.store.database import Store, new_token, spec_options
 from tallybayes.store.rows import reindex
 
-LEASE_S = 5.0
 PAGE_ROWS = 2000
-_PAGE_BYTES = 2**20
+PAGE_BYTES = 2**20
 _WRITTEN_AT_ONCE = 5000
 _EXPIRY_S = 600  # since the last write, so that the staged keys of a command that died do not stay
 
 
 @contextmanager
-def holding(store: Store, lease_s: float = LEASE_S) -> Iterator[str]:
+def holding(store: Store, lease_s: float = 5.0) -> Iterator[str]:
     """Gives the holder's token, which a write must show."""
     holder, done = new_token(), threading.Event()
 
@@ -75,8 +73,7 @@ class IndexReader:
     def pages(self, to_present_end: bool = False) -> Iterator[list[IndexedRow]]:
         """Read on to the end. A reader that may be slower than the writers stops at the present."""
         store, keys, more = self._store, [self._index, *INDEXES[self._index]], True
-        newest = ("ZRANGE", store.key(self._index), -1, -1, "WITHSCORES")
-        last = to_present_end and store.link.run(newest)
+        last = to_present_end and store.call("ZRANGE", self._index, -1, -1, "WITHSCORES")
         while more and not (last and self.after_us >= float(last[1])):
             page, more = store.run_script("page", keys=keys, **self.next_page())
             if page:
@@ -84,13 +81,8 @@ class IndexReader:
 
     def next_page(self, parts: Sequence[str] = ()) -> dict[str, object]:
         """What `read_page` needs, in any script."""
-        return {
-            "index": self._index,
-            "parts": [(name, PARTS[name].type) for name in parts or INDEXES[self._index]],
-            "after_us": str(self.after_us),
-            "count": self._count,
-            "bytes": _PAGE_BYTES,
-        }
+        where = {"index": self._index, "parts": parts or INDEXES[self._index]}
+        return {**where, "after_us": str(self.after_us), "count": self._count, "bytes": PAGE_BYTES}
 
     def take(self, page: list[list[Any]]) -> list[IndexedRow]:
         """Read what `read_page` gave, and move on past it."""
@@ -127,7 +119,7 @@ class Replaced(NamedTuple):
 
     revision: str
     holder: str
-    head: str | None = None  # given if the new state was worked out from the old
+    head: str | Literal[False] = False  # given if the new state was worked out from the old
 
 
 class Staging:
@@ -164,32 +156,18 @@ class Staging:
         self.write(parts)
 
     def read(self, name: str, fields: Sequence[str]) -> list[bytes | None]:
-        return self.store.link.call("HMGET", self._key(name), *fields) if fields else []
+        return self.store.call("HMGET", self._stem + name, *fields) if fields else []
 
     def remove(self, name: str, fields: Sequence[str]) -> None:
         if fields:
             self._sizes[name] -= self._run(("HDEL", self._key(name), *fields))
 
-    def install(
-        self,
-        spec: Spec,
-        replaced: Replaced | None,
-        open_ids: Mapping[str, object] | None = None,
-    ) -> bool:
-        """False, with nothing changed, if more of `open_ids` must be staged first."""
-        store, sources = self.store, {name: self._stem + name for name in self._sizes}
-        expected = replaced._asdict() if replaced else dict.fromkeys(Replaced._fields)
-        verdict: bytes = store.run_script(
-            "install",
-            keys=[*PARTS, *OLD_PARTS, *sources.values()],
-            staged=[
-                {"part": name, "source": sources[name], "type": PARTS[name].type, "size": size}
-                for name, size in self._sizes.items()
-            ],
-            open_ids=open_ids or False,
-            **{name: value or False for name, value in expected.items()},
-            **spec_options(spec),
-        )
+    def install(self, spec: Spec, replaced: Replaced | None, open_ids: object = None) -> bool:
+        """False, with nothing changed, if more must be staged: `open_ids` is over a page."""
+        store, keys = self.store, [*PARTS, *OLD_PARTS, *(self._stem + n for n in self._sizes)]
+        options = {"staged": self._stem, "sizes": self._sizes, "open_ids": open_ids or False}
+        options |= spec_options(spec) | (replaced._asdict() if replaced else {})
+        verdict: bytes = store.run_script("install", keys=keys, **options)
         if verdict == b"evicted":
             raise SetupError(
                 f"Redis at {store.link.address} dropped part of the new copy before it was whole, "

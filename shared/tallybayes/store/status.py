@@ -41,10 +41,10 @@ from tallybayes.store.catalog import Found
 from tallybayes.store.connection import Command
 from tallybayes.store.database import (
     ALL_KEYS,
-    UNKNOWN_FIELDS,
     Database,
     Meta,
     Store,
+    as_texts,
     checked,
     read_meta,
 )
@@ -60,7 +60,6 @@ from tallybayes.store.streams import (
     pause_reasons,
 )
 from tallybayes.values import ALL_ROWS, count_events
-from tallybayes.wire.entries import pairs
 
 SHOWN_FIELDS = 20  # of the unknown ones
 _STREAMS: tuple[Stream, ...] = ("events", "requests")
@@ -156,7 +155,7 @@ def _commands(store: Store, spec: Spec, exact: bool) -> dict[str, Command]:
         "oldest_row": ("ZRANGE", key("history_times"), 0, 0, "WITHSCORES"),
         "alone": ("GETRANGE", key("alone"), 0, -1),
         "hold": ("EXISTS", key("hold")),
-        "unknown_fields": ("ZRANGE", key(UNKNOWN_FIELDS), 0, -1, "REV", "WITHSCORES"),
+        "unknown_fields": ("ZRANGE", key("unknown_fields"), 0, -1, "REV", "WITHSCORES"),
     }
 
 
@@ -347,11 +346,6 @@ def read_statuses(
                 replies["parent"] = problem_of(metas[store].spec.parent)
                 found[store.model] = ModelStatus(store, metas[store], replies, size)
     return found
-
-
-def as_texts(flat: list[bytes]) -> dict[str, str]:
-    """A raw HGETALL reply as a dict."""
-    return dict(pairs(map(bytes.decode, flat)))
 
 
 class Listing(NamedTuple):

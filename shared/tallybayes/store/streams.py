@@ -5,16 +5,16 @@ import re
 import secrets
 import socket
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any, Literal, NamedTuple
 
-from tallybayes.errors import InputError, SetupError
+from tallybayes.errors import InputError
 from tallybayes.learning.cutoff import expected
 from tallybayes.rows.history import show_time
 from tallybayes.spec import FORMAT, Spec
-from tallybayes.store.connection import Argument, BulkyCommand, Command, Link, Script
-from tallybayes.store.database import GROUPS, UNKNOWN_FIELDS, Store, read_meta
+from tallybayes.store.connection import Argument, BulkyCommand, Command, Script
+from tallybayes.store.database import GROUPS, Store, read_meta
 from tallybayes.store.rows import ID_KEYS, history_limits, retention
 from tallybayes.values import quote
 from tallybayes.wire.dead_letters import DeadLetter
@@ -28,7 +28,6 @@ BLOCKING_COUNT = 4  # such a read is not bounded by size, so it takes few entrie
 KEPT_FIELDS = 50  # unknown ones; their set grows to twice that before it is cut back
 
 _NAME_CHARS = 100  # of such a field
-_NEARLY_FULL = 0.9  # of maxmemory
 _LETTER_PAGE = 200
 _MAX_FIELDS = 7000  # what Lua can pass to one command
 
@@ -73,9 +72,13 @@ def heartbeats(store: Store) -> Command:
     return ("ZRANGE", store.key("workers"), 0, -1, "WITHSCORES")
 
 
+def alive(beats: list[bytes], now_ms: int) -> list[str]:
+    """Each live worker's group and name."""
+    return [name.decode() for name, ms in pairs(beats) if float(ms) >= now_ms - ALIVE_MS]
+
+
 def live_workers(beats: list[bytes], stream: Stream, now_ms: int) -> int:
-    alive = (n for n, ms in pairs(beats) if float(ms) >= now_ms - ALIVE_MS)
-    return sum(name.decode().startswith(GROUPS[stream]) for name in alive)
+    return sum(name.startswith(GROUPS[stream]) for name in alive(beats, now_ms))
 
 
 # A worker's commands.
@@ -217,7 +220,7 @@ def delivery(store: Store, spec: Spec, replies: Sequence[Reply], unknown: Counte
     streams = any(not reply.token for reply in replies)
     script = _answer_script(bool(options), streams, bool(unknown))
     if unknown:
-        keys.append(store.key(UNKNOWN_FIELDS))
+        keys.append(store.key("unknown_fields"))
         options |= unknown_field_options(unknown)
     command = script(keys, *lists, **options)
     return BulkyCommand(command) if any(type(r.body) is memoryview for r in replies) else command
@@ -234,51 +237,6 @@ def unknown_field_options(counts: Counter[str]) -> dict[str, Any]:
     """What a script needs to count the rows that have fields which the spec lacks."""
     commonest = {name[:_NAME_CHARS]: rows for name, rows in counts.most_common(KEPT_FIELDS)}
     return {"unknown_fields": commonest, "kept_fields": KEPT_FIELDS}
-
-
-# Whether a server is fit to hold a model. Uses INFO alone, as managed services forbid CONFIG.
-
-
-def read_info(link: Link, *sections: str) -> dict[str, str]:
-    """Empty where the server will not say."""
-    try:
-        lines = link.call("INFO", *sections).decode(errors="replace").splitlines()
-    except SetupError:
-        link.call("TIME")  # fails if the cause was a wrong password
-        return {}
-    return dict(line.split(":", 1) for line in lines if ":" in line)
-
-
-def is_nearly_full(info: Mapping[str, str]) -> bool:
-    return 0 < _NEARLY_FULL * int(info.get("maxmemory", 0)) < int(info.get("used_memory", 0))
-
-
-def check_server(info: Mapping[str, str], address: object, allow_eviction: bool) -> list[str]:
-    """Raise if the server could lose counters unseen. Returns warnings."""
-    where = f"Redis at {address}"
-    if not info:
-        return [f"{where} does not answer INFO, so its version and settings were not checked"]
-    version = info.get("redis_version", "7")
-    if int(version.partition(".")[0]) < 7:
-        raise SetupError(f"{where} is version {version}; tallybayes needs 7.0 or later")
-    warnings = []
-    policy = info.get("maxmemory_policy", "")
-    if policy.startswith("allkeys"):
-        problem = f"{where} has maxmemory-policy {policy}, which can drop counters and events"
-        if not allow_eviction:
-            raise SetupError(f"{problem}; set it to noeviction, or pass --allow-eviction")
-        warnings.append(problem)
-    if policy.startswith("volatile"):
-        warnings.append(
-            f"{where} has maxmemory-policy {policy}: when it is full it can drop replies that "
-            "nobody has read yet, and make an import fail; noeviction is safer"
-        )
-    if info.get("aof_enabled") == "0":
-        warnings.append(
-            f"{where} has AOF persistence off (appendonly no): "
-            "a crash loses all that was learned since its last snapshot, if it takes any"
-        )
-    return warnings
 
 
 # Reading dead letters, and sending them again.

@@ -15,8 +15,7 @@ from typing import Any
 from tallybayes.errors import TallybayesError, Unavailable
 from tallybayes.spec import Spec
 from tallybayes.store import catalog
-from tallybayes.store.database import Database, Store
-from tallybayes.store.streams import check_server, read_info
+from tallybayes.store.database import Database, Store, check_server, read_info
 from tallybayes_worker.runtime.faults import Backoff, OutageLog, log
 from tallybayes_worker.runtime.handler import Handler
 from tallybayes_worker.runtime.scheduler import Scheduler, Selection

@@ -16,14 +16,8 @@ from typing import Any
 from tallybayes.encoders import EncoderLoading
 from tallybayes.errors import NoSuchModel, SetupError, TallybayesError
 from tallybayes.store.connection import LONGEST_BLOCK_S, Node
-from tallybayes.store.database import Database, Store, check_model
-from tallybayes.store.streams import (
-    Backlog,
-    GroupConsumer,
-    is_nearly_full,
-    new_consumer_name,
-    read_info,
-)
+from tallybayes.store.database import Database, Store, check_model, is_nearly_full, read_info
+from tallybayes.store.streams import Backlog, GroupConsumer, new_consumer_name
 from tallybayes.values import quote
 from tallybayes_worker.runtime import reader
 from tallybayes_worker.runtime.faults import OUTAGES, OutageLog, log, where_raised

@@ -1,13 +1,13 @@
 -- How many new entries a plain XREADGROUP may take without reading too many bytes. That costs
 -- Redis about half of what read.lua does, since no entry has to pass back through a script.
 --
--- uses     clock, groups, sizes
+-- uses     clock, groups, reading
 -- KEYS     <the stream>, workers
 -- options  group, consumer, count (the most that is wanted), bytes (as for read.lua),
 --          short_stream (the bytes of a stream so short that any read of it is safe), alive_ms
 -- returns  the count, or 0 if it cannot tell
 
-local stream, STEP = KEYS[1], 4
+local stream = KEYS[1]
 
 -- Measuring a stream takes time in proportion to its length, and not every server allows it.
 local function is_short()
@@ -26,18 +26,7 @@ local function is_alone()
   return true
 end
 
-local function count_fitting(after)
-  local n, room = 0, options.bytes
-  while n < options.count and room > 0 do
-    local page = call('XRANGE', stream, '(' .. after, '+', 'COUNT', STEP)
-    n, room = n + #page, room - bytes_of(page)
-    if #page < STEP then break end
-    after = page[STEP][1]
-  end
-  return n
-end
-
 local group = groups_of(stream)[options.group]
 if not group then return 0 end
-local count = group.lag and is_short() and group.lag or is_alone() and count_fitting(group.delivered) or 0
-return math.min(count, options.count)
+if group.lag and is_short() then return math.min(group.lag, options.count) end
+return is_alone() and #read_entries(stream, '(' .. group.delivered) or 0

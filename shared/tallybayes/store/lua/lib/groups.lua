@@ -1,5 +1,3 @@
-local NO_PROGRESS = '{"done":[["0-0","0-0"]],"trusted":"0-0"}' -- a new group's record; see progress.lua
-
 -- A stream's consumer groups by name, each with `floor`: it has acknowledged all below that id.
 local function groups_of(stream)
   local groups = {}

@@ -1,7 +1,7 @@
 -- The members of an index that were written after a time, oldest first, up to a count and a size.
 -- Each row is the member, its time, then its value in each of the parts, or false.
 -- Also returns whether there are more. Members that share a time are never parted.
--- page  index, parts (each a name and a type), after_us, count, bytes
+-- page  index, parts, after_us, count, bytes
 local function read_page(page)
   local SPARE = 100
   local flat = call('ZRANGE', key[page.index], '(' .. page.after_us, '+inf', 'BYSCORE',
@@ -11,14 +11,14 @@ local function read_page(page)
     if (#rows >= page.count or room <= 0) and flat[i + 1] ~= flat[i - 1] then return rows, true end
     local row = {flat[i], flat[i + 1]}
     for j, part in ipairs(page.parts) do
-      row[j + 2] = part[2] == 'zset' and call('ZSCORE', key[part[1]], flat[i])
-        or part[2] == 'hash' and call('HGET', key[part[1]], flat[i])
+      row[j + 2] = call('HGET', key[part], flat[i])
       room = room - #(row[j + 2] or '')
     end
     rows[#rows + 1] = row
   end
   return rows, #rows == page.count + SPARE
 end
+
 -- The deferred events after a name, up to a count and a size. Returns how many come before them,
 -- the first name of all, their records, and 1 if there are more.
 -- page  after, count, bytes
@@ -31,4 +31,3 @@ local function read_deferred(page)
   end
   return {before, call('ZRANGE', key.deferred_order, 0, 0)[1] or '', records, #records < #names and 1 or 0}
 end
-
