@@ -16,7 +16,6 @@ from tallybayes.errors import PublishError, SpecError, Timeout
 from tallybayes.spec import Spec
 from tallybayes.store.database import Store, read_meta
 from tallybayes_worker.runtime.faults import OUTAGES, Backoff, OutageLog
-from tallybayes_worker.runtime.settings import Clock
 
 SPEC = Spec.of(
     {
@@ -175,7 +174,7 @@ class Feed:
         self._id_field = ""
 
     def run(self, stop: threading.Event, seconds: float, drift_every: float) -> None:
-        backoff, outages, started, drifts = Backoff(), OutageLog(Clock()), time.monotonic(), 0
+        backoff, outages, started, drifts = Backoff(), OutageLog(), time.monotonic(), 0
         while not stop.is_set() and (elapsed := time.monotonic() - started) < seconds:
             if elapsed // drift_every > drifts:
                 drifts += 1

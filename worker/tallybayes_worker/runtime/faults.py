@@ -3,12 +3,13 @@
 import json
 import logging
 import random
+import time
 import traceback
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from tallybayes.errors import NoSuchModel, Unavailable
-from tallybayes_worker.runtime.settings import Clock, Tuning
+from tallybayes_worker.runtime.settings import Tuning
 
 OUTAGES = (Unavailable, NoSuchModel)
 
@@ -18,8 +19,8 @@ log = logging.getLogger("tallybayes")
 def configure_logs(log_format: str) -> None:
     class Lines(logging.Formatter):
         def format(self, record: logging.LogRecord) -> str:
-            time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
-            line = {"time": time, "level": record.levelname.lower(), "message": record.getMessage()}
+            at = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
+            line = {"time": at, "level": record.levelname.lower(), "message": record.getMessage()}
             return json.dumps(line) if log_format == "json" else " ".join(line.values())
 
     handler = logging.StreamHandler()
@@ -55,8 +56,7 @@ class Backoff:
 class OutageLog:
     """When Redis goes away, a thousand models wait for it. That is logged once."""
 
-    def __init__(self, clock: Clock) -> None:
-        self._clock = clock
+    def __init__(self) -> None:
         self._causes: dict[str, tuple[type, str]] = {}  # by who is waiting
         self._since: dict[tuple[type, str], float] = {}
 
@@ -66,12 +66,12 @@ class OutageLog:
             self.forget(who)
         self._causes[who] = cause
         if cause not in self._since:
-            self._since[cause] = self._clock.now()
+            self._since[cause] = time.monotonic()
             log.warning("%s is waiting: %s", who, outage)
 
     def resumed(self, who: str) -> None:
         if (since := self.forget(who)) is not None:
-            log.info("%s goes on after %.1f s", who, self._clock.now() - since)
+            log.info("%s goes on after %.1f s", who, time.monotonic() - since)
 
     def forget(self, who: str) -> float | None:
         """If they were the last to wait for that cause, returns when it began."""

@@ -121,7 +121,7 @@ def new_schedulers(
 
 def get_ready(schedulers: Sequence[Scheduler], spec: Spec | None, stop: threading.Event) -> None:
     """Wait for Redis, check that it is fit, and create the named models if there is a spec."""
-    first, backoff, outages = schedulers[0], Backoff(), OutageLog(Clock())
+    first, backoff, outages = schedulers[0], Backoff(), OutageLog()
     while not stop.is_set():
         try:
             warnings = _check_servers(first.database, first.selection, first.settings)

@@ -76,7 +76,7 @@ class Scheduler:
         self._room = settings.replica_memory * memory_share
         self._visit_at = self._unload_at = 0.0
         self._full: dict[Node, tuple[bool, float]] = {}  # with when to look again
-        self._outages = OutageLog(clock)
+        self._outages = OutageLog()
         self.parents = Parents(database, tuning, clock)
         self._adopt()
 
