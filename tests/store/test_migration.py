@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from support.data import COLOR, T
-from support.mishaps import intercepted
+from support.mishaps import failing_over_in_a_scan, intercepted
 from support.rig import as_spec, assert_same_counters, clean_run, until
 from support.simulation import Crash, Simulation
 from support.topologies import admin, start_cluster
@@ -161,6 +161,15 @@ def test_what_an_old_trainer_commits_meanwhile_is_migrated_too(real_rig):
     rig.call("HSET", "meta", "head", "another")
     list(steps)
     assert rig.stored.features["categorical"].counts.of_value("late", ["c0"]) == [7]
+
+
+def test_a_failover_loses_no_counter(real_rig):
+    rig = real_rig(reclaim_after=0.001)
+    expected = restore(rig, LATEST)
+    migrate(Store(Database(rig.url, transport=failing_over_in_a_scan()), rig.model))
+    rig.drain(rig.predictor)
+    learn_queue(rig)
+    check_queue_was_learned(rig, expected)
 
 
 def test_without_room_it_says_how_much_and_changes_nothing(start_redis, own_rig):

@@ -1,8 +1,10 @@
 """A replica reloads when it can no longer follow the change log."""
 
+import pytest
+
 from support.data import COLOR, MIXED, PLAY, QUESTION, WEATHER, T, mixed_rows
-from support.mishaps import intercepted
-from support.rig import assert_same_counters
+from support.mishaps import failing_over_in_a_scan, intercepted
+from support.rig import assert_same_counters, until
 from tallybayes.store import catalog
 from tallybayes.store.database import Database, Store
 from tallybayes.store.replica import Replica
@@ -50,9 +52,10 @@ def test_a_load_finishes_though_the_log_turns_over_meanwhile(real_rig):
     assert_same_counters(loading.classifier, rig.stored)
 
 
-def test_a_load_keeps_no_segment_that_a_failover_has_lost(real_rig):
+@pytest.mark.parametrize("part", ["checkpoint", "memory"])
+def test_a_load_keeps_nothing_that_a_failover_has_lost(real_rig, part):
     def dump():
-        keys = "meta", "events", "classes", "changes", "checkpoint", "segments"
+        keys = "meta", "events", "classes", "changes", "checkpoint", "segments", "memory"
         return {key: rig.call("DUMP", key) for key in keys}
 
     def restore(dumps):
@@ -62,17 +65,17 @@ def test_a_load_keeps_no_segment_that_a_failover_has_lost(real_rig):
                 rig.call("RESTORE", key, 0, data)
 
     def failing_over(send, commands):
-        if commands[0][:2] != ("HGET", rig.store.key("checkpoint")) or not futures:
+        if commands[0][1] != rig.store.key(part) or not futures:
             return send(commands)
         restore(futures.pop("lost"))
         replies = send(commands)
         restore(futures.pop("kept"))
         return replies
 
-    rig, futures = real_rig(COLOR), {}
+    rig, futures = real_rig(COLOR | {"adaptive": part == "memory"}), {}
     rig.learn(T)
     start = dump()
-    rig.learn(T[:1])
+    rig.learn(T[:1] if part == "checkpoint" else T * 3)  # so it has slots that the other lacks
     assert (replica := Replica.load(rig.store)).fold(replica.position)
     futures["lost"] = dump()
     restore(start)
@@ -80,5 +83,15 @@ def test_a_load_keeps_no_segment_that_a_failover_has_lost(real_rig):
     futures["kept"] = dump()
     restore(start)
     store = Store(Database(rig.url, transport=intercepted(failing_over)), rig.model)
-    assert_same_counters(Replica.load(store).classifier, rig.stored)
+    loaded = Replica.load(store).classifier
+    assert_same_counters(loaded, rig.stored)
+    assert loaded.parameters == rig.stored.parameters
     assert (rig.stored.events, futures) == (12, {})
+
+
+def test_a_load_misses_no_parameter_after_a_failover(real_rig):
+    rig = real_rig(COLOR | {"adaptive": True}, SHORT_LOG)
+    rig.learn(T)
+    until(lambda: not rig.trainer.step() and not rig.call("XLEN", "changes"))
+    store = Store(Database(rig.url, transport=failing_over_in_a_scan()), rig.model)
+    assert Replica.load(store).classifier.parameters == rig.stored.parameters != {}

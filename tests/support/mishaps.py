@@ -30,3 +30,18 @@ def intercepted(exchange):
             return exchange(lambda some: real(node, some, overdue_s), commands)
 
     return Intercepted
+
+
+def failing_over_in_a_scan():
+    """A transport whose first HSCAN skips fields, as one that goes on at another server does."""
+    skipped = []
+
+    def exchange(send, commands):
+        replies = send(commands)
+        if commands[0][0] == "HSCAN" and not skipped:
+            cursor, flat = replies[0]
+            skipped.append(flat[:2])
+            replies[0] = [cursor, flat[2:]]
+        return replies
+
+    return intercepted(exchange)

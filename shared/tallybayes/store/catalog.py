@@ -248,11 +248,8 @@ def _read_counters(store: Store, meta: Meta) -> Iterator[Tally]:
     classes, names = (db.as_texts(store.call("HGETALL", part)) for part in ("classes", "names"))
     yield Tally({c: int(n) for c, n in classes.items()}, {c: names.get(c, c) for c in classes})
     for part in OLD_PARTS:
-        seen = set[str]()
-        for page in store.scan(part, 5000):
-            fresh = {field: value for field, value in page.items() if field not in seen}
-            seen.update(fresh)
-            yield export.read_old_counters(meta.spec, {"counts": {}, "moments": {}, part: fresh})
+        for page in store.scan(part):
+            yield export.read_old_counters(meta.spec, {"counts": {}, "moments": {}, part: page})
 
 
 def _write(store: Store, meta: Meta, segments: dict[str, bytes]) -> Iterator[None]:

@@ -115,9 +115,14 @@ class Store:
         """Run a command on the model's key of that name."""
         return self.link.call(command, self._stem + key, *arguments)
 
-    def scan(self, key: str, count: int) -> Iterator[dict[str, str]]:
-        """A hash of texts, by the page. A field may come twice."""
-        return map(as_texts, self.link.scan(("HSCAN", self._stem + key), "COUNT", count))
+    def scan(self, key: str, count: int = 5000) -> Iterator[dict[str, str]]:
+        """A hash of texts that is not being written, by the page, with each field once."""
+        seen = set[str]()
+        while len(seen) < self.call("HLEN", key):  # a scan that meets a failover may skip some
+            for page in self.link.scan(("HSCAN", self._stem + key), "COUNT", count):
+                fresh = {field: text for field, text in as_texts(page).items() if field not in seen}
+                seen.update(fresh)
+                yield fresh
 
     def script(
         self, name: str, /, *lists: Sequence[Argument], keys: Iterable[str] = (), **options: object

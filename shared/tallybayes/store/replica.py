@@ -8,7 +8,7 @@ or the log was trimmed past the replica), it is loaded afresh. So no delta is ev
 import json
 from collections import deque
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from enum import Enum, auto
 from itertools import groupby
 from typing import Any, Self
@@ -35,6 +35,10 @@ class Freshness(Enum):
     CURRENT = auto()
     BEHIND = auto()  # there are more changes to poll for
     BROKEN = auto()  # the log cannot bring it up to date, so it must be loaded again
+
+
+class _ChainBroke(Exception):
+    """While it was loading."""
 
 
 class Replica:
@@ -115,14 +119,14 @@ class Replica:
         """Load it a step at a time, so that neither Redis nor the caller is held long."""
         while True:
             yield from migrating(self._store)
-            if (yield from self._load()):
-                return
+            with suppress(_ChainBroke):
+                return (yield from self._load())
 
-    def _load(self) -> Generator[None, None, bool]:
-        """False if the log's chain broke meanwhile.
+    def _load(self) -> Iterator[None]:
+        """Read the log first, and follow it throughout.
 
-        Segments are replaced and the log is trimmed while this runs. So the log is read first, and
-        followed throughout: it then holds whatever a segment that is read later may lack.
+        Segments are replaced and the log is trimmed while this runs. That way the log holds
+        whatever a segment that is read later may lack.
         """
         spec, self.revision, self.head, self.position, _ = read_meta(self._store)
         self.classifier = new_classifier(spec)
@@ -133,13 +137,7 @@ class Replica:
         start: Place | None = EVERYTHING.start
         while start:
             name = checkpoint.segment_name(start)
-            # In one round trip, or a failover could put a lost segment beside another log.
-            read = "HGET", self._store.key("checkpoint"), name
-            data, head, changes = self._store.link.pipeline([read, *self.poll()])
-            if (found := self.follow(head, changes)) is Freshness.BROKEN:
-                return False
-            if found is Freshness.BEHIND:
-                continue
+            data = self._read_and_follow("HGET", "checkpoint", name)
             with self._reporting_damage(f"the segment {name!r} of its checkpoint"):
                 segment = Segment(EVERYTHING, 0, Tally())  # of a model that has only a log
                 if data is not None or whole_from or positions:
@@ -158,9 +156,19 @@ class Replica:
                 self._apply(entry, _lacking(positions, _position(entry)))
             if not self._unapplied:
                 self._unapplied = None
-                return True
+                return
             yield
-        return False
+        raise _ChainBroke
+
+    def _read_and_follow(self, command: str, key: str, *fields: str) -> Any:
+        """In one round trip, or a failover could put what it has lost beside another log."""
+        read, found = (command, self._store.key(key), *fields), Freshness.BEHIND
+        while found is Freshness.BEHIND:
+            reply, head, log = self._store.link.pipeline([read, *self.poll()])
+            found = self.follow(head, log)
+        if found is Freshness.BROKEN:
+            raise _ChainBroke
+        return reply
 
     def _read_log_so_far(self) -> Generator[None, None, list[Entry]]:
         """The entries that lead up to the head with no gap, oldest first."""
@@ -176,14 +184,15 @@ class Replica:
         return log[::-1]
 
     def _read_parameters(self) -> Iterator[None]:
-        """Its cells are overwritten, so the log that is applied afterwards leaves the latest."""
-        key, cursor = self._store.key("memory"), None
-        while cursor != b"0":
-            cursor, flat = self._store.link.call(
-                "HSCAN", key, cursor or 0, "COUNT", _PARAMETERS_PAGE
-            )
-            texts = map(bytes.decode, flat)
-            self.classifier.add(Tally(parameters=dict(zip(texts, texts, strict=True))))
+        """Its cells are overwritten, so the log that is applied afterwards leaves the latest.
+
+        They are read by name, as a scan's cursor means nothing to the server after a failover.
+        """
+        names = list(map(bytes.decode, self._read_and_follow("HKEYS", "memory")))
+        for start in range(0, len(names), _PARAMETERS_PAGE):
+            page = names[start : start + _PARAMETERS_PAGE]
+            cells = zip(page, self._read_and_follow("HMGET", "memory", *page), strict=True)
+            self.classifier.add(Tally(parameters={n: cell.decode() for n, cell in cells if cell}))
             yield
 
     @contextmanager
@@ -204,7 +213,7 @@ class Replica:
         False if there is none, or if another worker or a change of the model came first.
         """
         store = self._store
-        flat = store.link.call("ZRANGE", store.key("segments"), 0, -1, "WITHSCORES")
+        flat = store.call("ZRANGE", "segments", 0, -1, "WITHSCORES")
         flat = flat or [checkpoint.segment_name(EVERYTHING.start).encode(), 0]
         starts = [checkpoint.segment_start(name.decode()) for name in flat[::2]]
         if (was := int(float(flat[1]))) >= min(until, self.position):

@@ -292,19 +292,16 @@ class _Restore:
             staging.write({"history": stamped, "history_times": placed})
         return rows
 
-    def _erased_rows(self) -> dict[str, dict[str, bytes]]:
+    def _erased_rows(self) -> dict[str, dict[str, str]]:
         """What `mark_erased` has stored: by block, each digest with its fields."""
-        marks, cursor, key = defaultdict[str, Any](dict), None, self._store.key("erased_rows")
-        while cursor != b"0":
-            cursor, flat = self._store.link.call("HSCAN", key, cursor or 0)
-            for mark, fields in zip(flat[::2], flat[1::2], strict=True):
-                block, digest = mark.decode().split()
+        marks = defaultdict[str, Any](dict)
+        for page in self._store.scan("erased_rows"):
+            for mark, fields in page.items():
+                block, digest = mark.split()
                 marks[block][digest] = fields
         return marks
 
-    def _forget_rows(
-        self, classifier: OnlineClassifier, block: str, marks: dict[str, bytes]
-    ) -> int:
+    def _forget_rows(self, classifier: OnlineClassifier, block: str, marks: dict[str, str]) -> int:
         if not (record := self._staging.read("history", [block])[0]):
             return 0
         lists = [*map(json.loads, {*marks.values()})]
