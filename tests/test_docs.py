@@ -7,7 +7,7 @@ import pytest
 from support.data import COLOR
 from support.manual import ROOT, Reader, blocks
 from tallybayes import Spec
-from tallybayes.spec.kinds import KINDS
+from tallybayes.spec import KINDS
 from tallybayes_worker.cli import COMMANDS
 from tallybayes_worker.metrics.endpoint import WorkerCollector
 from tallybayes_worker.runtime.settings import Settings

@@ -12,7 +12,7 @@ from tallybayes.data.columns import DictionaryColumn
 from tallybayes.data.schema import Field
 from tallybayes.features.base import Counted, CountedSpec, Evidence, Feature, smoothed
 from tallybayes.snapshot import export
-from tallybayes.spec import changes, kinds, register
+from tallybayes.spec import KINDS, changes, register
 from tallybayes.store import transfer
 from tallybayes.values import to_text
 
@@ -62,7 +62,7 @@ class Domain(Counted):
 def spec():
     register(DomainSpec)
     yield as_spec({"id_field": "id", "features": {"from": {"kind": "example", "levels": 2}}})
-    del kinds.KINDS["example"]
+    del KINDS["example"]
 
 
 def test_it_is_part_of_a_spec(spec):

@@ -18,8 +18,7 @@ from tallybayes.counts.running import Timeline
 from tallybayes.counts.table import Counts
 from tallybayes.counts.tally import Cells, Moments, Tally
 from tallybayes.data.columns import MISSING, DictionaryColumn, Floats, Ints, Mask
-from tallybayes.spec import FeatureSpec, Live, Spec
-from tallybayes.spec.kinds import Alpha, Positive
+from tallybayes.spec import Alpha, FeatureSpec, Live, Positive, Spec
 
 C = TypeVar("C")
 
@@ -141,13 +140,15 @@ class Counted(Feature[C]):
     """A feature whose cells are integers."""
 
     table: type[Counts] = Counts
+    fixed_size: int | None = None  # V, the number of values, where it does not grow
+    _width: int | None = None  # what stands for V in the smoothing, if anything does
 
     def __init__(self, name: str, spec: Spec) -> None:
         super().__init__(name, spec)
         self.counts = self.tables[name] = self.table()
 
     def configure(self, spec: Spec) -> None:
-        options = spec.features[self.name]
+        options = spec.features.get(self.name)
         alpha: float | None = getattr(options, "alpha", None)
         self.alpha = spec.alpha if alpha is None else alpha
         self.max_values: int | None = getattr(options, "max_values", None)
@@ -169,7 +170,8 @@ class Counted(Feature[C]):
         return self._smoothed(counts[:, :-1], totals[:, None], self.counts.distinct)
 
     def _smoothed(self, counts: Floats, totals: Floats, known: Floats | float) -> Floats:
-        return smoothed(counts, totals, self.alpha, known, known)
+        size = self.fixed_size or known
+        return smoothed(counts, totals, self.alpha, self._width or size, size)
 
     def describe(self, classes: list[str], top: int) -> dict[str, Any]:
         totals = self.counts.value_totals()
@@ -212,6 +214,22 @@ class Counted(Feature[C]):
                 found = zip(keys.tolist(), values.values, strict=True)
                 cells.spellings = {key: value for key, value in found if key in new}
         return cells
+
+    def score_values(
+        self, values: DictionaryColumn[str], timeline: Timeline, rows: Floats, size: int | None
+    ) -> Evidence:
+        """`log P(value | class)`, from each class's stored `rows`. `size` is V, if it is fixed."""
+        counts = self.counts.block(values.values, timeline.classes)
+        if timeline.learns:
+            counts = timeline.running_by_value(counts, values)
+        seen = np.asarray(counts.any(axis=0))
+        given = seen if timeline.learns else seen.take(values.codes)
+        unseen = values.present & ~given
+        known = size or timeline.vocabulary(self.counts.distinct, unseen.nonzero()[0])
+        scores = np.log(self._smoothed(counts, timeline.running(rows, values.present), known))
+        scores[:, ~seen] = 0
+        # While the counts stand still, each distinct value is scored once.
+        return Evidence(scores if timeline.learns else scores.take(values.codes, 1), given, unseen)
 
 
 def sum_cells(

@@ -1,4 +1,4 @@
-"""A feature that takes one of an open set of values."""
+"""The kinds for a category: one of an open set of values, or whether a field is filled."""
 
 from typing import Any, Literal
 
@@ -8,7 +8,7 @@ from tallybayes import limits
 from tallybayes.counts.keys import key_of
 from tallybayes.counts.running import Timeline
 from tallybayes.counts.tally import Cells, Tally
-from tallybayes.data.columns import DictionaryColumn, Floats
+from tallybayes.data.columns import DictionaryColumn
 from tallybayes.data.schema import ARRAYS, CategoryField
 from tallybayes.features import base
 from tallybayes.features.base import Counted, CountedSpec, Evidence, PrunedSpec, RowEvidence
@@ -21,48 +21,8 @@ _CACHED_SCORES = 10_000
 _ZERO, _ONE = np.array([[0], [1]])
 
 
-@register
-class CategoricalSpec(PrunedSpec):
-    kind: Literal["categorical"] = "categorical"
-    count_missing: bool = False
-
-    discrete = True
-
-    def parser(self, name: str, spec: Spec) -> CategoryField:
-        stand_in = MISSING_NAME if self.count_missing else None
-        return CategoryField(name, spec).counting_missing(stand_in)
-
-    def statistics(self, name: str, spec: Spec) -> "Categorical":
-        return Categorical(name, spec)
-
-
-@register
-class FilledSpec(CountedSpec):
-    """Two categories: the field has a value, or it has none."""
-
-    kind: Literal["filled"] = "filled"
-
-    discrete = True
-
-    def parser(self, name: str, spec: Spec) -> CategoryField:
-        return _FilledField(name, spec).counting_missing(MISSING_NAME)
-
-    def statistics(self, name: str, spec: Spec) -> "Categorical":
-        return Categorical(name, spec)
-
-
-class _FilledField(CategoryField):
-    def _convert(self, raw: object) -> str | None:
-        if isinstance(raw, (*ARRAYS, dict)):
-            return "filled" if len(raw) else None
-        text = fold(to_text(raw, limits.TEXT_CHARS), self._case_sensitive)
-        return None if text in self._missing else "filled"
-
-
 class Categorical(Counted[Any]):
     """`P(v|c) = (n(v,c) + α) / (n(f,c) + α·V)`, over whatever `categories` makes of a column."""
-
-    fixed_size: int | None = None  # V, where it does not grow
 
     def configure(self, spec: Spec) -> None:
         super().configure(spec)
@@ -89,16 +49,8 @@ class Categorical(Counted[Any]):
         into.count(self.name, cells)
 
     def score(self, column: Any, timeline: Timeline) -> Evidence:
-        items = self.categories(column)
-        stored = self.counts.block(items.values, timeline.classes)
-        counts = timeline.running_by_value(stored, items)
-        totals = timeline.running(self.counts.totals(timeline.classes), items.present)
-        given = np.asarray(counts.any(axis=0))
-        unseen = items.present & ~given
-        known = self.fixed_size or timeline.vocabulary(self.counts.distinct, np.flatnonzero(unseen))
-        scores = np.log(self._smoothed(counts, totals, known))
-        scores[:, ~given] = 0
-        return Evidence(scores, given, unseen)
+        rows = self.counts.totals(timeline.classes)
+        return self.score_values(self.categories(column), timeline, rows, self.fixed_size)
 
     def score_one(self, value: Any, classes: list[str]) -> RowEvidence:
         category = self.category(value)
@@ -113,6 +65,36 @@ class Categorical(Counted[Any]):
                 self._scored[category] = [base.as_row_scores(np.log(shares))], False
         return self._scored[category]
 
-    def _smoothed(self, counts: Floats, totals: Floats, known: Floats | float) -> Floats:
-        size = self.fixed_size or known
-        return base.smoothed(counts, totals, self.alpha, self._width or size, size)
+
+@register
+class CategoricalSpec(PrunedSpec):
+    kind: Literal["categorical"] = "categorical"
+    count_missing: bool = False
+
+    discrete = True
+    statistics = Categorical
+
+    def parser(self, name: str, spec: Spec) -> CategoryField:
+        stand_in = MISSING_NAME if self.count_missing else None
+        return CategoryField(name, spec).counting_missing(stand_in)
+
+
+class _FilledField(CategoryField):
+    when_missing = MISSING_NAME
+
+    def _convert(self, raw: object) -> str | None:
+        if isinstance(raw, (*ARRAYS, dict)):
+            return "filled" if len(raw) else None
+        text = fold(to_text(raw, limits.TEXT_CHARS), self._case_sensitive)
+        return None if text in self._missing else "filled"
+
+
+@register
+class FilledSpec(CountedSpec):
+    """Two categories: the field has a value, or it has none."""
+
+    kind: Literal["filled"] = "filled"
+
+    discrete = True
+    parser = _FilledField
+    statistics = Categorical

@@ -26,18 +26,7 @@ _CONSTANT = 1e-26  # a variance under this share of the squared mean is only rou
 _TINY = 1e-290
 _KMEANS_POINTS = 2000  # the exact search for bins is quadratic
 
-
-@register
-class GaussianSpec(FeatureSpec):
-    kind: Literal["gaussian"] = "gaussian"
-
-    numeric = True
-
-    def parser(self, name: str, spec: Spec) -> NumberField:
-        return NumberField(name, spec)
-
-    def statistics(self, name: str, spec: Spec) -> "Gaussian":
-        return Gaussian(name, spec)
+Normals = tuple[Floats, Floats, Mask]  # each class's mean and variance; and if the feature varies
 
 
 class Gaussian(Feature[Numbers]):
@@ -45,7 +34,7 @@ class Gaussian(Feature[Numbers]):
         self._variance = spec.variance
 
     def changed(self) -> None:
-        self._curves: tuple[list[str], list[list[float]]] | None = None
+        self._cached: tuple[list[str], Normals, list[list[float]]] | None = None
 
     def tally(self, column: Numbers, timeline: Timeline, into: Tally) -> None:
         x, labels, width = column.values, timeline.labels, len(timeline.classes)
@@ -71,7 +60,10 @@ class Gaussian(Feature[Numbers]):
         into.moments[self.name, band, label] = Moments(1, value, 0.0)
 
     def score(self, column: Numbers, timeline: Timeline) -> Evidence:
-        mean, variance, varies = self.normals(*self.running(column, timeline))
+        if timeline.learns:
+            mean, variance, varies = self.normals(*self.running(column, timeline))
+        else:
+            mean, variance, varies = self._stored_normals(timeline.classes)[0]
         scores = column.values - mean
         scores *= scores
         scores /= variance
@@ -82,26 +74,29 @@ class Gaussian(Feature[Numbers]):
         return Evidence(scores, given, np.zeros(len(column), bool))
 
     def score_one(self, value: float, classes: list[str]) -> RowEvidence:
-        if self._curves is None or self._curves[0] != classes:
-            with np.errstate(all="ignore"):
-                mean, variance, varies = self.normals(*self._stored(classes)[:, :, None])
-                curves = np.hstack([mean, variance, np.log(math.tau * variance)])
-            self._curves = classes, curves.tolist() if varies[0] else []
         scores = [
             -0.5 * ((value - mean) * (value - mean) / variance + scale)
-            for mean, variance, scale in self._curves[1]
+            for mean, variance, scale in self._stored_normals(classes)[1]
         ]
         return [scores] if scores else [], False
 
     def describe(self, classes: list[str], top: int) -> dict[str, Any]:
-        n, means, m2 = self._stored(classes)
-        _, variance, varies = self.normals(n[:, None], means[:, None], m2[:, None])
-        deviations = np.sqrt(variance[:, 0]) if varies[0] else np.zeros(len(classes))
+        n, means, _ = self._stored(classes)
+        _, variance, varies = self._stored_normals(classes)[0]
         return {
             "counts": n.astype(int).tolist(),
             "means": np.where(n > 0, means, np.array(None)).tolist(),
-            "deviations": deviations.tolist(),
+            "deviations": np.sqrt(np.where(varies, variance[:, 0], 0)).tolist(),
         }
+
+    def _stored_normals(self, classes: list[str]) -> tuple[Normals, list[list[float]]]:
+        """As arrays; and for single rows, each class's mean, variance and log scale as a list."""
+        if self._cached is None or self._cached[0] != classes:
+            with np.errstate(all="ignore"):
+                mean, variance, varies = self.normals(*self._stored(classes)[:, :, None])
+                lists = np.hstack([mean, variance, np.log(math.tau * variance)]).tolist()
+            self._cached = classes, (mean, variance, varies), lists if varies[0] else []
+        return self._cached[1:]
 
     def _stored(self, classes: list[str]) -> Floats:
         """The count, the mean and M2 of each class, as three rows."""
@@ -131,15 +126,10 @@ class Gaussian(Feature[Numbers]):
         means += shift[:, None]
         return counts, means, squares
 
-    def normals(self, n: Floats, mean: Floats, m2: Floats) -> tuple[Floats, Floats, Mask]:
-        """Each class's mean and variance, and whether the feature varies at all."""
+    def normals(self, n: Floats, mean: Floats, m2: Floats) -> Normals:
         total = n.sum(axis=0)
         centre = (n * mean).sum(axis=0) / total
-        between = mean - centre
-        between *= between
-        between *= n
-        between += m2
-        overall = between.sum(axis=0) / total
+        overall = (m2 + n * (mean - centre) ** 2).sum(axis=0) / total
         if self._variance == "shrunk":
             variance = (m2 + overall) / n
         else:
@@ -151,53 +141,12 @@ class Gaussian(Feature[Numbers]):
 
 
 @register
-class BinnedSpec(CountedSpec):
-    kind: Literal["binned"] = "binned"
-    strategy: Live[Literal["equal_width", "equal_frequency", "kmeans"]] = "equal_frequency"
-    bins: Live[int] = Field(default=10, ge=2, le=limits.BINS)
-    edges: tuple[float, ...] | None = Field(default=None, max_length=limits.BINS - 1)
-    names: Live[tuple[Name, ...] | None] = None
-    count_missing: bool = False
+class GaussianSpec(FeatureSpec):
+    kind: Literal["gaussian"] = "gaussian"
 
     numeric = True
-    discrete = True
-    settles = dict.fromkeys(("bins", "strategy"), ("edges",))
-
-    @model_validator(mode="after")
-    def _bins_are_distinct(self) -> Self:
-        if any(low >= high for low, high in pairwise(self.edges or ())):
-            raise ValueError("edges must rise")
-        bins = self.bins if self.edges is None else len(self.edges) + 1
-        if self.names is not None and not len(self.names) == len(set(self.names)) == bins:
-            raise ValueError(f"{bins} bins need {bins} different names")
-        return self
-
-    def parser(self, name: str, spec: Spec) -> NumberField:
-        return NumberField(name, spec).counting_missing(-np.inf if self.count_missing else None)
-
-    def statistics(self, name: str, spec: Spec) -> "Binned":
-        return Binned(name, spec)
-
-    @property
-    def is_fitted(self) -> bool:
-        return self.edges is not None
-
-    def fitted(self, name: str, sample: Numbers | None) -> Self:
-        if sample is None:
-            return self
-        if not len(numbers := sample.values[np.isfinite(sample.values)]):
-            raise SpecError(f"features.{name}: the sample has no numbers to fit bins on")
-        edges = fit_edges(numbers, self.strategy, self.bins)
-        if self.names and len(self.names) != len(edges) + 1:
-            raise SpecError(
-                f"features.{name}: the sample fills only {len(edges) + 1} of the "
-                f"{len(self.names)} named bins; give edges, or fewer bins"
-            )
-        return self.model_copy(update={"edges": edges})
-
-    def inheriting(self, stored: Self) -> Self:
-        alike = (self.edges, self.strategy, self.bins) == (None, stored.strategy, stored.bins)
-        return self.model_copy(update={"edges": stored.edges}) if alike else self
+    parser = NumberField
+    statistics = Gaussian
 
 
 class Binned(Categorical):
@@ -232,6 +181,54 @@ class Binned(Categorical):
         for item in found["values"] + found["telling"]:
             item["value"] = self._shown[item["value"]]
         return found | {"telling": found["telling"][:top], "edges": [*self._edges[self._extra :]]}
+
+
+@register
+class BinnedSpec(CountedSpec):
+    kind: Literal["binned"] = "binned"
+    strategy: Live[Literal["equal_width", "equal_frequency", "kmeans"]] = "equal_frequency"
+    bins: Live[int] = Field(default=10, ge=2, le=limits.BINS)
+    edges: tuple[float, ...] | None = Field(default=None, max_length=limits.BINS - 1)
+    names: Live[tuple[Name, ...] | None] = None
+    count_missing: bool = False
+
+    numeric = True
+    discrete = True
+    statistics = Binned
+    settles = dict.fromkeys(("bins", "strategy"), ("edges",))
+
+    @model_validator(mode="after")
+    def _bins_are_distinct(self) -> Self:
+        if any(low >= high for low, high in pairwise(self.edges or ())):
+            raise ValueError("edges must rise")
+        bins = self.bins if self.edges is None else len(self.edges) + 1
+        if self.names is not None and not len(self.names) == len(set(self.names)) == bins:
+            raise ValueError(f"{bins} bins need {bins} different names")
+        return self
+
+    def parser(self, name: str, spec: Spec) -> NumberField:
+        return NumberField(name, spec).counting_missing(-np.inf if self.count_missing else None)
+
+    @property
+    def is_fitted(self) -> bool:
+        return self.edges is not None
+
+    def fitted(self, name: str, sample: Numbers | None) -> Self:
+        if sample is None:
+            return self
+        if not len(numbers := sample.values[np.isfinite(sample.values)]):
+            raise SpecError(f"features.{name}: the sample has no numbers to fit bins on")
+        edges = fit_edges(numbers, self.strategy, self.bins)
+        if self.names and len(self.names) != len(edges) + 1:
+            raise SpecError(
+                f"features.{name}: the sample fills only {len(edges) + 1} of the "
+                f"{len(self.names)} named bins; give edges, or fewer bins"
+            )
+        return self.model_copy(update={"edges": edges})
+
+    def inheriting(self, stored: Self) -> Self:
+        alike = (self.edges, self.strategy, self.bins) == (None, stored.strategy, stored.bins)
+        return self.model_copy(update={"edges": stored.edges}) if alike else self
 
 
 def fit_edges(sample: Floats, strategy: str, bins: int) -> tuple[float, ...]:

@@ -20,7 +20,7 @@ import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import cached_property, lru_cache
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -60,24 +60,6 @@ _CHARS_PER_NUMBER = 64
 # A row's clean value: its text, if it has one, and its vector as 16-bit integers.
 Embedding = tuple[Text, bytes]
 MOST_DIMENSIONS = 4096
-
-
-@register
-class VectorSpec(FeatureSpec):
-    kind: Literal["vector"] = "vector"
-    dimensions: int = Option(ge=2, le=MOST_DIMENSIONS)
-
-    takes_arrays = True
-
-    def parser(self, name: str, spec: Spec) -> "VectorField":
-        return VectorField(name, spec, self.dimensions)
-
-    def statistics(self, name: str, spec: Spec) -> "Vector":
-        return Vector(name, spec)
-
-    @property
-    def has_vector(self) -> bool:
-        return True
 
 
 def quantise(vector: Floats) -> bytes:
@@ -149,19 +131,22 @@ class _EmbeddingField(Field[Embedding, Embeddings]):
 
 
 class VectorField(_EmbeddingField):
-    def __init__(self, name: str, spec: Spec, dimensions: int) -> None:
+    """Reads an array of numbers or packed floats, also as text: in JSON and in base64."""
+
+    def __init__(self, name: str, spec: Spec) -> None:
         super().__init__(name, spec)
-        self._dimensions = dimensions
+        self._dimensions = cast(VectorSpec, spec.features[name]).dimensions
 
     def _convert(self, raw: object) -> Embedding | None:
-        if isinstance(raw, ARRAYS):
-            return (), quantise(self._from_array(raw))
-        if isinstance(raw, bytes) and self._is_packed(raw):
-            return (), quantise(self._from_packed(raw))
-        text = to_text(raw, limits.VALUE_CHARS + _CHARS_PER_NUMBER * self._dimensions)
-        if fold(text, self._case_sensitive) in self._missing:
-            return None
-        return (), quantise(self._from_text(text.strip()))
+        if not (isinstance(raw, ARRAYS) or (isinstance(raw, bytes) and self._is_packed(raw))):
+            text = to_text(raw, limits.VALUE_CHARS + _CHARS_PER_NUMBER * self._dimensions).strip()
+            if fold(text, self._case_sensitive) in self._missing:
+                return None
+            try:
+                raw = from_json(text) if text[0] == "[" else base64.b64decode(text, validate=True)
+            except ValueError:
+                raise InputError("a vector must be an array of numbers, or packed floats") from None
+        return (), quantise(self._unpack(raw) if isinstance(raw, bytes) else self._from_array(raw))
 
     def _from_array(self, array: Any) -> Floats:
         if len(array) != self._dimensions:
@@ -172,7 +157,7 @@ class VectorField(_EmbeddingField):
                 return np.array(array, float)
         raise InputError("a vector must hold numbers, and nothing else")
 
-    def _from_packed(self, data: bytes) -> Floats:
+    def _unpack(self, data: bytes) -> Floats:
         if len(data) != 4 * self._dimensions:
             raise InputError(
                 f"the packed vector has {len(data):,} bytes, and {self._dimensions:,} "
@@ -180,13 +165,6 @@ class VectorField(_EmbeddingField):
             )
         with np.errstate(invalid="ignore"):  # a signalling NaN
             return np.frombuffer(data, "<f4").astype(float)
-
-    def _from_text(self, text: str) -> Floats:
-        try:
-            value = from_json(text) if text[0] == "[" else base64.b64decode(text, validate=True)
-        except ValueError:
-            raise InputError("a vector must be an array of numbers, or packed floats") from None
-        return self._from_packed(value) if isinstance(value, bytes) else self._from_array(value)
 
     def _is_packed(self, data: bytes) -> bool:
         fits = len(data) == 4 * self._dimensions
@@ -321,3 +299,17 @@ def _novelty(dots: Floats, squares: Floats, n: Floats) -> Floats:
 
 def _strides(rows: int) -> list[slice]:
     return [slice(start, start + _STRIDE) for start in range(0, rows, _STRIDE)]
+
+
+@register
+class VectorSpec(FeatureSpec):
+    kind: Literal["vector"] = "vector"
+    dimensions: int = Option(ge=2, le=MOST_DIMENSIONS)
+
+    takes_arrays = True
+    parser = VectorField
+    statistics = Vector
+
+    @property
+    def has_vector(self) -> bool:
+        return True

@@ -7,8 +7,7 @@ from difflib import get_close_matches
 from typing import Any
 
 from tallybayes.errors import SpecError
-from tallybayes.spec.kinds import KINDS, FeatureSpec, SpecTable, seconds
-from tallybayes.spec.settings import Spec
+from tallybayes.spec import KINDS, FeatureSpec, Spec, SpecTable, seconds
 from tallybayes.values import join_tags, quote, tags_of
 
 _NAMING_ONE = ("positive", "default_label")

@@ -6,8 +6,7 @@ from typing import Annotated, Any
 from rich.console import RenderableType
 from typer import Option
 
-from tallybayes.spec import changes
-from tallybayes.spec.settings import to_toml
+from tallybayes.spec import changes, to_toml
 from tallybayes.store.replica import Replica
 from tallybayes.store.status import ModelStatus
 from tallybayes.values import quote

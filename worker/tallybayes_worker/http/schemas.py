@@ -27,7 +27,7 @@ from tallybayes.errors import (
     Timeout,
     Unavailable,
 )
-from tallybayes.spec.kinds import KINDS
+from tallybayes.spec import KINDS
 from tallybayes.store.review import LARGEST_PAGE, PAGE
 from tallybayes.values import quote
 
