@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from support.rig import spelt
 from tallybayes.counts import table
-from tallybayes.counts.keys import key_of, keys_of, stable_order
+from tallybayes.counts.keys import key_of, keys_of, stable_sort
 from tallybayes.counts.table import Counts
 from tallybayes.counts.tally import Cells, Tally
 from tallybayes.snapshot.checkpoint import as_parts, pack_delta, tallies, unpack_delta
@@ -81,7 +81,7 @@ def test_values_alike_have_different_keys():
 @given(st.lists(st.sampled_from([0, 1, 2, 2**63, 2**63 + 1, 2**64 - 2, 2**64 - 1])))
 def test_the_quick_order_is_the_stable_one(values):
     keys = np.array(values, np.uint64)
-    assert stable_order(keys).tolist() == keys.argsort(kind="stable").tolist()
+    assert stable_sort(keys)[0].tolist() == keys.argsort(kind="stable").tolist()
 
 
 @given(st.dictionaries(CELLS, st.integers(1, 2**50), min_size=1), st.sampled_from([1, 200, 10**6]))

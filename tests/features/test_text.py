@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 from support.rig import as_spec, assert_same_counters, clean_run, spelt
 from tallybayes import InputError, Model
 from tallybayes.counts.keys import key_of
+from tallybayes.counts.running import Timeline
 from tallybayes.features.tokens import Texts, Tokenizer, tokenise, without_markup
 
 WEIGHTED = {"kind": "text", "model": "weighted"}
@@ -102,11 +103,11 @@ def documented_term(rows, text, strict=False, damp=lambda n: n):
         counts[label].update(words_and_grams(learned, 2))
     counts = {c: Counter({t: damp(n) for t, n in bag.items()}) for c, bag in counts.items()}
     totals, vocabulary = {c: n.total() for c, n in counts.items()}, set().union(*counts.values())
-    weights, alpha = {}, 0.5 / math.sqrt(3)
+    weights, alpha = {}, 0.5 / math.sqrt(len(counts))
     for token in vocabulary.intersection(words_and_grams(text, 2)):
         p = [counts[c][token] / totals[c] + 0.3 / sum(totals.values()) for c in counts]
         entropy = -sum(x / sum(p) * math.log(x / sum(p)) for x in p)
-        w, mean = 1 - entropy / math.log(3), sum(p) / 3 / (0.3 / sum(totals.values()))
+        w, mean = 1 - entropy / math.log(len(p)), sum(p) / len(p) / (0.3 / sum(totals.values()))
         weights[token] = (w * mean / (mean + 20)) ** 3 if strict else w
     return {
         c: sum(
@@ -124,13 +125,29 @@ def test_the_score_without_damping_is_the_documented_formula():
     assert answer.explanation["features"]["text"] == pytest.approx(expected)
 
 
-def test_the_score_with_damping_is_the_documented_formula():
-    def damp(n):
-        return n if n <= 30 else 30 * (1 + math.log(n / 30))
+def damp(n):
+    return n if n <= 30 else 30 * (1 + math.log(n / 30))
 
+
+def test_the_score_with_damping_is_the_documented_formula():
     rows, text = TICKETS + TICKETS[:1] * 60, "my app was charged"
     model = clean_run({"features": {"text": WEIGHTED}}, rows)
     terms, _ = model.features["text"].score_one(text, model.classes)
+    for found, strict in zip(terms, [False, True], strict=True):
+        expected = documented_term(rows, text, strict, damp)
+        assert dict(zip(model.classes, found, strict=True)) == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize("more_classes", [0, 6])
+def test_a_row_of_a_batch_meets_the_documented_formula(more_classes):
+    """Few classes are scored densely and many sparsely, and only small counts are tabulated."""
+    rows = TICKETS + [(f"my app {n}", f"team {n}") for n in range(more_classes)]
+    rows += TICKETS[:1] * 4200 + TICKETS[2:3] * 50
+    model, text = clean_run({"features": {"text": WEIGHTED}}, rows[:4000]), "my app was charged"
+    texts, labels = zip(*rows[4000:], (text, "billing"), strict=True)
+    timeline = Timeline(model.classes, np.array([*map(model.classes.index, labels)]))
+    feature = model.features["text"]
+    terms = feature.score(feature.column_of(texts), timeline).terms[:, :, -1]
     for found, strict in zip(terms, [False, True], strict=True):
         expected = documented_term(rows, text, strict, damp)
         assert dict(zip(model.classes, found, strict=True)) == pytest.approx(expected, rel=1e-5)

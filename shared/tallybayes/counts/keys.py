@@ -8,6 +8,7 @@ One running sum over a long string then gives the key of any part of it, with no
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,7 +20,7 @@ Keys = NDArray[np.uint64]
 BASE = 0xD1342543DE82EF95
 _MODULUS = 2**64
 LAST_KEY = _MODULUS - 1
-_BASES = np.array([[BASE], [pow(BASE, -1, _MODULUS)]], np.uint64)
+_INVERSE = pow(BASE, -1, _MODULUS)
 _FEW = 24  # values, up to which plain Python is quicker than NumPy
 
 
@@ -44,9 +45,7 @@ class SpanKeys:
 
     def __init__(self, text: str) -> None:
         self.points = np.frombuffer(text.encode("utf-32-le", "surrogatepass"), "<u4")
-        powers = np.empty((2, len(text) + 1), np.uint64)
-        powers[:, 0], powers[:, 1:] = 1, _BASES
-        self._sums, self._inverses = powers.cumprod(axis=1, out=powers)
+        self._sums, self._inverses = _powers(BASE, len(text)), _powers(_INVERSE, len(text))
         self._sums[0] = 0
         self._sums[1:] *= self.points + 1
         self._sums.cumsum(out=self._sums)
@@ -57,29 +56,50 @@ class SpanKeys:
         keys *= self._inverses.take(starts)
         return keys
 
+    def windows(self, length: int) -> Keys:
+        """The keys of all the parts of that length, by where they start."""
+        keys: Keys = self._sums[length:] - self._sums[:-length]
+        keys *= self._inverses[:-length]
+        return keys
 
-def stable_order(values: Keys | Ints) -> Ints:
-    """A stable `argsort`, several times sooner: each value is sorted with its position in it."""
-    bits = np.uint64(len(values).bit_length())
-    spare = 64 - int(values.max(initial=1)).bit_length()
-    packed = values.astype(np.uint64)
-    packed <<= np.uint64(spare)
-    packed >>= bits
-    packed <<= bits
+
+def _powers(base: int, highest: int) -> Keys:
+    powers = np.full(highest + 1, base, np.uint64)
+    powers[0] = 1
+    return powers.cumprod(out=powers)
+
+
+def stable_sort(values: NDArray[Any]) -> tuple[Ints, NDArray[Any]]:
+    """A stable `argsort` of unsigned integers, and the values in that order.
+
+    It is several times quicker than NumPy's, since it sorts each value with its position in it.
+    """
+    bits = len(values).bit_length()
+    spare, positions = 64 - int(values.max(initial=1)).bit_length(), np.uint64(2**bits - 1)
+    packed = values.view(np.uint64) << np.uint64(spare)
+    packed &= ~positions
     packed |= np.arange(len(values), dtype=np.uint64)
     packed.sort()
-    packed &= (np.uint64(1) << bits) - np.uint64(1)
+    packed &= positions
     order = packed.view(np.intp)
-    if spare < bits:  # the positions took the place of low bits, which seldom decide
-        ordered = values.take(order)
-        if (ordered[1:] < ordered[:-1]).any():
-            return order.take(ordered.argsort(kind="stable"))
-    return order
+    ordered = values.take(order)
+    # The positions may have taken the place of low bits, which seldom decide.
+    if spare < bits and (ordered[1:] < ordered[:-1]).any():
+        again = ordered.argsort(kind="stable")
+        return order.take(again), ordered.take(again)
+    return order, ordered
 
 
 def between(ordered: Keys, first: int, last: int) -> slice:
     """Where the keys from `first` to `last` lie, both included."""
     return slice(bisect_left(ordered.data, first), bisect_right(ordered.data, last))
+
+
+def among(keys: Keys, ordered: Keys) -> Keys:
+    """Those of the keys that are also in `ordered`."""
+    if not len(ordered):
+        return ordered
+    return keys.compress(ordered.take(ordered.searchsorted(keys), mode="clip") == keys)
 
 
 def firsts(ordered: Keys | Ints) -> Ints:

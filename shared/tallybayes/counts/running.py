@@ -4,7 +4,7 @@ A row sees the stored counts plus those of the rows learned before it. Features 
 formula once, over what a timeline returns, and so serve both training and plain prediction.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import cached_property
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tallybayes.counts.keys import Keys, firsts, owners, stable_order
-from tallybayes.counts.table import SparseCounts
-from tallybayes.data.columns import MISSING, DictionaryColumn, Floats, Ints, Mask, ranges
+from tallybayes.counts.keys import Keys, firsts, owners, stable_sort
+from tallybayes.counts.table import Counts, SparseCounts
+from tallybayes.data.columns import MISSING, DictionaryColumn, Floats, Ints, Mask
 
 _MET_AT_ONCE = 2**15
 
@@ -117,6 +117,7 @@ class Items(NamedTuple):
 
     keys: Keys  # each once, sorted
     bounds: Ints  # the items of key k run from `bounds[k]` to `bounds[k + 1]`
+    tokens: Ints  # by item: its position among the keys
     rows: Ints  # by item
     times: Ints  # by item: how often the row holds the token
 
@@ -129,7 +130,7 @@ class Met(NamedTuple):
     known: Mask  # by item: it meets any
     items: Ints  # by count
     places: Ints  # by count: its class and row, as a position in a flat array by class and row
-    counts: Floats
+    counts: Ints
 
     @classmethod
     def of(cls, cells: SparseCounts, rows: Ints, times: Ints, width: int = 1) -> "Met":
@@ -137,11 +138,26 @@ class Met(NamedTuple):
         known = np.zeros(len(rows), bool)
         known[cells.keys] = True
         places = cells.classes if width == 1 else cells.classes * width + rows.take(cells.keys)
-        return cls(rows, times, known, cells.keys, places, cells.counts.astype(float))
+        return cls(rows, times, known, cells.keys, places, cells.counts)
 
-    def by_item(self, amounts: Floats) -> Floats:
+    def by_item(self, amounts: NDArray[Any]) -> Floats:
         """Add up an amount of each count."""
         return np.bincount(self.items, amounts, len(self.rows)).astype(float, copy=False)
+
+    def by_count(self, amounts: Floats) -> Floats:
+        """Give each count the amount of its item."""
+        return amounts.take(self.items)
+
+
+class DenseMet(Met):
+    """Every count that some items meet, zeros too. `places` and `counts` are by class and item."""
+
+    def by_item(self, amounts: NDArray[Any]) -> Floats:
+        sums: Floats = amounts.sum(axis=0)
+        return sums
+
+    def by_count(self, amounts: Floats) -> Floats:
+        return amounts
 
 
 class RunningCounts:
@@ -151,15 +167,19 @@ class RunningCounts:
     to and including the next item of the same class. A stored count holds from the first item.
     """
 
-    def __init__(self, stored: SparseCounts, items: Items, timeline: Timeline) -> None:
-        self._items, self._rows = items, len(timeline.labels)
-        (learned, labels), width = timeline.labels_of(items.rows), len(timeline.classes)
-        token_of_item = owners(items.bounds)
-        tokens = np.concatenate([stored.keys, token_of_item.take(learned)])
+    def __init__(self, table: Counts, items: Items, timeline: Timeline) -> None:
+        self._items, self._timeline = items, timeline
+        self.known = self._follow(table.sparse(items.keys, timeline.classes, timeline.learns))
+        strangers = items.rows.compress(~self.known)
+        self.rows_of_new_tokens = strangers.compress(timeline.learned.take(strangers))
+
+    def _follow(self, stored: SparseCounts) -> Mask:
+        """Work out the counts. By item: whether it meets any."""
+        items, (learned, labels) = self._items, self._timeline.labels_of(self._items.rows)
+        tokens = np.concatenate([stored.keys, items.tokens.take(learned)])
         classes = np.concatenate([stored.classes, labels])
-        cells = tokens * width + classes
-        order = stable_order(cells)
-        cell_bounds = firsts(cells.take(order))
+        order, cells = stable_sort(tokens * len(self._timeline.classes) + classes)
+        cell_bounds = firsts(cells)
         self._tokens, self._classes = tokens.take(order), classes.take(order)
         self._starts = np.concatenate([items.bounds.take(stored.keys), learned + 1]).take(order)
         amounts = np.concatenate([stored.counts, items.times.take(learned)]).take(order)
@@ -172,12 +192,8 @@ class RunningCounts:
         self._is_raised = order >= len(stored.keys)
 
         known_from = items.bounds[1:].copy()
-        known_from[stored.keys] = 0
-        bringing = learned.take(firsts(tokens[len(stored.keys) :])[:-1])
-        bringing = bringing[known_from.take(token_of_item.take(bringing)) > 0]
-        known_from[token_of_item.take(bringing)] = bringing + 1
-        self.known: Mask = known_from.take(token_of_item) <= np.arange(len(items.rows))  # by item
-        self.rows_of_new_tokens = items.rows.take(bringing)  # one for each token
+        np.minimum.at(known_from, self._tokens, self._starts)
+        return known_from.take(items.tokens) <= np.arange(len(items.rows))
 
     def raised(self, past: int = 0) -> tuple[Ints, Ints, Ints]:
         """For each item that takes a count past that: its row, and the count before and after."""
@@ -186,22 +202,54 @@ class RunningCounts:
         return self._items.rows.take(items), after - self._items.times.take(items), after
 
     def __iter__(self) -> Iterator[Met]:
-        return self.met(lambda counts: counts.astype(float))
-
-    def met(self, as_scored: Callable[[Ints], Floats]) -> Iterator[Met]:
         """Whole tokens at a time, few enough for the work on them to stay in the cache."""
         items, met = self._items, self._lengths.nonzero()[0]
         if not len(met):
             return
         lengths, tokens = self._lengths.take(met), self._tokens.take(met)
-        starts, counts = self._starts.take(met), as_scored(self._counts.take(met))
-        offsets, done = self._classes.take(met) * self._rows, lengths.cumsum()
+        starts, counts = self._starts.take(met), self._counts.take(met)
+        offsets, done = self._classes.take(met) * len(self._timeline.labels), lengths.cumsum()
         cuts = tokens.take(done.searchsorted(np.arange(0, done[-1], _MET_AT_ONCE)))
         for start, stop in pairwise(np.unique([*tokens.searchsorted(cuts), len(met)]).tolist()):
             first, end = items.bounds[tokens[start]], items.bounds[tokens[stop - 1] + 1]
             sizes, rows = lengths[start:stop], items.rows[first:end]
-            met_by = ranges(starts[start:stop] - first, sizes)
-            places = offsets[start:stop].repeat(sizes)
+            stretches = owners(np.append(0, sizes.cumsum()))
+            met_by = (starts[start:stop] - first + sizes - sizes.cumsum()).take(stretches)
+            met_by += np.arange(len(met_by))
+            places = offsets[start:stop].take(stretches)
             places += rows.take(met_by)
             times, known = items.times[first:end], self.known[first:end]
-            yield Met(rows, times, known, met_by, places, counts[start:stop].repeat(sizes))
+            yield Met(rows, times, known, met_by, places, counts[start:stop].take(stretches))
+
+
+class DenseRunningCounts(RunningCounts):
+    """The same for a few classes, where one running sum for each is quicker."""
+
+    def _follow(self, stored: SparseCounts) -> Mask:
+        items, classes = self._items, np.arange(len(self._timeline.classes))[:, None]
+        offsets = np.zeros((len(classes), len(items.keys)), np.intp)
+        offsets[stored.classes, stored.keys] = stored.counts
+        self._labels = self._timeline.labels.take(items.rows)
+        added = (self._labels == classes) * items.times
+        self._counts = added.cumsum(axis=1)
+        self._counts -= added
+        offsets -= self._counts.take(items.bounds[:-1], axis=1)
+        self._counts += offsets.take(items.tokens, axis=1)
+        known: Mask = self._counts.sum(axis=0) > 0
+        return known
+
+    def raised(self, past: int = 0) -> tuple[Ints, Ints, Ints]:
+        items = self._items
+        before = self._counts.take(self._labels * len(items.rows) + np.arange(len(items.rows)))
+        after = before + items.times
+        at = ((after > past) & (self._labels != MISSING)).nonzero()[0]
+        return items.rows.take(at), before.take(at), after.take(at)
+
+    def __iter__(self) -> Iterator[Met]:
+        items, known, classes = self._items, self.known.nonzero()[0], len(self._counts)
+        offsets, step = np.arange(classes)[:, None] * len(self._timeline.labels), _MET_AT_ONCE // 4
+        for at in (known[start : start + step] for start in range(0, len(known), step)):
+            rows, counts = items.rows.take(at), self._counts.take(at, axis=1)
+            yield DenseMet(
+                rows, items.times.take(at), self.known.take(at), at, offsets + rows, counts
+            )

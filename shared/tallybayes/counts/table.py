@@ -13,8 +13,8 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from tallybayes.counts.keys import LAST_KEY, Keys, between, firsts, key_of, keys_of, owners
-from tallybayes.counts.tally import Cells, spellings_of
+from tallybayes.counts.keys import LAST_KEY, Keys, among, between, firsts, key_of, keys_of, owners
+from tallybayes.counts.tally import Cells
 from tallybayes.data.columns import MISSING, Floats, Ints, ranges
 
 _GROWTH = 4  # each run is so many times as long as the next
@@ -43,8 +43,16 @@ class _Run(NamedTuple):
         """For every cell of those keys, the key's position among them and the cell's here."""
         starts = self.keys.searchsorted(keys)
         found = (self.keys.take(starts, mode="clip") == keys).nonzero()[0]
-        starts, stops = starts.take(found), self.keys.searchsorted(keys.take(found), "right")
+        keys, starts = keys.take(found), starts.take(found)
+        stops = starts + 1
+        several = (self.keys.take(stops, mode="clip") == keys).nonzero()[0]
+        if not len(several):
+            return found, starts
+        stops[several] = self.keys.searchsorted(keys.take(several), "right")
         return found.repeat(sizes := stops - starts), ranges(starts, sizes)
+
+    def take(self, at: Ints | slice) -> "_Run":
+        return _Run(self.keys[at], self.slots[at], self.counts[at])
 
     def positions(self, key: int) -> Iterator[int]:
         keys = self.keys.data
@@ -68,7 +76,10 @@ class Counts:
         self._slots: dict[str, int] = {}  # a small number for each class that has a count
         self._free_slots: list[int] = []
         self._positions: tuple[Sequence[str], Ints, bool] | None = None
+        # These hold until the next change.
         self._totals: tuple[Sequence[str], Floats] | None = None
+        self._found: tuple[Keys, list[tuple[Ints, Ints]]] | None = None
+        self._spelt: Keys | None = None
 
     def __len__(self) -> int:
         return self._size
@@ -83,17 +94,25 @@ class Counts:
         other.class_totals, other._slots = dict(self.class_totals), dict(self._slots)
         other._settled = [run._replace(counts=run.counts.copy()) for run in runs]
         other._in_order = []
-        other._free_slots, other.spellings = list(self._free_slots), {}
+        other._free_slots, other.spellings, other._spelt = list(self._free_slots), {}, None
         return other
 
     # Reading.
 
-    def sparse(self, keys: Keys, classes: Sequence[str]) -> SparseCounts:
-        """The counts above zero that those keys have in those classes."""
-        parts = []
-        for run in self._runs or [_NO_CELLS]:
-            found, at = run.find(keys) if self._runs else (_NO_CELLS.counts,) * 2
-            parts.append((found, run.slots.take(at), run.counts.take(at)))
+    def sparse(self, keys: Keys, classes: Sequence[str], to_add: bool = False) -> SparseCounts:
+        """The counts above zero that those keys have in those classes.
+
+        If they are `to_add` next, the table remembers where they lie, and so searches only once.
+        """
+        if not self._runs:
+            return SparseCounts(*[_NO_CELLS.counts] * 3)
+        places = [run.find(keys) for run in self._runs]
+        if to_add:
+            self._found = keys, places
+        parts = [
+            (found, run.slots.take(at), run.counts.take(at))
+            for run, (found, at) in zip(self._runs, places, strict=True)
+        ]
         found, slots, counts = (
             map(np.concatenate, zip(*parts, strict=True)) if parts[1:] else parts[0]
         )
@@ -130,13 +149,16 @@ class Counts:
 
     def cells(self, first: int = 0, last: int = LAST_KEY) -> Cells:
         """A copy of the cells whose keys lie between those two, both included."""
-        labels, pieces = sorted(self._slots), [_NO_CELLS]
-        for run in self._runs:
-            at = between(run.keys, first, last)
-            pieces.append(_Run(run.keys[at], run.slots[at], run.counts[at]))
-        keys, slots, counts = _merged(pieces)
+        labels = sorted(self._slots)
+        pieces = [run.take(between(run.keys, first, last)) for run in self._runs]
+        keys, slots, counts = _without_zeros([_NO_CELLS, *pieces])
         classes = self._positions_among(labels)[0].take(slots)
-        return Cells.summing(keys, classes, counts, labels, spellings_of(keys, self.spellings))
+        cells = Cells.summing(keys, classes, counts, labels, {})
+        if self._spelt is None:
+            self._spelt = np.sort(np.fromiter(self.spellings, np.uint64, len(self.spellings)))
+        spelt = among(self._spelt[between(self._spelt, first, last)], cells.keys).tolist()
+        cells.spellings = {key: self.spellings[key] for key in spelt}
+        return cells
 
     def value_totals(self) -> dict[str, int]:
         """The count over all classes of each value that has a spelling. This reads every cell."""
@@ -159,12 +181,12 @@ class Counts:
 
     def add(self, cells: Cells) -> None:
         """A count stops at zero: a row that is taken out may have had its cells pruned since."""
-        self._totals = None
         self.spellings.update(cells.spellings)
         if self._lies_beyond(cells):
             self._extend(cells)
         elif len(cells) > _FEW_CELLS or not self._add_few(cells):
             self._add_many(cells)
+        self._totals = self._found = self._spelt = None
 
     def _changed(self, cells: Cells, before: Ints, after: Ints) -> None:
         """For a table that keeps a further sum over its cells."""
@@ -219,10 +241,12 @@ class Counts:
         )
         before, is_new = np.zeros(len(cells), np.intp), np.ones(len(cells), bool)
         classes_before = np.zeros(len(keys), np.intp)
-        for run in self._runs:
-            found, at = run.find(keys)
+        places = self._found[1] if self._found and np.array_equal(self._found[0], keys) else None
+        for run, (found, at) in zip(
+            self._runs, places or (r.find(keys) for r in self._runs), strict=True
+        ):
             classes, counts = positions.take(run.slots.take(at)), run.counts.take(at)
-            classes_before += np.bincount(found[counts > 0], minlength=len(keys))
+            classes_before += np.bincount(found.compress(counts > 0), minlength=len(keys))
             wanted = found * width + classes
             matches = numbers.searchsorted(wanted)
             hits = ((numbers.take(matches, mode="clip") == wanted) & (classes >= 0)).nonzero()[0]
@@ -231,7 +255,7 @@ class Counts:
             run.counts[at.take(hits)] = np.maximum(counts + cells.amounts.take(matches), 0)
         after = np.maximum(before + cells.amounts, 0)
         if len(new := (is_new & (after > 0)).nonzero()[0]):
-            self._append(_Run(cells.keys[new], slots[new], after[new]))
+            self._append(_Run(cells.keys.take(new), slots.take(new), after.take(new)))
 
         gained = np.sign(after) - np.sign(before)
         classes_after = classes_before + np.add.reduceat(gained, bounds[:-1])
@@ -278,12 +302,14 @@ class Counts:
         return self._positions[1:]
 
 
-def _merged(runs: Sequence[_Run]) -> _Run:
-    """One run, without the zeros."""
+def _without_zeros(runs: Sequence[_Run]) -> _Run:
+    """Those runs end to end, and so not sorted."""
     run = _Run(*map(np.concatenate, zip(*runs, strict=True)))
-    if (run.keys[1:] >= run.keys[:-1]).all() and run.counts.all():  # as when a model is loaded
+    return run if run.counts.all() else run.take(run.counts.nonzero()[0])
+
+
+def _merged(runs: Sequence[_Run]) -> _Run:
+    run = _without_zeros(runs)
+    if (run.keys[1:] >= run.keys[:-1]).all():  # as when a model is loaded
         return run
-    order = run.keys.argsort(kind="stable")
-    if not run.counts.all():
-        order = order[run.counts.take(order) > 0]
-    return _Run(run.keys.take(order), run.slots.take(order), run.counts.take(order))
+    return run.take(run.keys.argsort(kind="stable"))

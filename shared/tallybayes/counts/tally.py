@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from tallybayes.counts.keys import LAST_KEY, Keys, between, firsts, owners, stable_order
+from tallybayes.counts.keys import LAST_KEY, Keys, among, between, firsts, owners, stable_sort
 from tallybayes.data.columns import Ints
 
 Band = tuple[str, int, str]  # feature, band of magnitude, class
@@ -65,8 +65,8 @@ class Cells:
         classes = np.array([places[label] for label in labels], np.intp).take(classes)
         order = keys.argsort(kind="stable")  # they tend to come as a few sorted runs
         cells = owners(firsts(keys.take(order))) * len(merged) + classes.take(order)
-        within = stable_order(cells)
-        order, starts = order.take(within), firsts(cells.take(within))[:-1]
+        within, cells = stable_sort(cells)
+        order, starts = order.take(within), firsts(cells)[:-1]
         sums = np.add.reduceat(amounts.take(order), starts)
         kept = order.take(starts[sums != 0])
         return cls(keys.take(kept), classes.take(kept), sums[sums != 0], merged, spellings)
@@ -91,14 +91,9 @@ class Cells:
 
     def take(self, at: Ints | slice) -> "Cells":
         keys = self.keys[at]
-        spellings = spellings_of(keys, self.spellings)
+        spelt = among(np.fromiter(self.spellings, np.uint64, len(self.spellings)), keys).tolist()
+        spellings = {key: self.spellings[key] for key in spelt}
         return Cells(keys, self.classes[at], self.amounts[at], self.labels, spellings)
-
-
-def spellings_of(keys: Keys, spellings: Mapping[int, str]) -> dict[int, str]:
-    """Those that belong to some sorted keys."""
-    distinct = keys.take(firsts(keys)[:-1]).tolist() if spellings else ()
-    return {key: spellings[key] for key in spellings.keys() & distinct}
 
 
 class KeyRange(NamedTuple):

@@ -13,7 +13,7 @@ from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
 
-from tallybayes.counts.keys import Keys, firsts, keys_of, stable_order
+from tallybayes.counts.keys import Keys, firsts, keys_of, stable_sort
 from tallybayes.counts.running import Timeline
 from tallybayes.counts.table import Counts
 from tallybayes.counts.tally import Cells, Moments, Tally
@@ -244,8 +244,8 @@ def sum_cells(
         cells = sums.nonzero()[0]
         sums = sums.take(cells)
     else:
-        order = stable_order(numbers)
-        bounds = firsts(numbers := numbers.take(order))
+        order, numbers = stable_sort(numbers)
+        bounds = firsts(numbers)
         cells = numbers.take(bounds[:-1])
         sums = np.diff(bounds) if times is None else np.add.reduceat(times[order], bounds[:-1])
     positions = cells // max(len(classes), 1)

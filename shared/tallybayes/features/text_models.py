@@ -11,8 +11,8 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from tallybayes.counts.keys import keys_of, owners
-from tallybayes.counts.running import Met, RunningCounts, Timeline
+from tallybayes.counts.keys import keys_of
+from tallybayes.counts.running import Items, Met, RunningCounts, Timeline
 from tallybayes.counts.table import Counts
 from tallybayes.counts.tally import Cells, Tally
 from tallybayes.data.columns import MISSING, Floats, Ints
@@ -33,7 +33,7 @@ EXPLAINED_AT_ONCE = 2**18  # tokens times classes
 
 _STRIDE = 128  # rows for which Bernoulli's histogram is laid out at once
 
-Term = Callable[[Floats], Floats]
+Term = Callable[[Floats | Ints], Floats]
 
 
 class Standing(NamedTuple):
@@ -59,15 +59,13 @@ class TokenModel(Counted[Texts]):
         items, spellings = column.items, column.spellings(self.counts.spellings)
         learned, labels = timeline.labels_of(items.rows)
         times = None if self.tokenizer.once else items.times.take(learned)
-        cells = sum_cells(
-            items.keys, owners(items.bounds).take(learned), labels, timeline.classes, times
-        )
+        cells = sum_cells(items.keys, items.tokens.take(learned), labels, timeline.classes, times)
         cells.spellings = spellings
         into.count(self.name, cells if timeline.learned.all() else cells.take(slice(None)))
 
     def score(self, column: Texts, timeline: Timeline) -> Evidence:
         items, size = column.items, len(column)
-        running = RunningCounts(self.counts.sparse(items.keys, timeline.classes), items, timeline)
+        running = self._running(items, timeline)
         lengths = np.bincount(items.rows, items.times, size)
         totals = timeline.running(self.counts.totals(timeline.classes), lengths)
         vocabulary = timeline.vocabulary(self.counts.distinct, running.rows_of_new_tokens)
@@ -96,6 +94,9 @@ class TokenModel(Counted[Texts]):
             alone = self.column_of([(), *((token,) * n for token, n in times.items())])
             scores = self.score(alone, Timeline.fixed(classes, len(alone))).log_likelihood
             yield from zip(times, (scores[:, 1:] - scores[:, :1]).T, strict=True)
+
+    def _running(self, items: Items, timeline: Timeline) -> RunningCounts:
+        return RunningCounts(self.counts, items, timeline)
 
     def _score(self, mets: Iterable[Met], standing: Standing) -> Floats:
         """By class and row. What it gives a row with no known token is not used."""
@@ -132,7 +133,7 @@ class Multinomial(TokenModel):
             return gains + length * np.log(alpha / (totals + alpha * vocabulary))
         # A class that lacks one of the tokens is ruled out, unless it has none at all.
         scores = add_up(mets, lambda met: np.log(met.counts), totals) - length * np.log(totals)
-        scores[add_up(mets, lambda met: np.ones_like(met.counts), totals) < length] = -np.inf
+        scores[add_up(mets, lambda met: np.ones(len(met.counts)), totals) < length] = -np.inf
         return np.where(totals == 0, -length * np.log(vocabulary), scores)
 
 
@@ -252,7 +253,7 @@ class Bernoulli(TokenModel):
 
         return standing.length * never + add_up(mets, gains, texts)
 
-    def _log(self, n: Floats) -> Floats:
+    def _log(self, n: Floats | Ints) -> Floats:
         return np.log(np.where(n + self.alpha > 0, n + self.alpha, 1))
 
     def _text_counts(self, classes: list[str]) -> Floats:

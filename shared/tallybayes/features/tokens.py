@@ -8,14 +8,14 @@ import re
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import chain, pairwise
-from typing import Any, NamedTuple, Self
+from itertools import chain, groupby, pairwise
+from typing import Any, Self
 
 import numpy as np
 import regex
 
 from tallybayes import limits
-from tallybayes.counts.keys import BASE, Keys, SpanKeys, key_of, stable_order
+from tallybayes.counts.keys import BASE, Keys, SpanKeys, key_of, owners, stable_sort
 from tallybayes.counts.running import Items
 from tallybayes.data.columns import Ints, Mask, ranges
 from tallybayes.data.schema import ARRAYS, Field, RawColumn, Rejections
@@ -44,12 +44,8 @@ _EMOJI = r"\p{Regional_Indicator}{2}|\p{Extended_Pictographic}"  # a flag is two
 _RUN_OR_EMOJI = regex.compile(rf"({_EMOJI}|{_WORD})|({_UNSPACED_RUN})", regex.V1)
 _INVISIBLE = regex.compile(r"\p{Default_Ignorable_Code_Point}+")
 _CHARACTER = regex.compile(r"\P{M}\p{M}*")
-_ASCII_WORDS = bytes(
-    ord(c.lower()) if c.isascii() and (c.isalnum() or c == "_") else 32
-    for c in map(chr, range(256))
-)
-# From a character that is not ASCII, over any others nearby, up to the next space.
-_NOT_ASCII = re.compile(r"[^\0-\x7f](?:[\0-\x7f]{0,30}+[^\0-\x7f])*+[^ ]*+")
+# Over UTF-8 bytes: each ASCII character that parts words becomes a space.
+_SEPARATORS = re.sub(rb"[^\w\x80-\xff]", b" ", bytes(range(256)))
 # Only a text that closes a common element, or breaks a line, is HTML: `List<int>` is not.
 _HTML = re.compile(r"</(?:html|body|div|p|a|span|font|td|table|li|b|h[1-6])\s*>|<br\s*/?>", re.I)
 # What is never closed runs to the end of the text, so that no part is searched twice.
@@ -61,7 +57,9 @@ _MARKUP = re.compile(
 )
 # JavaScript cuts a string between the halves of an emoji. Such a half arrives as itself in JSON,
 # and as three escaped bytes otherwise. U+DC80 to U+DCFF alone stand for bytes that are not UTF-8.
-_HALF_EMOJI = re.compile("\udced[\udca0-\udcbf][\udc80-\udcbf]|[\ud800-\udc7f\udd00-\udfff]")
+_HALF_EMOJI = re.compile(
+    "[\ud800-\udfff](?:(?<=\udced)[\udca0-\udcbf][\udc80-\udcbf]|(?<![\udc80-\udcff]))"
+)
 
 
 @dataclass(frozen=True)
@@ -85,22 +83,37 @@ class Tokenizer:
         """The words that give n-grams, joined by spaces; other tokens; and what gives grams."""
         if not isinstance(text, str):
             return "", text, ""
-        words, others = (_ascii_words(text), []) if text.isascii() else self._split_unicode(text)
-        joined = " ".join(words)
-        return "" if others else joined, others, joined[:_GRAM_CHARS] if self.grams else ""
+        parted = text.encode(errors="surrogatepass").translate(_SEPARATORS)
+        if text.isascii():
+            words, is_spaced = b" ".join(parted.lower().split()).decode(), True
+        else:
+            words, is_spaced = self._join(parted.decode(errors="surrogatepass").split())
+        start = words[:_GRAM_CHARS] if self.grams else ""
+        return (words, (), start) if is_spaced else ("", self._unspaced_tokens(text), start)
 
-    def _split_unicode(self, text: str) -> tuple[list[str], list[str]]:
-        """Its spaced words; and all its tokens, if it also has an unspaced script."""
-        words, done, is_spaced = list[str](), 0, True
-        # The rules for Unicode are slow, so only the words that need them go through them.
-        while found := _NOT_ASCII.search(text, done):
-            start = max(text.rfind(" ", done, found.start()), done)
-            runs = [word for word, _ in self._runs(text[start : found.end()])]
-            words += _ascii_words(text[done:start])
-            words += filter(None, runs)
-            done, is_spaced = found.end(), is_spaced and all(runs)
-        words += _ascii_words(text[done:])
-        return words, [] if is_spaced else _from_runs(self._runs(text), self.ngrams)
+    def _join(self, pieces: list[str]) -> tuple[str, bool]:
+        """The spaced words, and whether there is no unspaced script beside them."""
+        words, is_spaced = list[str](), True
+        # The rules for Unicode are slow, so only the pieces that need them go through them.
+        for is_ascii, group in groupby(pieces, str.isascii):
+            text = " ".join(group)
+            found = [text.lower()] if is_ascii else [word for word, _ in self._runs(text)]
+            words += found
+            is_spaced = is_spaced and all(found)
+        return " ".join(filter(None, words)), is_spaced
+
+    def _unspaced_tokens(self, text: str) -> list[str]:
+        """All but the grams, of a text that has an unspaced script."""
+        tokens, words = list[str](), list[str]()
+        for word, unspaced in self._runs(text):
+            if word:
+                words.append(word)
+                continue
+            characters = _CHARACTER.findall(unspaced)
+            tokens += _with_ngrams(words, self.ngrams) + characters
+            tokens += map("".join, pairwise(characters))
+            words = []
+        return tokens + _with_ngrams(words, self.ngrams)
 
     def _runs(self, text: str) -> list[tuple[str, str]]:
         if self.normalized:
@@ -119,69 +132,70 @@ def tokenise(text: str, ngrams: int = 1, normalized: bool = False) -> list[str]:
     return Tokenizer(ngrams, normalized).tokens(text)
 
 
-class _Spans(NamedTuple):
-    """Tokens as parts of one string."""
-
-    starts: Ints
-    ends: Ints
-    rows: Ints
-
-
-class _Cut:
+class _KeyedTokens:
     """What `Tokenizer.tokens` gives for many texts, as keys. No string is made for a token."""
 
     def __init__(self, tokenizer: Tokenizer, parts: Sequence[Any]) -> None:
         words, others, starts = zip(*parts, strict=True) if parts else ((), (), ())
-        # The string holds all the words, then the other tokens, then what gives grams.
+        # Tokens are spans of one string, which holds all the words and then the other tokens.
         spaced = " ".join(["", *filter(None, words), ""])
         listed = list(chain.from_iterable(others))
-        padded = [f" {start} " if start else "" for start in starts]
-        self._text = "".join([spaced, *listed, *padded])
+        self._text, self._hidden = "".join([spaced, *listed]), GRAM if tokenizer.grams else ""
         keys = SpanKeys(self._text)
 
         spaces = (keys.points[: len(spaced)] == ord(" ")).nonzero()[0]
         lengths = _lengths(words)
-        sizes = np.diff(spaces.searchsorted((lengths + (lengths > 0)).cumsum()), prepend=0)
-        single = _Spans(spaces[:-1] + 1, spaces[1:], _rows(sizes))
+        rows = _rows(np.diff(spaces.searchsorted((lengths + (lengths > 0)).cumsum()), prepend=0))
         ends = len(spaced) + (lengths := _lengths(listed)).cumsum()
-        spans = [single, _Spans(ends - lengths, ends, _rows(_lengths(others)))]
+        spans = [
+            (spaces[:-1] + 1, spaces[1:], rows),
+            (ends - lengths, ends, _rows(_lengths(others))),
+        ]
         for n in range(1, tokenizer.ngrams):
-            at = (single.rows[n:] == single.rows[:-n]).nonzero()[0]
-            spans.append(_Spans(single.starts[at], single.ends[at + n], single.rows[at]))
-        self._spans = _Spans(*map(np.concatenate, zip(*spans, strict=True)))
-        self._readable = len(single.rows) + len(listed)  # so many spans come first
-        tokens, rows = keys.of(*self._spans[:2]), self._spans.rows
-        numbers = (self._spans.ends - self._spans.starts <= limits.VALUE_CHARS).nonzero()[0]
-        if len(numbers) < len(rows):
-            tokens, rows = tokens.take(numbers), rows.take(numbers)
+            at = (rows[n:] == rows[:-n]).nonzero()[0]
+            spans.append((spaces.take(at) + 1, spaces[n + 1 :].take(at), rows.take(at)))
+        self._starts, self._ends, rows = map(np.concatenate, zip(*spans, strict=True))
+        self._readable = len(spaces) - 1 + len(listed)  # so many spans come first
+        if not (fits := self._ends - self._starts <= limits.VALUE_CHARS).all():
+            self._starts, self._ends, rows = self._starts[fits], self._ends[fits], rows[fits]
+            self._readable = int(fits[: self._readable].sum())
 
-        lengths = _lengths(padded)
-        sizes = np.maximum(lengths - _GRAM_LENGTH + 1, 0)
-        at = ranges(len(self._text) - lengths.sum() + lengths.cumsum() - lengths, sizes)
-        runs = keys.of(at, at + _GRAM_LENGTH) * np.uint64(BASE) + np.uint64(key_of(GRAM))
-        tokens, rows = np.concatenate([tokens, runs]), np.concatenate([rows, _rows(sizes)])
-        self._numbers = np.append(numbers, self._readable)
-        self.items, self._examples = _grouped(tokens, rows, len(parts), tokenizer.once)
-        self._hides_grams = tokenizer.grams
+        gram_keys, gram_rows = _gram_keys(starts)
+        self.items, self._examples = _grouped(
+            np.concatenate([keys.of(self._starts, self._ends), gram_keys]),
+            np.concatenate([rows, gram_rows]),
+            tokenizer.once,
+        )
 
     def spellings(self, known: Container[int]) -> dict[int, str]:
         """The words and ready tokens, but for those that are known."""
-        numbers = self._numbers.take(self._examples, mode="clip")
-        at = (numbers < self._readable).nonzero()[0]
-        columns = self.items.keys[at], *(bounds.take(numbers[at]) for bounds in self._spans[:2])
+        at = (self._examples < self._readable).nonzero()[0]
+        at = at[~np.fromiter(map(known.__contains__, self.items.keys.take(at).tolist()), bool)]
+        spans, text = self._examples.take(at), self._text
+        columns = self.items.keys.take(at), self._starts.take(spans), self._ends.take(spans)
         found = zip(*(column.tolist() for column in columns), strict=True)
-        text, hidden = self._text, GRAM if self._hides_grams else ""
-        return {k: text[a:b] for k, a, b in found if k not in known and text[a] != hidden}
+        return {key: text[start:end] for key, start, end in found if text[start] != self._hidden}
 
 
-def _grouped(keys: Keys, rows: Ints, size: int, once: bool) -> tuple[Items, Ints]:
+def _gram_keys(texts: Sequence[str]) -> tuple[Keys, Ints]:
+    """The keys of what `grams` gives for each of those texts, and their rows."""
+    lengths = _lengths(texts) + 2
+    sizes = np.maximum(lengths - _GRAM_LENGTH + 1, 0)
+    windows = SpanKeys(f" {'  '.join(texts)} ").windows(_GRAM_LENGTH)
+    keys = windows.take(ranges(lengths.cumsum() - lengths, sizes))
+    keys *= np.uint64(BASE)
+    keys += np.uint64(key_of(GRAM))
+    return keys, _rows(sizes)
+
+
+def _grouped(keys: Keys, rows: Ints, once: bool) -> tuple[Items, Ints]:
     """The tokens as items, and for each distinct key the position of a token that has it."""
-    order = stable_order(keys)
-    keys, rows = keys.take(order), rows.take(order)
+    order, keys = stable_sort(keys)
+    rows = rows.take(order)
     new_key = np.ones(len(keys) + 1, bool)
     np.not_equal(keys[1:], keys[:-1], out=new_key[1:-1])
     if ((rows[1:] < rows[:-1]) & ~new_key[1:-1]).any():  # a ready token is another text's word
-        again = stable_order(new_key[:-1].cumsum() * size + rows)
+        again = stable_sort(new_key[:-1].cumsum() * (rows.max() + 1) + rows)[0]
         order, rows = order.take(again), rows.take(again)
     new_item = new_key.copy()
     new_item[1:-1] |= rows[1:] != rows[:-1]
@@ -189,7 +203,8 @@ def _grouped(keys: Keys, rows: Ints, size: int, once: bool) -> tuple[Items, Ints
     bounds = new_key.take(starts).nonzero()[0]
     times = np.ones(len(starts) - 1, np.intp) if once else np.diff(starts)
     examples = starts.take(bounds[:-1])
-    return Items(keys.take(examples), bounds, rows.take(starts[:-1]), times), order.take(examples)
+    items = Items(keys.take(examples), bounds, owners(bounds), rows.take(starts[:-1]), times)
+    return items, order.take(examples)
 
 
 @dataclass(frozen=True, eq=False)
@@ -223,14 +238,14 @@ class Texts:
 
     @property
     def items(self) -> Items:
-        return self._cut.items
+        return self._keyed.items
 
     def spellings(self, known: Container[int]) -> dict[int, str]:
-        return self._cut.spellings(known)
+        return self._keyed.spellings(known)
 
     @cached_property
-    def _cut(self) -> _Cut:
-        return _Cut(self.tokenizer, [self._split(value or ()) for value in self.values])
+    def _keyed(self) -> _KeyedTokens:
+        return _KeyedTokens(self.tokenizer, [self._split(value or ()) for value in self.values])
 
     def _split(self, value: Any) -> tuple[str, Sequence[str], str]:
         return self.tokenizer.split(value)
@@ -285,10 +300,6 @@ def grams(words: str) -> list[str]:
     return [GRAM + padded[at : at + _GRAM_LENGTH] for at in range(len(padded) - _GRAM_LENGTH + 1)]
 
 
-def _ascii_words(text: str) -> list[str]:
-    return text.encode().translate(_ASCII_WORDS).decode().split()
-
-
 def _lengths(items: Sequence[Any]) -> Ints:
     return np.fromiter(map(len, items), np.intp, len(items))
 
@@ -301,19 +312,6 @@ def _as_it_looks(text: str) -> str:
     folded = normalize("NFKC", _INVISIBLE.sub("", text)).casefold()
     # In Turkish, I is the capital of ı and İ that of i. Without knowing the language, all are i.
     return normalize("NFKC", folded.replace("i\u0307", "i").replace("ı", "i"))
-
-
-def _from_runs(runs: list[tuple[str, str]], ngrams: int) -> list[str]:
-    tokens: list[str] = []
-    words: list[str] = []
-    for word, unspaced in runs:
-        if word:
-            words.append(word)
-            continue
-        characters = _CHARACTER.findall(unspaced)
-        tokens += _with_ngrams(words, ngrams) + characters + [*map("".join, pairwise(characters))]
-        words = []
-    return tokens + _with_ngrams(words, ngrams)
 
 
 def _with_ngrams(words: list[str], longest: int) -> list[str]:

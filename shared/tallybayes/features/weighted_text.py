@@ -15,14 +15,14 @@ weights. It hears only the tokens that are both common and telling, as those of 
 """
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import Any, Self
 
 import numpy as np
 
 from tallybayes.counts.keys import Keys, keys_of
-from tallybayes.counts.running import Met, RunningCounts, Timeline
+from tallybayes.counts.running import DenseRunningCounts, Items, Met, RunningCounts, Timeline
 from tallybayes.counts.table import Counts
 from tallybayes.counts.tally import Cells
 from tallybayes.data.columns import Floats, Ints
@@ -37,25 +37,47 @@ _ALPHA = 0.5  # over √K, unless the feature sets its own
 _BESIDE_VECTOR = 0.65  # a text and its embedding say much the same, so each counts for less
 _KNEE = 30  # counts up to here are not damped
 _UNIT = 2**-12  # damped counts are whole numbers of this, so that their sums are exact
+_FEW_CLASSES = 4  # up to here, dense counts are quicker
+_TABULATED = 4096
+
+OfCounts = Callable[[Ints], Floats]
 
 
-def _surplus(counts: Ints) -> Floats:
-    """What damping takes off counts that are past the knee."""
-    surplus: Floats = np.rint((counts - _KNEE * (1 + np.log(counts / _KNEE))) / _UNIT) * _UNIT
-    return surplus
+def _tabulated(function: OfCounts) -> OfCounts:
+    """Most counts are small, and a look-up is several times quicker than a logarithm."""
+    table = function(np.arange(_TABULATED))
+
+    def look_up(counts: Ints) -> Floats:
+        values = table.take(counts, mode="clip")
+        if counts.max(initial=0) >= _TABULATED:
+            large = np.flatnonzero(counts >= _TABULATED)
+            values.reshape(-1)[large] = function(counts.take(large))
+        return values
+
+    return look_up
 
 
-def _damped(counts: Any) -> Floats:
-    damped: Floats = counts.astype(float)
-    large = (counts > _KNEE).nonzero()[0]
-    damped[large] -= _surplus(counts.take(large))
+def _undamped(counts: Ints) -> Floats:
+    return counts.astype(float)
+
+
+@_tabulated
+def _damped(counts: Ints) -> Floats:
+    large = np.maximum(counts, _KNEE)
+    damped: Floats = counts - np.rint((large - _KNEE * (1 + np.log(large / _KNEE))) / _UNIT) * _UNIT
     return damped
+
+
+@lru_cache(32)
+def _gains(as_scored: OfCounts, alpha: float) -> OfCounts:
+    """What a count adds to a token's log likelihood."""
+    return _tabulated(lambda counts: np.log1p(as_scored(counts) / alpha))
 
 
 def _surplus_gained(owners: Ints, before: Ints, after: Ints, size: int) -> Floats:
     """By owner: how much more damping takes off its counts, now that they have changed."""
-    old, new = (_surplus(np.maximum(counts, _KNEE)) for counts in (before, after))
-    return np.bincount(owners, new - old, size).astype(float, copy=False)
+    gained = _damped(before) - _damped(after) + (after - before)
+    return np.bincount(owners, gained, size).astype(float, copy=False)
 
 
 class _WithSurplus(Counts):
@@ -86,8 +108,9 @@ class _WithSurplus(Counts):
 class _Formula:
     """All that follows from each row's totals."""
 
-    def __init__(self, standing: Standing, alpha: float | None, terms: int) -> None:
+    def __init__(self, standing: Standing, alpha: float | None, terms: int, damping: bool) -> None:
         totals, self._terms = standing.totals, terms
+        self._as_scored = _damped if damping else _undamped
         self._classes = np.maximum((totals > 0).sum(axis=0), 1.0)  # only those that have a token
         self.alpha = _ALPHA / np.sqrt(self._classes) if alpha is None else np.array([alpha])
         if (self._classes == self._classes[:1]).all():  # as they soon are
@@ -100,7 +123,7 @@ class _Formula:
     def weights(self, met: Met) -> Floats:
         """`w`, by term and item."""
         p, classes = self._rates.take(met.places), _by_item(self._classes, met)
-        p *= met.counts
+        p *= self._as_scored(met.counts)
         total = met.by_item(p) + classes
         p += 1  # which is all that a count of zero has, and that adds nothing to Σ p·ln p
         p *= np.log(p)
@@ -116,22 +139,17 @@ class _Formula:
     def sums(self, weighted: Iterable[tuple[Met, Floats]]) -> tuple[Floats, Floats]:
         """The scores before the square root, by term, class and row; and Σ w, by term and row."""
         classes, rows = self._baseline.shape
-        sums, total = (
-            np.zeros((self._terms, classes * rows)),
-            np.zeros((self._terms, rows)),
-        )
+        sums, total = np.zeros((self._terms, classes * rows)), np.zeros((self._terms, 1, rows))
         for met, weights in weighted:
-            alpha = _by_item(self.alpha, met)
-            gains = met.counts * (1 / alpha if len(alpha) == 1 else (1 / alpha).take(met.items))
-            gains += 1
-            terms = weights.take(met.items, axis=1)
-            terms *= np.log(gains, out=gains)
-            for at in range(len(terms)):
-                np.add.at(sums[at], met.places, terms[at])
-                np.add.at(total[at], met.rows, weights[at])
-        return sums.reshape(len(sums), classes, rows) + total[:, None] * self._baseline, total[
-            :, None
-        ]
+            if len(self.alpha) == 1:
+                gains = _gains(self._as_scored, float(self.alpha[0]))(met.counts)
+            else:
+                alpha = met.by_count(self.alpha.take(met.rows))
+                gains = np.log1p(self._as_scored(met.counts) / alpha)
+            for term, weight in enumerate(weights):
+                np.add.at(sums[term], met.places.ravel(), (met.by_count(weight) * gains).ravel())
+                np.add.at(total[term, 0], met.rows, weight)
+        return sums.reshape(len(sums), classes, rows) + total * self._baseline, total
 
 
 def _by_item(by_row: Floats, met: Met) -> Floats:
@@ -184,7 +202,7 @@ class Weighted(TokenModel):
             each = Met.of(self.counts.sparse(keys_of(tokens), classes), rows, rows, len(some))
             shares = weights[:, [known[t] for t in tokens]] / [sharing[t] for t in tokens]
             formula = self._formula(Standing(*(sums.repeat(len(some), -1) for sums in standing)))
-            sums, _ = formula.sums([(self._as_scored(each), shares)])
+            sums, _ = formula.sums([(each, shares)])
             yield from zip(some, sums[0].T, strict=True)
 
     def probabilities(self, values: list[str], classes: list[str]) -> Floats:
@@ -192,18 +210,19 @@ class Weighted(TokenModel):
         alpha = float(self._at_rest(classes)[1].alpha[0])
         return smoothed(counts[:, :-1], self.counts.totals(classes)[:, None], alpha, size, size)
 
+    def _running(self, items: Items, timeline: Timeline) -> RunningCounts:
+        is_dense = 0 < len(timeline.classes) <= _FEW_CLASSES
+        return (DenseRunningCounts if is_dense else RunningCounts)(self.counts, items, timeline)
+
     def _evidence(
         self, column: Texts, timeline: Timeline, running: RunningCounts, standing: Standing
     ) -> Evidence:
-        mets, given = iter(running), standing.length > 0
+        given = standing.length > 0
         if self._damping:
             gained = _surplus_gained(*running.raised(_KNEE), len(column))
             surplus = timeline.running(self.counts.surplus(timeline.classes), gained)
-            mets, standing = (
-                running.met(_damped),
-                standing._replace(totals=standing.totals - surplus),
-            )
-        terms = np.where(given, self._score_terms(mets, self._formula(standing)), 0)
+            standing = standing._replace(totals=standing.totals - surplus)
+        terms = np.where(given, self._score_terms(running, self._formula(standing)), 0)
         several = terms if self.term_names else None
         return Evidence(terms[0], given, column.present & ~given, terms=several)
 
@@ -217,7 +236,7 @@ class Weighted(TokenModel):
 
     def _stored(self, keys: Keys, classes: list[str]) -> Met:
         row = np.zeros(len(keys), np.intp)
-        return self._as_scored(Met.of(self.counts.sparse(keys, classes), row, row))
+        return Met.of(self.counts.sparse(keys, classes), row, row)
 
     def _at_rest(self, classes: list[str]) -> tuple[Standing, _Formula]:
         """For one row that meets the stored counts."""
@@ -228,11 +247,8 @@ class Weighted(TokenModel):
             self._cached = classes, standing, self._formula(standing)
         return self._cached[1:]
 
-    def _as_scored(self, met: Met) -> Met:
-        return met._replace(counts=_damped(met.counts)) if self._damping else met
-
     def _formula(self, standing: Standing) -> _Formula:
-        return _Formula(standing, self._alpha, len(self.term_names) or 1)
+        return _Formula(standing, self._alpha, len(self.term_names) or 1, self._damping)
 
 
 @lru_cache(4)

@@ -109,7 +109,7 @@ def _text_terms(
     factors, which is exact for a rare tag.
     """
     items, rows = column.items, len(column)
-    running = RunningCounts(feature.counts.sparse(items.keys, timeline.classes), items, timeline)
+    running = RunningCounts(feature.counts, items, timeline)
     log_rest = np.log1p(-shares)
     scale, by_row, rarest = np.sqrt(-log_rest), np.zeros((3, rows)), np.zeros(rows)
     weight, total, top = *np.zeros((2, shares.size)), np.full(shares.size, -np.inf)
