@@ -12,53 +12,19 @@ import numpy as np
 
 from tallybayes.adaptive import BLEND, members
 from tallybayes.errors import NoSuchModel, SetupError, TallybayesError, Unavailable
-from tallybayes.learning.cutoff import (
-    OK,
-    RECENT,
-    SUMMARY,
-    CheckWindow,
-    Estimate,
-    Returns,
-    Summary,
-    probability,
-)
-from tallybayes.learning.outcomes import (
-    OUTCOME,
-    Quality,
-    f1_scores,
-    last_rows,
-    of_rows,
-    ratio,
-    window_size,
-)
+from tallybayes.learning import cutoff, outcomes
+from tallybayes.learning.outcomes import OUTCOME, Quality, ratio
 from tallybayes.learning.state import CODES, ClassCodes
 from tallybayes.learning.weights import WEIGHTS, read_weights
 from tallybayes.rows.history import show_time
 from tallybayes.snapshot.checkpoint import COUNTERS
 from tallybayes.spec import FORMAT, RESERVED, Spec, changes
-from tallybayes.spec.changes import ClassRules
+from tallybayes.store import streams
 from tallybayes.store.catalog import Found
 from tallybayes.store.connection import Command
-from tallybayes.store.database import (
-    ALL_KEYS,
-    Database,
-    Meta,
-    Store,
-    as_texts,
-    checked,
-    read_meta,
-)
+from tallybayes.store.database import ALL_KEYS, Database, Meta, Store, as_texts, checked
 from tallybayes.store.rows import Extent
-from tallybayes.store.streams import (
-    Backlog,
-    Stream,
-    describe_pauses,
-    heartbeats,
-    live_workers,
-    parent_problem,
-    pause_commands,
-    pause_reasons,
-)
+from tallybayes.store.streams import Backlog, Stream
 from tallybayes.values import ALL_ROWS, count_events
 
 SHOWN_FIELDS = 20  # of the unknown ones
@@ -88,21 +54,22 @@ class Routing(NamedTuple):
                 return cls()
             if rolling.ok_accuracy is None or spec.multilabel:
                 return cls(coverage)
-            return cls(coverage, *Estimate.of(rolling.ok_accuracy, coverage * rolling.rows))
-        key = store.key("memory")
+            return cls(coverage, *cutoff.Estimate.of(rolling.ok_accuracy, coverage * rolling.rows))
+        statuses = "GETRANGE", store.key("statuses"), -spec.window, -1
         summary, letters = store.link.pipeline(
-            [("HGET", key, SUMMARY), ("GETRANGE", store.key("statuses"), -spec.window, -1)]
+            [("HGET", store.key("memory"), cutoff.SUMMARY), statuses]
         )
-        names = Summary.read(summary).cells(spec.window)
-        cells = zip(names, store.link.call("HMGET", key, *names) if names else [], strict=True)
-        window = CheckWindow(spec, {n: c.decode() for n, c in [(SUMMARY, summary), *cells] if c})
-        returns = Returns(*(stats[name] for name in RECENT))
+        names = cutoff.Summary.read(summary).cells(spec.window)
+        blocks = store.call("HMGET", "memory", *names) if names else []
+        cells = zip([cutoff.SUMMARY, *names], [summary, *blocks], strict=True)
+        window = cutoff.CheckWindow(spec, {name: cell.decode() for name, cell in cells if cell})
+        returns = cutoff.Returns(*(stats[name] for name in cutoff.RECENT))
         audits = returns.asked if spec.audit and not spec.default_label else 0
         return cls(
-            sum(map(letters.count, OK.encode())) / len(letters) if letters else coverage,
+            sum(map(letters.count, cutoff.OK.encode())) / len(letters) if letters else coverage,
             *window.estimate,
             target_precision=spec.precision,
-            cutoff=probability(window.cutoff) if window.cutoff < math.inf else None,
+            cutoff=cutoff.probability(window.cutoff) if window.cutoff < math.inf else None,
             probe_share=returns.probe_share(spec) if spec.precision else None,
             audit_return_share=ratio(min(max(returns.returned, 0), audits), audits),
             too_few_audits=bool(audits) and returns.are_too_few(spec),
@@ -137,11 +104,11 @@ def _nearest(name: str, features: tuple[str, ...]) -> str | None:
 
 def _commands(store: Store, spec: Spec, exact: bool) -> dict[str, Command]:
     """What to read for a `ModelStatus`, which takes the replies under the same names."""
-    key, tail = store.key, -window_size(spec) * OUTCOME.itemsize
+    key, tail = store.key, -outcomes.window_size(spec) * OUTCOME.itemsize
     return {
         **{name: ("HGETALL", key(name)) for name in ("classes", "names", "stats", "paused")},
         **{stream: Backlog.command(store, stream, exact) for stream in _STREAMS},
-        "heartbeats": heartbeats(store),
+        "heartbeats": streams.heartbeats(store),
         "slow_reader": store.script("slow_reader"),
         "parameters": ("HMGET", key("memory"), BLEND, CODES, WEIGHTS),
         **{name: ("GETRANGE", key(name), tail, -1) for name in ("window", "served_window")},
@@ -176,11 +143,11 @@ class ModelStatus:
         self.names.pop(ALL_ROWS, None)
         self.stats = Counter({name: int(n) for name, n in as_texts(replies["stats"]).items()})
         blend, exceptions, weights = ((cell or b"").decode() for cell in replies["parameters"])
-        codes = ClassCodes(self.classes, exceptions, ClassRules(spec).folded_aliases)
-        self.rolling, self.served = (
-            Quality.of(last_rows(np.frombuffer(replies[name], OUTCOME), spec.window), codes)
-            for name in ("window", "served_window")
-        )
+        self.codes = ClassCodes(self.classes, exceptions, changes.ClassRules(spec).folded_aliases)
+        windows = (np.frombuffer(replies[name], OUTCOME) for name in ("window", "served_window"))
+        self.window, served = (outcomes.last_rows(window, spec.window) for window in windows)
+        self.rolling = Quality.of(self.window, self.codes)
+        self.served = Quality.of(served, self.codes)
         self.routing = Routing.read(store, spec, self.stats, self.rolling)
         self.weights = read_weights(spec, weights)  # `prior_weight` and `weights`, if learned
         self.members = members(blend)  # of an adaptive model
@@ -190,8 +157,8 @@ class ModelStatus:
         # Its streams, and who works on them.
         self.backlogs = {stream: Backlog(*replies[stream]) for stream in _STREAMS}
         now_ms = self.backlogs["events"].now_ms
-        self.workers = {s: live_workers(replies["heartbeats"], s, now_ms) for s in _STREAMS}
-        self.paused = pause_reasons(replies["paused"], now_ms)
+        self.workers = {s: streams.live_workers(replies["heartbeats"], s, now_ms) for s in _STREAMS}
+        self.paused = streams.pause_reasons(replies["paused"], now_ms)
         # Why it answers alone: as found here, or else as a worker has noted.
         self.parent_problem = spec.parent and (replies["parent"] or replies["alone"].decode())
         first = replies["oldest_review"]
@@ -207,7 +174,7 @@ class ModelStatus:
         (found,) = read_statuses([store]).values()
         if type(found) is SetupError:  # what stops the reading has likely stopped the workers too
             with suppress(TallybayesError):
-                pauses = describe_pauses(store.link.pipeline(pause_commands(store)))
+                pauses = streams.describe_pauses(store.link.pipeline(streams.pause_commands(store)))
                 found = SetupError("; ".join([str(found), *pauses.values()]))
         if isinstance(found, TallybayesError):
             raise found
@@ -231,7 +198,7 @@ class ModelStatus:
             "rolling_majority_accuracy": self.rolling.majority_accuracy,
             "rolling_repeat_accuracy": self.rolling.repeat_accuracy,
             "rolling_log_loss": self.rolling.log_loss,
-            **f1_scores(tags.values()),
+            **outcomes.f1_scores(tags.values()),
             "tags": {
                 self.names[t]: {"precision": q.precision, "recall": q.recall}
                 for t, q in tags.items()
@@ -290,19 +257,11 @@ class ModelStatus:
 
 def read_accuracy(store: Store) -> dict[str, Any]:
     """The window's accuracy, in up to 50 equal parts of about ten rows or more."""
-    spec = read_meta(store).spec
-    window, classes, codes = store.link.pipeline(
-        [
-            ("GETRANGE", store.key("window"), -window_size(spec) * OUTCOME.itemsize, -1),
-            ("HGETALL", store.key("classes")),
-            ("HGET", store.key("memory"), CODES),
-        ]
-    )
-    known = ClassCodes(as_texts(classes), (codes or b"").decode(), ClassRules(spec).folded_aliases)
-    outcomes, rows, points = of_rows(np.frombuffer(window, OUTCOME))[-spec.window :], 0, []
-    for part in np.array_split(outcomes, min(len(outcomes) // 10, 50) or 1) if window else []:
+    status, rows, points = ModelStatus.read(store), 0, []
+    window = outcomes.of_rows(status.window)
+    for part in np.array_split(window, min(len(window) // 10, 50) or 1) if len(window) else []:
         rows += len(part)
-        points.append({"rows": rows, "accuracy": Quality.of(part, known).accuracy})
+        points.append({"rows": rows, "accuracy": Quality.of(part, status.codes).accuracy})
     return {"rows": rows, "points": points}
 
 
@@ -327,7 +286,7 @@ def read_statuses(
     @cache
     def problem_of(parent: str | None) -> str:
         with suppress(TallybayesError):  # the workers may read what this user may not
-            return parent_problem(Store(stores[0].database, parent)) if parent else ""
+            return streams.parent_problem(Store(stores[0].database, parent)) if parent else ""
         return ""
 
     for start in range(0, len(stores), _MODELS_PER_TRIP):

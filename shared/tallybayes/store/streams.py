@@ -1,4 +1,4 @@
-"""A model's input streams: their backlogs and workers, reading them, and delivering replies."""
+"""A model's streams: their backlogs and workers, reading them, replies, and dead letters."""
 
 import os
 import re
@@ -28,7 +28,8 @@ BLOCKING_COUNT = 4  # such a read is not bounded by size, so it takes few entrie
 KEPT_FIELDS = 50  # unknown ones; their set grows to twice that before it is cut back
 
 _NAME_CHARS = 100  # of such a field
-_LETTER_PAGE = 200
+_COUNTED_ENTRIES = 5000  # at most, of a backlog whose length Redis has lost track of
+_LETTER_PAGE = 20  # one can have 64 KiB
 _MAX_FIELDS = 7000  # what Lua can pass to one command
 
 
@@ -45,7 +46,8 @@ class Backlog(NamedTuple):
 
     @staticmethod
     def command(store: Store, stream: Stream, exact: bool = False) -> Command:
-        return store.script("backlog", keys=[stream], group=GROUPS[stream], count=exact)
+        counted = {"count": _COUNTED_ENTRIES, "bytes": READ_BYTES} if exact else {}
+        return store.script("backlog", keys=[stream], group=GROUPS[stream], **counted)
 
     @classmethod
     def read(cls, store: Store, stream: Stream, exact: bool = False) -> "Backlog":
@@ -105,14 +107,15 @@ class GroupConsumer:
     def __init__(self, store: Store, stream: Stream, name: str) -> None:
         self.store, self.stream, self.name = store, stream, name
         self.key, self.group = store.key(stream), GROUPS[stream]
-        self._worker = f"{self.group} {name}"
+        self._worker, self._reader = f"{self.group} {name}", {"group": self.group, "consumer": name}
 
     def read_new(self, count: int) -> Command:
-        return self._read(count, ">")
+        return bounded_read(self.store, self.stream, count, ">", **self._reader)
 
     def read_pending(self, count: int) -> list[Command]:
         """Read its unacknowledged entries again, and then how often each has been delivered."""
-        return [self._read(count, "0"), (*self.pending(), "-", "+", count, self.name)]
+        again = bounded_read(self.store, self.stream, count, "0", **self._reader)
+        return [again, (*self.pending(), "-", "+", count, self.name)]
 
     def pending(self) -> Command:
         """The group's count of pending entries, the oldest, the newest, and who has any."""
@@ -123,15 +126,8 @@ class GroupConsumer:
 
     def maintenance(self, spec: Spec, **options: Any) -> Command:
         """It replies with a `MaintenanceReport`, or with nothing if the model is gone."""
-        return self.store.script(
-            "maintenance",
-            keys=[self.stream],
-            group=self.group,
-            consumer=self.name,
-            **options,
-            **retention(spec),
-            **history_limits(spec),
-        )
+        options |= self._reader | retention(spec) | history_limits(spec)
+        return self.store.script("maintenance", keys=[self.stream], **options)
 
     def note_try(self, entry: bytes) -> int:
         """Count an attempt at one entry, in a place that outlives this process."""
@@ -147,11 +143,7 @@ class GroupConsumer:
         return ("HDEL", self.store.key("paused"), self._worker)
 
     def leave(self) -> Command:
-        return self.store.script("leave", keys=[self.stream], group=self.group, consumer=self.name)
-
-    def _read(self, count: int, after: str) -> Command:
-        reader = {"group": self.group, "consumer": self.name}
-        return bounded_read(self.store, self.stream, count, after, **reader)
+        return self.store.script("leave", keys=[self.stream], **self._reader)
 
 
 def read_entries(
@@ -177,9 +169,8 @@ def describe_pauses(replies: list[Any]) -> dict[str, str]:
 
 def parent_problem(parent: Store) -> str:
     """Why that model's children must answer alone; empty if they need not."""
-    exists, *pauses = parent.link.pipeline(
-        [("EXISTS", parent.key("meta")), *pause_commands(parent)]
-    )
+    reads = [("EXISTS", parent.key("meta")), *pause_commands(parent)]
+    exists, *pauses = parent.link.pipeline(reads)
     return next(iter(describe_pauses(pauses).values()), "") if exists else "it is missing"
 
 
@@ -242,15 +233,16 @@ def unknown_field_options(counts: Counter[str]) -> dict[str, Any]:
 # Reading dead letters, and sending them again.
 
 
-def dead_letters(store: Store) -> Iterator[DeadLetter]:
-    """Those there now, oldest first. Any that arrive meanwhile are left out."""
-    key, start = store.key("dead"), b"-"
-    newest = store.link.call("XREVRANGE", key, "+", "-", "COUNT", 1)
-    while newest and (
-        page := store.link.call("XRANGE", key, start, newest[0][0], "COUNT", _LETTER_PAGE)
-    ):
+def _letters(store: Store, command: str, start: Argument, end: Argument) -> Iterator[DeadLetter]:
+    while page := store.call(command, "dead", start, end, "COUNT", _LETTER_PAGE):
         yield from map(DeadLetter.read, page)
         start = b"(" + page[-1][0]
+
+
+def dead_letters(store: Store) -> Iterator[DeadLetter]:
+    """Those there now, oldest first. Any that arrive meanwhile are left out."""
+    for newest, _ in store.call("XREVRANGE", "dead", "+", "-", "COUNT", 1):
+        yield from _letters(store, "XRANGE", "-", newest)
 
 
 def newest_letters(store: Store, limit: int, cursor: str | None) -> dict[str, Any]:
@@ -258,17 +250,13 @@ def newest_letters(store: Store, limit: int, cursor: str | None) -> dict[str, An
     if cursor and not re.fullmatch(r"[1-9][0-9]{0,17}-[0-9]{1,18}", cursor):
         raise InputError(f"cursor: {quote(cursor)} is none that the dead letters gave", "malformed")
     read_meta(store)
-    key, rows, size = store.key("dead"), list[dict[str, Any]](), 0
-    while page := store.link.call(
-        "XREVRANGE", key, f"({cursor}" if cursor else "+", "-", "COUNT", 20
-    ):
-        for letter in map(DeadLetter.read, page):
-            if len(rows) == limit or size > 2**22:
-                return {"count": store.link.call("XLEN", key), "rows": rows, "cursor": cursor}
-            at = show_time(1000 * int(letter.id.partition("-")[0]))
-            rows.append(letter.to_dict() | {"at": at})
-            cursor, size = letter.id, size + len(letter.original)
-    return {"count": store.link.call("XLEN", key), "rows": rows, "cursor": None}
+    count, rows, size = store.call("XLEN", "dead"), list[dict[str, Any]](), 0
+    for letter in _letters(store, "XREVRANGE", f"({cursor}" if cursor else "+", "-"):
+        if len(rows) == limit or size > READ_BYTES:
+            return {"count": count, "rows": rows, "cursor": cursor}
+        rows.append(letter.to_dict() | {"at": show_time(1000 * int(letter.id.partition("-")[0]))})
+        cursor, size = letter.id, size + len(letter.original)
+    return {"count": count, "rows": rows, "cursor": None}
 
 
 def replay(store: Store) -> tuple[int, int]:

@@ -1,8 +1,8 @@
 -- How far a group has come in a stream. Only reads.
 --
--- uses     clock, groups
+-- uses     clock, groups, reading
 -- KEYS     <the stream>
--- options  group, count (whether to count unread entries when Redis has lost track of them)
+-- options  group; those of read_entries, to count unread entries when Redis has lost track of them
 -- returns  time in ms, entries unread, entries pending, the oldest id of either ('' if none),
 --          the name of another group that is further behind ('' if none), and the last id read
 
@@ -11,19 +11,13 @@ local groups = groups_of(stream)
 local group = groups[options.group] or {pending = 0, floor = '0-0', delivered = '0-0'}
 local length = call('XLEN', stream)
 
-local function after(id, how_many) return call('XRANGE', stream, '(' .. id, '+', 'COUNT', how_many) end
-
-local first = after(group.delivered, 1)[1]
+local start = '(' .. group.delivered
+local first = call('XRANGE', stream, start, '+', 'COUNT', 1)[1]
 local unread = first and math.max(math.min(group.lag or length, length - group.pending), 1) or 0
 if first and not group.lag and options.count then
-  -- Redis 7.0 forgets the lag at a restart. Past this much work, the bound above must do.
-  local counted, work, last = 1, 0, first[1]
-  while work < 5000 do
-    local page = after(last, 10)
-    if #page == 0 then unread = counted break end
-    counted, last = counted + #page, page[#page][1]
-    for _, entry in ipairs(page) do work = work + 1 + #entry[2][#entry[2]] / 1000 end
-  end
+  -- Redis 7.0 forgets the lag at a restart. If there is too much to count, the bound above must do.
+  local entries, more = read_entries(stream, start)
+  if more == 0 then unread = #entries end
 end
 
 local behind, floor = '', group.floor
