@@ -27,3 +27,9 @@ def test_columns_that_share_a_name(read, cli, tmp_path):
 def test_columns_replace_a_header_and_keep_a_first_row(read, first, below, is_header):
     rows = read("\n".join([first, *below]), columns=("x", "y"))
     assert [",".join(row.values()) for row in rows] == [first] * (not is_header) + below
+
+
+@pytest.mark.parametrize("delimiter", ";\t|")
+def test_commas_in_every_row_do_not_pass_for_the_delimiter_when_no_name_is_wanted(read, delimiter):
+    text = "Sales, by day\nsum;y\n1.089,02;a\n427,41;b\n".replace(";", delimiter)
+    assert read(text, ()) == [{"sum": "1089.02", "y": "a"}, {"sum": "427.41", "y": "b"}]

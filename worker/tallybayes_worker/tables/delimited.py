@@ -6,29 +6,23 @@ A workbook's sheet takes the last two steps too.
 import csv
 import re
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
-from functools import partial
-from itertools import count
-from operator import itemgetter
+from collections.abc import Iterable, Iterator
+from itertools import chain, count, pairwise
 from statistics import mode
 from typing import NamedTuple
 
 from tallybayes import limits
 from tallybayes.values import fold, quote
-from tallybayes_worker.tables.records import (
-    ROW_CHARS,
-    FileError,
-    Reading,
-    Record,
-    in_plain_form,
-    is_decoded,
-    too_long,
-)
+from tallybayes_worker.tables.notation import in_plain_form
+from tallybayes_worker.tables.records import FileError, Reading, Record
 
+ROW_CHARS = limits.ENTRY_BYTES
+TOO_LONG = f"is over the limit of {ROW_CHARS:,} characters"
 NO_HEADER = "if the file has no header, name its columns with --columns"
+UNDECODED = re.compile("[\ud800-\udfff]")  # what stands for a byte that does not fit the encoding
 
-_DELIMITERS = ",;\t|"
+_NOT_TEXT = "it holds bytes that are not text; if the file is not UTF-8, pass --encoding"
+_DELIMITERS = "\t;|,"  # of two that fit equally well, the later is likelier to be part of a value
 _NO_DELIMITER = "\x1f"  # for a file of one column
 _COLUMNS = 100_000
 _READ_AGAIN = 20  # times a file's size, after stray quotes; more would take quadratic time
@@ -52,10 +46,10 @@ class RawLine(NamedTuple):
 
 
 def read_delimited(head: list[str], lines: Iterator[str], reading: Reading) -> Iterator[Record]:
-    """The delimiter is the one that gives the best header. `head` is the start of `lines`."""
+    """The delimiter gives the best header, and then the most rows. `head` starts `lines`."""
     given, head = reading.options.delimiter, head[: 4 * _TITLE_LINES]
-    grids = {each: Grid(_split(head, each), reading) for each in given or _sniff(head)}
-    delimiter, grid = max(grids.items(), key=lambda item: item[1].fit)
+    grids = {each: Grid(_split(head, each), reading) for each in given or _DELIMITERS}
+    delimiter, grid = max(grids.items(), key=lambda item: (item[1].fit, item[1].shape))
     if len(grid.names) == 1 and not given:
         delimiter = _NO_DELIMITER
     else:
@@ -66,31 +60,21 @@ def read_delimited(head: list[str], lines: Iterator[str], reading: Reading) -> I
     return grid.records(_split(lines, delimiter), delimiter)
 
 
-def _sniff(lines: list[str]) -> list[str]:
-    """The delimiters to try, the likeliest first."""
-    with suppress(csv.Error):
-        sample = "".join(line[:500] for line in lines[:20])
-        likeliest = csv.Sniffer().sniff(sample, _DELIMITERS).delimiter
-        return sorted(_DELIMITERS, key=lambda delimiter: delimiter != likeliest)
-    return list(_DELIMITERS)
-
-
 def _split(text: Iterable[str], delimiter: str) -> Iterator[RawLine]:
     """Lines as cells. A broken quote costs one line: those that it swallowed are read again."""
     unread, again, taken = iter(text), deque[str](), list[str]()
     number, size = 1, 0  # the row's first line, and its characters so far
     allowance = ROW_CHARS  # characters that may yet be read again
 
-    def lines() -> Iterator[str]:
+    def take_line() -> str | None:
         nonlocal size
-        while (line := again.popleft() if again else next(unread, None)) is not None:
+        if (line := again.popleft() if again else next(unread, None)) is not None:
             taken.append(line)
             if (size := size + len(line)) > ROW_CHARS:
-                raise too_long(f"the row at line {number}")
-            yield line
+                raise FileError(f"the row at line {number} {TOO_LONG}")
+        return line
 
-    parse = partial(csv.reader, delimiter=delimiter, skipinitialspace=True, strict=True)
-    parser = parse(lines())
+    parser = _parser(iter(take_line, None), delimiter)
     while True:
         try:
             row: RawLine | None = RawLine(number, next(parser))
@@ -98,12 +82,15 @@ def _split(text: Iterable[str], delimiter: str) -> Iterator[RawLine]:
             return
         except csv.Error:
             row = None
-        if row is None or (delimiter == "\t" and len(taken) > 1 and _each_whole(taken)):
+        # Much TSV is written with no quoting at all, and then each line has all its tabs.
+        is_tsv = len(taken) > 1 and delimiter == "\t"
+        if row is None or (is_tsv and taken[0].count("\t") == taken[-1].count("\t") > 0):
             if (allowance := allowance - size) < 0:
                 raise FileError(f"line {number}: too many quotes are opened and never closed")
             again.extendleft(reversed(taken[1:]))
             del taken[1:]
-            row, parser, size = _alone(number, taken[0], delimiter), parse(lines()), len(taken[0])
+            row, size = _alone(number, taken[0], delimiter), len(taken[0])
+            parser = _parser(iter(take_line, None), delimiter)
         if len(row.cells) > _COLUMNS:
             row = RawLine(number, [], f"it is over the limit of {_COLUMNS:,} values")
         yield row
@@ -111,9 +98,8 @@ def _split(text: Iterable[str], delimiter: str) -> Iterator[RawLine]:
         taken.clear()
 
 
-def _each_whole(lines: list[str]) -> bool:
-    """Much TSV is written with no quoting at all, and then each line has all its tabs."""
-    return lines[0].count("\t") == lines[-1].count("\t") > 0
+def _parser(lines: Iterable[str], delimiter: str, strict: bool = True) -> Iterator[list[str]]:
+    return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
 
 
 def _alone(number: int, line: str, delimiter: str) -> RawLine:
@@ -122,7 +108,7 @@ def _alone(number: int, line: str, delimiter: str) -> RawLine:
     if line.count('"') % 2:
         return RawLine(number, [], "a quote is opened and never closed")
     try:
-        return RawLine(number, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)))
+        return RawLine(number, next(_parser([line], delimiter, strict=False)))
     except csv.Error as error:
         return RawLine(number, [], str(error))
 
@@ -141,6 +127,9 @@ class Grid:
             self._place_given_names()
         elif self.head:
             self._find_header()
+        self.below = [row.cells for row in self.head if row.line > self.line]
+        width = len(self.names)
+        self.shape = sum(len(row.cells) == width > 1 for row in self.head), width  # of full rows
 
     def _find_header(self) -> None:
         """The row with the most wanted names or, failing any, the first of the usual width."""
@@ -166,8 +155,7 @@ class Grid:
     def cells_under(self, name: str) -> Iterator[list[str]]:
         """For each row below the header, its cells in the columns of that name."""
         places = [at for at, each in enumerate(self.names) if fold(each) == fold(name)]
-        below = (row.cells for row in self.head if row.line > self.line)
-        return ([cells[at] for at in places if at < len(cells)] for cells in below)
+        return ([cells[at] for at in places if at < len(cells)] for cells in self.below)
 
     def check_header(self) -> None:
         """Refuse a header that is in doubt, and tell apart the columns that share a name."""
@@ -185,70 +173,63 @@ class Grid:
                 raise FileError(f"two columns are named {quote(name)}; rename with --columns")
         # A value that happens to be a wanted name has similar rows above it, and recurs below.
         above = any(r.line < self.line and _filled(r.cells) == len(names) for r in self.head)
-        below = [r.cells for r in self.head if r.line > self.line and r.cells != self.written]
+        below = [cells for cells in self.below if cells != self.written]
         recurs = any(a == b != "" for r in below for a, b in zip(r, self.written, strict=False))
         if recurs and (above or repeated):
             raise FileError(f"line {self.line} looks like data, not a header; {NO_HEADER}")
         if _folded(self.written) != _folded(self.names):
-            self._reading.note(
-                f"line {self.line} is taken for a header, whose names --columns replaces"
-            )
-        self.names = list(self._numbered())
+            note = f"line {self.line} is taken for a header, whose names --columns replaces"
+            self._reading.note(note)
+        self._number_copies()
 
-    def _numbered(self) -> Iterator[str]:
+    def _number_copies(self) -> None:
         """Sprint, Sprint (2), Sprint (3). A spec may tell two names apart by their case alone."""
         taken, copies = {*map(fold, self.names)}, Counter[str]()
-        spellings = Counter(map(fold, self._reading.wanted.names))
-        for name in self.names:
+        spellings, self.names = Counter(map(fold, self._reading.wanted.names)), [*self.names]
+        for at, name in enumerate(self.names):
             twin = name if spellings[fold(name)] > 1 else fold(name)
             copies[twin] += 1
-            if not name or copies[twin] == 1:
-                yield name
-                continue
-            free = (f"{name} ({n})" for n in count(copies[twin]))
-            renamed = next(other for other in free if fold(other) not in taken)
-            taken.add(fold(renamed))
-            if copies[twin] == 2:
-                self._reading.note(
-                    f"columns share the name {quote(name)}; the second is read as {quote(renamed)}"
-                )
-            yield renamed
+            if name and copies[twin] > 1:
+                free = (f"{name} ({n})" for n in count(copies[twin]))
+                self.names[at] = new = next(other for other in free if fold(other) not in taken)
+                taken.add(fold(new))
+                if copies[twin] == 2:
+                    note = f"columns share the name {quote(name)}; the second is read as"
+                    self._reading.note(f"{note} {quote(new)}")
 
     def records(self, rows: Iterable[RawLine], delimiter: str = "") -> Iterator[Record]:
         """Those of the rows that are below the header, with numbers and dates in plain form."""
         return in_plain_form(_without_total(self._named(rows)), delimiter, self._reading)
 
     def _named(self, rows: Iterable[RawLine]) -> Iterator[Record]:
-        places = [at for at, name in enumerate(self.names) if name]
-        names, width = [self.names[at] for at in places], len(self.names)
-        pick = itemgetter(*places, 0)  # with one more, so that it always gives a tuple
-        note, nameless = self._reading.note, {at for at, name in enumerate(self.names) if not name}
-        written = [cell.strip() for cell in self.written]
+        names, note, header = self.names, self._reading.note, [*map(str.strip, self.written)]
+        places = [at for at, name in enumerate(names) if name]
+        nameless, width, first = {*range(len(names))} - {*places}, len(names), places[0]
         for line, cells, error in rows:
             text = "".join(cells)
             if line <= self.line or not (error or text.strip()):
                 continue
             if len(cells) != width and not error and not _fits(cells, places[-1] + 1, width):
-                error = f"it has {len(cells)} values where {len(names)} columns are named"
-            elif not text.isascii() and not is_decoded(text):
-                error = (
-                    "it holds bytes that are not text; if the file is not UTF-8, pass --encoding"
-                )
+                error = f"it has {len(cells)} values where {len(places)} columns are named"
+            elif not text.isascii() and UNDECODED.search(text):
+                error = _NOT_TEXT
             if error:
                 yield Record(line, {}, len(text), error)
                 continue
-            if (
-                cells[places[0]].strip() == written[places[0]]
-                and [*map(str.strip, cells)] == written
-            ):
+            if cells[first].strip() == header[first] and [*map(str.strip, cells)] == header:
                 continue  # the header again, where files were joined end to end
             if line == self.line + 1 and all(_RULE.fullmatch(cells[at]) for at in places):
                 continue
             for at in nameless and [at for at in nameless if at < len(cells) and cells[at].strip()]:
                 note(f"column {at + 1} has no name, so its values (line {line}) are left out")
                 nameless.remove(at)
-            record = Record(line, dict(zip(names, pick(cells), strict=False)), len(text) + width)
-            yield _without_formula_errors(record, note) if "#" in text else record
+            row = dict(zip(names, cells, strict=False))
+            row.pop("", None)
+            record = Record(line, row, len(text) + width)
+            if failed := "#" in text and [n for n in row if _FORMULA_ERROR.fullmatch(row[n])]:
+                note("cells that hold a formula's error, such as #N/A, are read as missing")
+                record = record.rewritten(dict.fromkeys(failed, ""))
+            yield record
 
 
 def _is_header(first: list[str], below: list[list[str]], given: list[str]) -> bool:
@@ -285,25 +266,11 @@ def _fits(cells: list[str], needed: int, width: int = 0) -> bool:
     return len(cells) >= needed and not _filled(cells[max(needed, width) :])
 
 
-def _without_formula_errors(record: Record, note: Callable[[str], None]) -> Record:
-    failed = [name for name, cell in record.row.items() if _FORMULA_ERROR.fullmatch(cell)]
-    if not failed:
-        return record
-    note("cells that hold a formula's error, such as #N/A, are read as missing")
-    return record.rewritten(dict.fromkeys(failed, ""))
-
-
-def _without_total(rows: Iterable[Record]) -> Iterator[Record]:
+def _without_total(records: Iterable[Record]) -> Iterator[Record]:
     """Reject a last row that starts with a word for "total", unless other rows do too."""
-    last, met = None, False
-    for record in rows:
-        if last:
-            yield last
-        first = next(iter(record.row.values()), "")
-        if not met and first.strip(" :").lower() in _TOTALS:
-            last, met = record, True
-        else:
-            last = None
-            yield record
-    if last:
-        yield last.rejected("it looks like a row of totals")
+    end, totals = Record(0, {}, 0), 0
+    for record, following in pairwise(chain(records, [end])):
+        is_total = next(iter(record.row.values()), "").strip(" :").lower() in _TOTALS
+        totals += is_total
+        is_footer = is_total and totals == 1 and following is end
+        yield record.rejected("it looks like a row of totals") if is_footer else record

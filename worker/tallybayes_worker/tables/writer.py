@@ -2,7 +2,6 @@
 
 import csv
 import json
-import math
 import re
 from collections.abc import Iterable, Sequence
 from typing import IO, Any, NamedTuple
@@ -69,7 +68,8 @@ class AnswerWriter:
             values += [getattr(answer, name) for name in self._further]
         if self._as_json:
             added = {n: v for n, v in zip(self._added, values, strict=True) if v is not None}
-            print(json.dumps(_finite(row) | added, default=str), file=self._out)
+            finite = json.loads(json.dumps(row, default=str), parse_constant=lambda _: None)
+            print(json.dumps(finite | added, default=str), file=self._out)
         else:
             _write_csv(self._out, [*map(row.get, self._columns), *values])
             if len(self.left_out) < _LISTED:
@@ -123,11 +123,3 @@ def _cell(value: Any) -> str:
     if not isinstance(value, str):
         value = "" if value is None else json.dumps(value, ensure_ascii=False, default=str)
     return f"'{value}" if _FORMULA.match(value) and not _NUMBER.fullmatch(value) else value
-
-
-def _finite(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return list(map(_finite, value))
-    return None if isinstance(value, float) and not math.isfinite(value) else value
