@@ -1,4 +1,4 @@
-"""A misspelt field shows in `status`, whichever way it was sent."""
+"""What `status` shows: the backlog, and a misspelt field, whichever way it was sent."""
 
 import json
 
@@ -32,6 +32,14 @@ def test_events_and_requests_are_counted_with_the_nearest_feature(rig, settings)
         ("AcountDays", 3, "account_days"),
         ("zip", 1, None),
     ]
+
+
+def test_unread_entries_are_counted_when_redis_has_lost_track(real_rig):
+    rig = real_rig(COLOR)
+    rig.learn(*T)
+    entries = [rig.add("events", **row) for row in T * 3]
+    rig.call("XDEL", "events", entries[5])
+    assert rig.status["unread"] == 11
 
 
 def test_a_deferred_event_is_counted_once(real_rig):

@@ -19,7 +19,7 @@ class Part(NamedTuple):
     """One Redis key. As plain data, a hash or a sorted set is a dict, and a string is bytes."""
 
     type: Literal["hash", "zset", "string"]
-    values: Callable[[Any], int | str | bytes]
+    values: Callable[[Any], int | str | bytes]  # their type
     merge: Merge
 
 

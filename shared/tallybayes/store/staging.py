@@ -19,8 +19,10 @@ from tallybayes.store.connection import Command
 from tallybayes.store.database import Store, new_token, spec_options
 from tallybayes.store.rows import reindex
 
+Page = dict[str, object]  # the options that tell `lua/lib/paging.lua` which page to read
+
 PAGE_ROWS = 2000
-PAGE_BYTES = 2**20
+_PAGE_BYTES = 2**20
 _WRITTEN_AT_ONCE = 5000
 _EXPIRY_S = 600  # since the last write, so that the staged keys of a command that died do not stay
 
@@ -79,10 +81,9 @@ class IndexReader:
             if page:
                 yield self.take(page)
 
-    def next_page(self, parts: Sequence[str] = ()) -> dict[str, object]:
-        """What `read_page` needs, in any script."""
+    def next_page(self, parts: Sequence[str] = ()) -> Page:
         where = {"index": self._index, "parts": parts or INDEXES[self._index]}
-        return {**where, "after_us": str(self.after_us), "count": self._count, "bytes": PAGE_BYTES}
+        return {**where, "after_us": str(self.after_us), "count": self._count, "bytes": _PAGE_BYTES}
 
     def take(self, page: list[list[Any]]) -> list[IndexedRow]:
         """Read what `read_page` gave, and move on past it."""
@@ -162,11 +163,11 @@ class Staging:
         if fields:
             self._sizes[name] -= self._run(("HDEL", self._key(name), *fields))
 
-    def install(self, spec: Spec, replaced: Replaced | None, open_ids: object = None) -> bool:
+    def install(self, spec: Spec, replaced: Replaced | None, open_ids: Page | None = None) -> bool:
         """False, with nothing changed, if more must be staged: `open_ids` is over a page."""
         store, keys = self.store, [*PARTS, *OLD_PARTS, *(self._stem + n for n in self._sizes)]
-        options = {"staged": self._stem, "sizes": self._sizes, "open_ids": open_ids or False}
-        options |= spec_options(spec) | (replaced._asdict() if replaced else {})
+        options = spec_options(spec) | (replaced._asdict() if replaced else {})
+        options |= {"staged": self._stem, "sizes": self._sizes, "open_ids": open_ids or False}
         verdict: bytes = store.run_script("install", keys=keys, **options)
         if verdict == b"evicted":
             raise SetupError(

@@ -56,9 +56,8 @@ class Routing(NamedTuple):
                 return cls(coverage)
             return cls(coverage, *cutoff.Estimate.of(rolling.ok_accuracy, coverage * rolling.rows))
         statuses = "GETRANGE", store.key("statuses"), -spec.window, -1
-        summary, letters = store.link.pipeline(
-            [("HGET", store.key("memory"), cutoff.SUMMARY), statuses]
-        )
+        checks = "HGET", store.key("memory"), cutoff.SUMMARY
+        letters, summary = store.link.pipeline([statuses, checks])
         names = cutoff.Summary.read(summary).cells(spec.window)
         blocks = store.call("HMGET", "memory", *names) if names else []
         cells = zip([cutoff.SUMMARY, *names], [summary, *blocks], strict=True)

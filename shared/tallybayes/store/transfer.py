@@ -29,13 +29,12 @@ from tallybayes.rows.records import (
 from tallybayes.snapshot import checkpoint
 from tallybayes.snapshot.parts import INDEXES, PARTS, REPLICATED, IndexedRow, Snapshot, columns_of
 from tallybayes.store import catalog
-from tallybayes.store.catalog import refuse_beside_old_workers
 from tallybayes.store.database import Store, read_meta
 from tallybayes.store.replica import Replica
 from tallybayes.store.rows import Extent, server_time_us
 from tallybayes.store.staging import PAGE_ROWS, DiskCopy, IndexReader, Replaced, Staging, holding
 from tallybayes.wire import codec
-from tallybayes.wire.entries import position
+from tallybayes.wire.entries import pairs, position
 
 _PAGED = (*INDEXES, *chain(*INDEXES.values()), "deferred", "deferred_order", "deferred_ids")
 _WHOLE = {name: part.type for name, part in PARTS.items() if name not in (*_PAGED, *REPLICATED)}
@@ -119,8 +118,8 @@ def copy_counts(store: Store) -> Snapshot:
 
 def copy_in(store: Store, snapshot: Snapshot, replace: bool) -> Kept:
     """Build the model under other keys, then swap them in. The streams are left alone."""
-    refuse_beside_old_workers(store)
-    revision = store.link.call("HGET", store.key("meta"), "revision")
+    catalog.refuse_beside_old_workers(store)
+    revision = store.call("HGET", "meta", "revision")
     if revision and not replace:
         raise SpecError(f"the model {store.model} exists; pass --replace to overwrite it")
     catalog.adopt(store, snapshot.spec, parent_may_lack=True)  # it may be restored next
@@ -144,7 +143,7 @@ def mark_erased(
 ) -> None:
     """Have a restore erase that block's rows that are like one of these in those fields."""
     for digest in {_digest(layout, block, row, fields) for row in rows}:
-        store.link.call("HSET", store.key("erased_rows"), f"{block} {digest}", json.dumps(fields))
+        store.call("HSET", "erased_rows", f"{block} {digest}", json.dumps(fields))
 
 
 def _digest(layout: Layout, block: str, version: Version, fields: Iterable[str]) -> str:
@@ -236,9 +235,8 @@ class _Restore:
         if parts["served"]:
             record = self._old.portable_served(parts["served"])
         elif learned.answer and (not self._exported("learned", id) or self._is_news(id)):
-            request = Served(
-                learned.row, Answer(None, DROPPED), b"", learned.answer.status in QUEUED
-            )
+            was_queued = learned.answer.status in QUEUED
+            request = Served(learned.row, Answer(None, DROPPED), b"", was_queued)
             record = self._old.pack_served(b"%d-0" % (row.time_us // 1000), request)
         else:
             return None
@@ -337,9 +335,7 @@ def _as_parts(deferred: Iterable[DeferredEvent]) -> dict[str, Any]:
 
 def _contents(reply: Any) -> Any:
     """Of a string, or of a hash of totals."""
-    if isinstance(reply, bytes):
-        return reply
-    return dict(zip(map(bytes.decode, reply[::2]), map(int, reply[1::2]), strict=True))
+    return reply if isinstance(reply, bytes) else {k.decode(): int(n) for k, n in pairs(reply)}
 
 
 def _in_pages(rows: Iterable[IndexedRow]) -> Iterator[list[IndexedRow]]:
