@@ -5,10 +5,10 @@ import numpy as np
 from tallybayes.adaptive import Ensemble, choose_pairs
 from tallybayes.data.columns import Batch
 from tallybayes.encoders import ENCODERS
-from tallybayes.learning.classifier import WORKING_SET, OnlineClassifier
-from tallybayes.learning.naive_bayes import NaiveBayes
+from tallybayes.learning.classifier import OnlineClassifier
+from tallybayes.learning.naive_bayes import WORKING_SET, NaiveBayes
 from tallybayes.learning.state import State
-from tallybayes.learning.tags import TagClassifier
+from tallybayes.learning.tags import TagClassifier, TagScorer
 from tallybayes.spec import Spec
 
 SAMPLE_ROWS = 1000  # of a file, for whatever is fitted once
@@ -37,6 +37,7 @@ def without_ids(spec: Spec) -> Spec:
 
 
 def new_classifier(spec: Spec, working_set: int = WORKING_SET) -> OnlineClassifier:
-    if spec.multilabel:
-        return TagClassifier(State(spec), NaiveBayes, working_set)
-    return OnlineClassifier(State(spec), Ensemble if spec.adaptive else NaiveBayes, working_set)
+    scorer = TagScorer if spec.multilabel else Ensemble if spec.adaptive else NaiveBayes
+    classifier = (TagClassifier if spec.multilabel else OnlineClassifier)(State(spec), scorer)
+    classifier.scorer.most_at_once = working_set
+    return classifier

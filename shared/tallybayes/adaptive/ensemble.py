@@ -214,10 +214,6 @@ class Ensemble(NaiveBayes):
         self.follow(state.parameters)
 
     @property
-    def learns_from_scores(self) -> bool:
-        return True
-
-    @property
     def next_sequence(self) -> int:
         return self._blend.next_sequence
 

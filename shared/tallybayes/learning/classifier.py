@@ -2,8 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import partial
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -13,38 +11,36 @@ from tallybayes.counts.tally import Tally
 from tallybayes.data.columns import MISSING, Batch, DictionaryColumn, Floats, Ints, Mask, Numbers
 from tallybayes.data.schema import CleanRow, Parsed
 from tallybayes.errors import InputError, Kind
-from tallybayes.learning import outcomes
 from tallybayes.learning.cutoff import CheckWindow
 from tallybayes.learning.naive_bayes import NaiveBayes, Revisions, RowScores, Scores
-from tallybayes.learning.outcomes import OUTCOME, Outcomes
+from tallybayes.learning.outcomes import OUTCOME, Outcomes, of_rows, record, record_tags
 from tallybayes.learning.parent import Parent, ParentAnswers, Translation
-from tallybayes.learning.prediction import STATUSES, Answers, Decision, Prediction
+from tallybayes.learning.prediction import STATUSES, Answers, Checking, Decision, Prediction
 from tallybayes.learning.state import CODES, ClassCodes, State
 from tallybayes.spec import Spec
 from tallybayes.values import ALL_ROWS, quote, tags_of
 
-WORKING_SET = 2**19  # values times classes scored at once
-
 # Is shown the classes, the rows' true positions there, and their log scores by class and row.
 Watcher = Callable[[list[str], Ints, Floats], None]
+
+_NO_FEATURES = "the row has none of the spec's features"
 
 
 @dataclass
 class ModelUpdate:
     """What a batch teaches: how the model did on it, and the sums to store."""
 
-    outcomes: Outcomes = field(default_factory=lambda: np.empty(0, OUTCOME))
+    # For the rolling window: each row's outcome, and after it those of its tags.
+    window: Outcomes = field(default_factory=lambda: np.empty(0, OUTCOME))
     added: Tally = field(default_factory=Tally)
     removed: Tally = field(default_factory=Tally)
     unseen: dict[str, int] = field(default_factory=dict)  # rows, by feature
     served_scores: list[bytes] = field(default_factory=list)
     accepted_rows: int = 0  # that had no request, and would have been `ok` under the cutoff
-    with_tags: Outcomes | None = None  # of a multilabel model: each outcome, and then its tags'
 
     @property
-    def window(self) -> Outcomes:
-        """What the rolling window gains."""
-        return self.outcomes if self.with_tags is None else self.with_tags
+    def outcomes(self) -> Outcomes:
+        return of_rows(self.window)
 
     def apply_to(self, classifier: "OnlineClassifier") -> None:
         classifier.add(self.added)
@@ -54,20 +50,15 @@ class ModelUpdate:
 class OnlineClassifier:
     """Only `configure`, `add`, `prune` and the two `learn` methods change it."""
 
-    def __init__(
-        self, state: State, new_scorer: type[NaiveBayes], working_set: int = WORKING_SET
-    ) -> None:
-        self.state, self.scorer, self.decision = state, new_scorer(state), Decision(state)
+    _new_decision = Decision
+
+    def __init__(self, state: State, new_scorer: type[NaiveBayes]) -> None:
+        self.spec, self.state, self.scorer = state.spec, state, new_scorer(state)
         self.class_counts, self.names = state.class_counts, state.names
         self.features, self.parameters = state.features, state.parameters
-        self._new_scorer, self._working_set = new_scorer, working_set
-        self._heading: tuple[int, list[str], int] = -1, [], 0
-        self.as_parent = Parent(state, self.scorer, working_set)
+        self.dump, self.overflow = state.dump, state.overflow
+        self.decision, self.as_parent = self._new_decision(state), Parent(state, self.scorer)
         self._translated: Translation | None = None
-
-    @property
-    def spec(self) -> Spec:
-        return self.state.spec
 
     @property
     def classes(self) -> list[str]:
@@ -88,23 +79,16 @@ class OnlineClassifier:
     @property
     def nbytes(self) -> int:
         """An estimate of its memory, in time that follows only the number of features."""
-        translated = self._translated.nbytes if self._translated else 0
-        return self.state.nbytes + self.scorer.nbytes + translated
+        return sum(part.nbytes for part in (self.state, self.scorer, self._translated) if part)
 
     def configure(self, spec: Spec) -> None:
         self.state.configure(spec)
         self.scorer.configure()
-        self.decision = Decision(self.state)
+        self.spec, self.decision = spec, self._new_decision(self.state)
 
     def add(self, tally: Tally) -> None:
         self.state.add(tally)
         self.scorer.follow(tally.parameters)
-
-    def dump(self) -> Tally:
-        return self.state.dump()
-
-    def overflow(self) -> Tally:
-        return self.state.overflow()
 
     def prune(self) -> None:
         if doomed := self.overflow():
@@ -112,29 +96,36 @@ class OnlineClassifier:
 
     def learn(self, batch: Batch) -> None:
         """Part by part: one tally of the whole batch would be merged again for every part."""
-        scored = self.scorer.learns_from_scores or self.spec.checks_answers
-        for _, part in self._parts(batch, len(self._read_labels(batch)[0])):
-            self.add(self.test_then_tally(part).added if scored else self.tally(part))
+        needs_scores = self.spec.learns_weights or self.spec.adaptive or self.spec.checks_answers
+        for _, part in self.scorer.parts(batch, len(self._read_labels(batch, self.codes)[0])):
+            self.add(self.test_then_tally(part).added if needs_scores else self.tally(part))
         self.prune()
 
     def learn_one(self, row: CleanRow, label: str) -> None:
-        checked = self._check_one(row, label) if self.spec.checks_answers else {}
         tally = self.scorer.tally_one(row, label)
         if row.parent:
             row.parent.tally(self.spec, Timeline([*tally.classes], np.zeros(1, np.intp)), tally)
-        tally.parameters |= checked
+        if self.spec.checks_answers and (classes := self._answering(row.parent).classes):
+            window, folded = CheckWindow(self.spec, self.parameters), self.spec.fold(label)
+            truth = np.array([classes.index(folded) if folded in classes else len(classes)])
+            checking = Checking(window, self.codes, truth, np.ones(1, bool))
+            with np.errstate(all="ignore"):
+                self.decision.decide(self._score_one(row).as_batch(), classes, checking)
+            tally.parameters |= window.cells()
         self.add(tally)
         self.prune()
 
     def tally(self, batch: Batch) -> Tally:
         """Sum up labelled rows."""
-        codes, labels, names = self._read_labels(batch)
-        tally = self.scorer.tally(batch, timeline := Timeline(codes.names, labels))
+        codes, names = self._read_labels(batch, self.codes)
+        _, timeline = self._timeline(batch, codes, batch.labels.present)
+        tally = self.scorer.tally(batch, timeline)
         if batch.parent:
             batch.parent.tally(self.spec, timeline, tally)
-        tally.names = names
+        tally.names = {label: names[label] for label in tally.classes}
         return tally
 
+    @np.errstate(all="ignore")
     def test_then_tally(
         self,
         batch: Batch,
@@ -148,39 +139,33 @@ class OnlineClassifier:
         Rows outside `learn` are only scored. `served_scores` are what `predict` gave for the rows.
         `window` is given if it has been told of late labels and corrections.
         """
-        codes, truths, names = self._read_labels(batch, self.codes_for(batch))
-        labels = truths if learn is None else np.where(learn, truths, MISSING)
-        update, found, model = ModelUpdate(), [], self
-        window = (
-            (window or CheckWindow(self.spec, self.parameters))
-            if self.spec.checks_answers
-            else None
-        )
-        with np.errstate(all="ignore"):
-            for rows, part in self._parts(batch, len(codes)):
-                timeline = Timeline(codes.names, labels[rows])
-                scores, tally = model.scorer.test_then_tally(
-                    part, timeline, codes, served_scores[rows]
-                )
-                if part.parent:
-                    part.parent.tally(self.spec, timeline, tally)
-                if part.parent and self.spec.parent:
-                    translation = Translation(model.state, part.parent, codes.names)
-                    scores = translation.score(scores, part.parent, timeline)
-                seen = codes.names, truths[rows], timeline.learned
-                follow = partial(window.follow, *seen) if window else None
-                verdicts = self.decision.decide(scores, codes.names, follow)
-                found.append(outcomes.record(codes, truths[rows], verdicts))
-                if watch:
-                    watch(codes.names, truths[rows], verdicts.log_scores)
-                update.added += tally
-                update.served_scores += scores.served_scores
-                for name, evidence in scores.evidence.items():
-                    update.unseen[name] = update.unseen.get(name, 0) + int(evidence.unseen.sum())
-                if rows.stop < len(batch) and timeline.learns:
-                    model = self._scratch() if model is self else model
-                    model.add(tally)
-        update.outcomes = np.concatenate([update.outcomes, *found])
+        spec, (codes, names) = self.spec, self._read_labels(batch, self.codes_for(batch))
+        learn = np.ones(len(batch), bool) if learn is None else learn
+        window = (window or CheckWindow(spec, self.parameters)) if spec.checks_answers else None
+        update, outcomes, model = ModelUpdate(), [], self
+        for rows, part in self.scorer.parts(batch, len(codes)):
+            truths, timeline = self._timeline(part, codes, learn[rows])
+            served = served_scores[rows]
+            scores, tally = model.scorer.test_then_tally(part, timeline, codes, served)
+            if part.parent:
+                part.parent.tally(spec, timeline, tally)
+            if part.parent and spec.parent:
+                translation = Translation(model.state, part.parent, codes.names)
+                scores = translation.score(scores, part.parent, timeline)
+            checking = Checking(window, codes, truths, timeline.learned, served) if window else None
+            verdicts = self.decision.decide(scores, codes.names, checking)
+            outcomes.append((record_tags if spec.multilabel else record)(codes, truths, verdicts))
+            if watch and not spec.multilabel:
+                watch(codes.names, truths, verdicts.log_scores)
+            update.added += tally
+            update.served_scores += verdicts.served_scores
+            for name, evidence in scores.evidence.items():
+                update.unseen[name] = update.unseen.get(name, 0) + int(evidence.unseen.sum())
+            if rows.stop < len(batch) and timeline.learns:
+                if model is self:
+                    model = type(self)(self.state.scratch(), type(self.scorer))
+                model.add(tally)
+        update.window = np.concatenate(outcomes)
         update.added.names = {label: names[label] for label in update.added.classes}
         if window:
             update.added.parameters |= window.cells()
@@ -190,10 +175,11 @@ class OnlineClassifier:
 
     def revise(self, update: ModelUpdate, revisions: Revisions) -> None:
         """Extend an update with corrections, which are not scored."""
-        codes, labels, _ = self._read_labels(revisions.new, self.codes_after(update))
+        codes, _ = self._read_labels(revisions.new, self.codes_after(update))
         update.added += self.tally(revisions.new)
         update.removed += self.tally(revisions.old)
-        self.scorer.revise(revisions, labels, codes, update.added)
+        _, timeline = self._timeline(revisions.new, codes, revisions.new.labels.present)
+        self.scorer.revise(revisions, timeline.labels, codes, update.added)
         self._keep(codes, update.added)
 
     def codes_for(self, batch: Batch) -> ClassCodes:
@@ -205,62 +191,52 @@ class OnlineClassifier:
         """The classes' codes once that update is stored."""
         return self.codes.including(update.added.classes, update.added.parameters.get(CODES))
 
+    @np.errstate(all="ignore")
     def predict(self, batch: Batch) -> tuple[Answers, list[bytes]]:
-        """Answer each row. The served scores are empty unless the scorer learns from them."""
-        classes, (shown, events) = self.classes, self._shown_and_events()
-        if translation := self._translation(batch.parent):
-            classes, shown = translation.classes, translation.shown
-        verdicts, unseen, novelty, served_scores = [], [], [], list[bytes]()
-        with np.errstate(all="ignore"):
-            for _, part in self._parts(batch, len(classes)):
-                scores = self._score_many(part)
-                verdicts.append(self.decision.decide(scores, classes)[:3])
-                if scores.novelty is not None:
-                    novelty.append(scores.novelty)
-                unseen.append(np.array([e.unseen for e in scores.evidence.values()]))
-                served_scores += scores.served_scores
-        probabilities, answers, statuses = map(np.hstack, zip(*verdicts, strict=True))
-        nothing: DictionaryColumn[Any] = DictionaryColumn.repeat(None, len(batch))
+        """Answer each row. The served scores are empty unless the model learns from them."""
+        model, parts, served_scores = self._answering(batch.parent), [], list[bytes]()
+        for _, part in self.scorer.parts(batch, len(model.classes)):
+            verdicts = self.decision.decide(scores := self._score(part), model.classes)
+            unseen = np.array([each.unseen for each in scores.evidence.values()])
+            parts.append((*verdicts[:3], unseen, scores.novelty))
+            served_scores += verdicts.served_scores
+        probabilities, answers, statuses, unseen, novelty = map(np.hstack, zip(*parts, strict=True))
+        nothing = DictionaryColumn[Any].repeat(None, len(batch))
         return Answers(
-            shown,
+            model.shown,
             probabilities.T,
-            events,
+            self.events,
             status=DictionaryColumn(STATUSES, statuses),
-            label=DictionaryColumn(shown, answers),
-            ignored=ignored_fields(batch, np.hstack(unseen)),
+            label=self.decision.labels(model.shown, answers),
+            ignored=_ignored_fields(batch, unseen),
             id=batch.ids,
             error=nothing,
             explanation=nothing,
             audit=nothing,
-            novelty=Numbers(np.concatenate(novelty)) if novelty else nothing,
+            novelty=Numbers(novelty),
+            multilabel=self.spec.multilabel,
         ), served_scores
 
     def predict_one(self, row: CleanRow) -> tuple[Prediction, bytes]:
         """`predict` for one row, where NumPy's overhead would outweigh the work."""
-        scores, classes, shown = self._score_one(row)
-        events = self._shown_and_events()[1]
-        ignored = row.unknown + scores.unseen
-        found = self.decision.decide_one(scores, classes) if classes else None
-        if not found or found[1] == MISSING:
-            return Prediction("untrained", ignored=ignored, id=row.id), scores.served_scores
-        shares, answer, status = found
-        probabilities = dict(zip(shown, shares, strict=True))
-        prediction = Prediction(status, shown[answer], probabilities, events, ignored, row.id)
-        prediction.novelty = scores.novelty
+        scores, model = self._score_one(row), self._answering(row.parent)
+        shares, answer, status = self.decision.decide_one(scores, model.classes)
+        prediction = Prediction(status, ignored=row.unknown + scores.unseen, id=row.id)
+        if answer != MISSING:
+            prediction.probabilities = dict(zip(model.shown, shares, strict=True))
+            prediction.label, prediction.novelty = model.shown[answer], scores.novelty
+            prediction.events = self.state.events
         return prediction, scores.served_scores
 
     def explain(self, batch: Batch) -> Iterator[dict[str, Any]]:
         """Each row's scores and their terms, built as it is read. Read all before any change."""
-        for _, part in self._parts(batch, len(self.classes)):
+        for _, part in self.scorer.parts(batch, len(self.classes)):
             explanations = self.scorer.explain(part)
             if translation := self._translation(part.parent):
-                with np.errstate(all="ignore"):
-                    scores = self._score_many(part).total.T
-                explanations = map(translation.explain, explanations, scores)
+                explanations = map(translation.explain, explanations, self._score(part).total.T)
             yield from explanations
 
     def describe(self, top: int) -> dict[str, Any]:
-        """What the model has learned, for `inspect`."""
         return self.scorer.describe(top)
 
     def _translation(self, answers: ParentAnswers | None) -> Translation | None:
@@ -271,101 +247,69 @@ class OnlineClassifier:
             self._translated = Translation(self.state, answers, self.classes)
         return self._translated
 
-    def _score_many(self, batch: Batch) -> Scores:
+    def _answering(self, answers: ParentAnswers | None) -> Translation | State:
+        """Whichever has the classes that an answer can name."""
+        return self._translation(answers) or self.state
+
+    @np.errstate(all="ignore")
+    def _score(self, batch: Batch) -> Scores:
         timeline = Timeline.fixed(self.classes, len(batch))
         scores = self.scorer.score(batch, timeline, self.codes)
         translation = self._translation(batch.parent)
         return translation.score(scores, batch.parent, timeline) if translation else scores
 
-    def _score_one(self, row: CleanRow) -> tuple[RowScores, list[str], list[str]]:
-        """With their classes, folded and as shown."""
-        scores = self.scorer.score_one(row)
-        if row.parent and (translation := self._translation(row.parent)):
-            return translation.score_one(scores, row.parent), translation.classes, translation.shown
-        return scores, self.state.classes, self._shown_and_events()[0]
-
-    def _check_one(self, row: CleanRow, label: str) -> dict[str, str]:
-        (scores, classes, _), folded = self._score_one(row), self.spec.fold(label)
-        if not classes:
-            return {}
-        truth = np.array([classes.index(folded) if folded in classes else len(classes)])
-        window = CheckWindow(self.spec, self.parameters)
-        follow = partial(window.follow, classes, truth, np.ones(1, bool))
-        self.decision.decide_one(scores, classes, follow)
-        return window.cells()
-
-    def _scratch(self) -> "OnlineClassifier":
-        return OnlineClassifier(self.state.scratch(), self._new_scorer)
+    def _score_one(self, row: CleanRow) -> RowScores:
+        scores, translation = self.scorer.score_one(row), self._translation(row.parent)
+        return translation.score_one(scores, row.parent) if translation else scores
 
     def _keep(self, codes: ClassCodes, into: Tally) -> None:
         if codes.cell != self.parameters.get(CODES, ""):
             into.parameters[CODES] = codes.cell
 
-    def _shown_and_events(self) -> tuple[list[str], int]:
-        state = self.state
-        if self._heading[0] != state.version:
-            self._heading = state.version, state.shown(state.classes), state.events
-        return self._heading[1:]
+    def _read_labels(self, batch: Batch, known: ClassCodes) -> tuple[ClassCodes, dict[str, str]]:
+        """Those classes and the batch's, and how the batch first wrote each."""
+        labels, names = batch.labels, dict[str, str]()
+        first_rows = np.full(len(labels.values) + 1, len(batch))
+        np.minimum.at(first_rows, labels.codes, np.arange(len(batch)))
+        for label in map(labels.values.__getitem__, first_rows[:-1].argsort().tolist()):
+            for name in _classes_in(self.spec, label):
+                names.setdefault(self.spec.fold(name), name)
+        return known.including(names), names | {ALL_ROWS: ALL_ROWS}
 
-    def _parts(self, batch: Batch, classes: int) -> Iterator[tuple[slice, Batch]]:
-        """Cut a batch so that memory stays bounded, however many classes there are."""
-        classes = max(classes, 1)
-        sizes = self.scorer.working_set(batch, classes)
-        most, cuts = max(self._working_set // classes, 1), [0, len(batch)]
-        if sizes[1:].sum() >= most:  # so a part is never cut again
-            cuts[1:1] = (np.flatnonzero(np.diff(np.cumsum(sizes) // most)) + 1).tolist()
-        for start, stop in pairwise(cuts):
-            whole = stop - start == len(batch)
-            yield slice(start, stop), batch if whole else batch.take(np.arange(start, stop))
-
-    def _read_labels(
-        self, batch: Batch, known: ClassCodes | None = None
-    ) -> tuple[ClassCodes, Ints, dict[str, str]]:
-        """The classes of model and batch, each row's position there, and how each was written."""
-        written = batch.labels
-        folded = [self.spec.fold(label) for label in written.values]
-        codes = (self.codes if known is None else known).including(folded)
-        first = np.full(len(folded) + 1, len(batch))
-        np.minimum.at(first, written.codes, np.arange(len(batch)))
-        names: dict[str, str] = {}
-        for code in np.argsort(first[:-1]).tolist():
-            if first[code] < len(batch):
-                names.setdefault(folded[code], written.values[code])
-        return codes, written.spread([codes.positions[label] for label in folded], MISSING), names
+    def _timeline(self, batch: Batch, codes: ClassCodes, learn: Mask) -> tuple[Any, Timeline]:
+        """Each row's true position among the classes, and the timeline that learns those rows."""
+        positions = [codes.positions[self.spec.fold(label)] for label in batch.labels.values]
+        truths = batch.labels.spread(positions, MISSING)
+        return truths, Timeline(codes.names, np.where(learn, truths, MISSING))
 
 
-def ignored_fields(batch: Batch, unseen: Mask) -> DictionaryColumn[tuple[str, ...]]:
+def _classes_in(spec: Spec, label: str) -> list[str]:
+    return tags_of(label) if spec.multilabel else [label]
+
+
+def _ignored_fields(batch: Batch, unseen: Mask) -> DictionaryColumn[tuple[str, ...]]:
     """Each row's unknown fields, and its features that had an unseen value."""
-    rows = np.flatnonzero(unseen.any(axis=0))
-    if not len(rows):
+    if not unseen.any():
         return batch.unknown
     names, ignored = np.array(list(batch.features), object), batch.unknown.to_list()
-    for row in rows.tolist():
+    for row in np.flatnonzero(unseen.any(axis=0)).tolist():
         ignored[row] = (*(ignored[row] or ()), *names[unseen[: len(names), row]])
     return DictionaryColumn.of(ignored)
 
 
-# Which clean rows a model may learn.
-
-
-_NO_FEATURES = "the row has none of the spec's features"
-
-
 class Admission:
-    """Judges the rows of one batch, counting the new classes that it lets in."""
+    """Which clean rows of one batch a model may learn. It counts the classes that it lets in."""
 
     def __init__(self, classifier: OnlineClassifier) -> None:
-        self._spec = classifier.spec
-        self._known = classifier.class_counts
-        self._allowed = classifier.decision.weights
-        self._rules = classifier.state.class_rules
+        self._spec, self._state = classifier.spec, classifier.state
         self._new: set[str] = set()
         self._admitted: set[str] = set()  # as written
 
     def screen(self, parsed: Parsed) -> Mask:
         """Which rows are usable. The reasons for the rest join `parsed.rejected`."""
-        usable, labels = self.complete(parsed), parsed.batch.labels
-        if self._rules.are_set or {*map(self._spec.fold, labels.values)}.difference(self._known):
+        usable, labels, state = self.complete(parsed), parsed.batch.labels, self._state
+        is_known = state.class_counts.keys() >= {*map(self._spec.fold, labels.values)}
+        if state.class_rules.are_set or not is_known:
             # In row order, so that the last free places go to the classes that came first.
             codes = dict.fromkeys(labels.codes[usable].tolist())
             errors = {code: error for code in codes if (error := self._judge(labels.values[code]))}
@@ -373,25 +317,25 @@ class Admission:
                 parsed.rejected[row], usable[row] = errors[labels.codes[row]], False
         return usable
 
-    def complete(self, parsed: Parsed, exempt: Mask | None = None) -> Mask:
+    def complete(self, parsed: Parsed, exempt: Mask | np.bool_ = np.False_) -> Mask:
         """`screen`, but for the classes, which the caller must `admit` one row at a time."""
         batch, rejected = parsed
         for lacking, error in (
             (~batch.labels.present, self._no_label()),
             (~batch.has_features & ~batch.ids.present, InputError(_NO_FEATURES)),
         ):
-            for row in np.flatnonzero(lacking if exempt is None else lacking & ~exempt).tolist():
+            for row in np.flatnonzero(lacking & ~exempt).tolist():
                 rejected.setdefault(row, error)
         usable = np.ones(len(batch), bool)
         usable[list(rejected)] = False
         return usable
 
-    def admit(self, label: str) -> None:
+    def admit(self, label: str) -> str:
         """Call it last, once nothing else can reject the row: a new class takes a place."""
-        if label not in self._admitted:
-            if error := self._judge(label):
-                raise error
-            self._admitted.add(label)
+        if label not in self._admitted and (error := self._judge(label)):
+            raise error
+        self._admitted.add(label)
+        return label
 
     def check(self, row: CleanRow) -> str:
         """`screen` for one row: its label, or the reason as an exception."""
@@ -399,29 +343,24 @@ class Admission:
             raise self._no_label()
         if not row.values:
             raise InputError(_NO_FEATURES)
-        self.admit(row.label)
-        return row.label
+        return self.admit(row.label)
 
     def _judge(self, label: str) -> InputError | None:
-        if not self._spec.multilabel:
-            return self._judge_class(label)
-        before = self._new.copy()
-        if error := next(filter(None, map(self._judge_class, tags_of(label))), None):
-            self._new = before
-        return error
-
-    def _judge_class(self, label: str) -> InputError | None:
-        if reason := self._rules.are_set and self._rules.refusal(label):
-            return self._refusal(reason)
-        folded = self._spec.fold(label)
-        if folded in self._known or folded in self._new:
-            return None
-        if self._allowed is not None and folded not in self._allowed:
-            return self._refusal(f"{quote(label)} is not in the spec's prior table")
-        if len(self._known) - (ALL_ROWS in self._known) + len(self._new) >= self._spec.max_classes:
-            limit = f"the limit of {self._spec.max_classes:,} (max_classes)"
-            return self._refusal(f"{quote(label)} would be a class over {limit}", "limit")
-        self._new.add(folded)
+        """A label's new classes take their places only if all of them can."""
+        spec, state, new = self._spec, self._state, set[str]()
+        rules, known = state.class_rules, state.class_counts
+        for name in _classes_in(spec, label):
+            if reason := rules.are_set and rules.refusal(name):
+                return self._refusal(reason)
+            if (folded := spec.fold(name)) in known or folded in self._new:
+                continue
+            if state.prior_table and folded not in state.prior_table:
+                return self._refusal(f"{quote(name)} is not in the spec's prior table")
+            new.add(folded)
+            if len(known) - (ALL_ROWS in known) + len(self._new) + len(new) > spec.max_classes:
+                limit = f"the limit of {spec.max_classes:,} (max_classes)"
+                return self._refusal(f"{quote(name)} would be a class over {limit}", "limit")
+        self._new |= new
         return None
 
     def _no_label(self) -> InputError:

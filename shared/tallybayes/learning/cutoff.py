@@ -109,9 +109,12 @@ def log_odds(probabilities: Floats, claimed: Ints) -> Floats:
     claim, rest = ((probabilities * mask).sum(axis=0) for mask in (is_claimed, ~is_claimed))
     with np.errstate(all="ignore"):
         odds = np.nan_to_num(np.log(claim) - np.log(rest), nan=-_MOST_LOG_ODDS)
-    # Rounded as a check is, so that an answer at the cutoff passes it.
-    rounded: Floats = odds.clip(-_MOST_LOG_ODDS, _MOST_LOG_ODDS).astype(np.float32).astype(float)
-    return rounded
+    return as_checked(odds.clip(-_MOST_LOG_ODDS, _MOST_LOG_ODDS))
+
+
+def as_checked(log_odds: Floats) -> Floats:
+    """Rounded as a check's are, so that an answer at the cutoff passes it."""
+    return log_odds.astype(np.float32).astype(float)
 
 
 def probability(log_odds: float) -> float:
@@ -243,16 +246,12 @@ class CheckWindow:
     def follow(self, classes: list[str], truths: Ints, learned: Mask, claims: Claims) -> Floats:
         """Check the batch's next rows, in order. Returns the cutoff that each of them met."""
         columns = (*claims, claims.classes == truths, claims.trained & learned)
-        cutoffs, any_passes = [], not self._spec.precision
+        cutoffs = list[float]()
         for claim, odds, _, eligible, right, counts in zip(
-            *(column.tolist() for column in columns), strict=True
+            *(c.tolist() for c in columns), strict=True
         ):
-            if self.corrections:
-                self._correct(self._row)
-            cutoffs.append(cutoff := self.summary.cutoff)
-            check = Check(odds, counts, right, eligible and (any_passes or odds >= cutoff))
-            label = self.labels.get(self._row)
-            self._row += 1
+            label = self._next_row(cutoffs)
+            check = Check(odds, counts, right, eligible and odds >= cutoffs[-1])
             if not (label and label.served):
                 self.accepted_rows += check.accepted and counts
             if label:
@@ -266,18 +265,15 @@ class CheckWindow:
         self, rows: list[list[Check]], served: Mapping[int, list[Check]], sure: Mask
     ) -> Floats:
         """`follow` where a row claims each of its likely tags. Those `served` take its place."""
-        cutoffs = []
+        cutoffs = list[float]()
         for at, checks in enumerate(rows):
-            self._correct(self._row)
-            cutoffs.append(cutoff := self.cutoff if self._spec.precision else -math.inf)
-            label = self.labels.get(self._row)
-            self._row += 1
+            label = self._next_row(cutoffs)
             if label and label.served:
                 checks = [c._replace(weight=label.served.weight) for c in served.get(at, ())]
             elif at in served:
                 checks = served[at]
             else:
-                checks = [check._replace(accepted=check.passes(cutoff)) for check in checks]
+                checks = [check._replace(accepted=check.passes(cutoffs[-1])) for check in checks]
                 self.accepted_rows += bool(sure[at]) and all(check.accepted for check in checks)
             for check in checks:
                 self._add(check._replace(key=_key(label.id) ^ check.claim) if label else check)
@@ -304,6 +300,14 @@ class CheckWindow:
             return {}
         cells = {name: _encode(self._data[name]) for name in sorted(self._changed)}
         return cells | {SUMMARY: json.dumps(asdict(self.summary))}
+
+    def _next_row(self, cutoffs: list[float]) -> Label | None:
+        """Make the corrections before it, and note its cutoff. With no target, any claim passes."""
+        if self.corrections:
+            self._correct(self._row)
+        cutoffs.append(self.summary.cutoff if self._spec.precision else -math.inf)
+        self._row += 1
+        return self.labels.get(self._row - 1)
 
     def _correct(self, row: int) -> None:
         for label in self.corrections.pop(row, ()):

@@ -1,15 +1,15 @@
 """How answers compared with the truth: the records of the rolling window, and their summary."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tallybayes.data.columns import MISSING, Floats, Ints, Mask
-from tallybayes.learning.prediction import STATUSES, Verdicts
+from tallybayes.data.columns import MISSING, Ints, Mask
+from tallybayes.learning.prediction import INCONCLUSIVE, Verdicts
 from tallybayes.learning.state import ClassCodes
 from tallybayes.spec import Spec
 
@@ -42,14 +42,13 @@ def record(codes: ClassCodes, truths: Ints, verdicts: Verdicts) -> Outcomes:
     outcomes["loss"] = -np.log(np.maximum(probabilities[truths, rows], MIN_PROBABILITY))
     outcomes["confidence"] = probabilities[answers, rows]
     outcomes["correct"] = truths == answers
-    outcomes["inconclusive"] = verdicts.statuses == STATUSES.index("inconclusive")
+    outcomes["inconclusive"] = verdicts.statuses == INCONCLUSIVE
     return outcomes
 
 
-def record_tags(
-    codes: ClassCodes, has: Mask, applies: Mask, probabilities: Floats, statuses: Ints
-) -> Outcomes:
+def record_tags(codes: ClassCodes, has: Mask, verdicts: Verdicts) -> Outcomes:
     """Each row's outcome as a whole, and after it one for each tag that it has or was given."""
+    probabilities, applies, statuses, *_ = verdicts
     rows, tags = np.vstack([np.ones(len(statuses), bool), has | applies]).T.nonzero()
     outcomes, is_row = np.zeros(len(rows), OUTCOME), tags == 0
     for name, chosen in ("truth", has), ("answer", applies):
@@ -60,7 +59,7 @@ def record_tags(
     outcomes["loss"][is_row] = -np.log(np.maximum(right, MIN_PROBABILITY)).sum(axis=0)
     outcomes["confidence"] = np.where(is_row, 0, _OF_TAG)
     outcomes["correct"] = outcomes["truth"] == outcomes["answer"]
-    outcomes["inconclusive"] = (statuses == STATUSES.index("inconclusive")).take(rows)
+    outcomes["inconclusive"] = (statuses == INCONCLUSIVE).take(rows)
     return outcomes
 
 
@@ -75,7 +74,7 @@ def is_of_row(outcomes: Outcomes) -> Mask:
 
 
 def of_rows(outcomes: Outcomes) -> Outcomes:
-    return outcomes[is_of_row(outcomes)]
+    return outcomes if (is_row := is_of_row(outcomes)).all() else outcomes[is_row]
 
 
 def last_rows(outcomes: Outcomes, rows: int) -> Outcomes:
@@ -126,12 +125,13 @@ class Quality:
     confused: list[tuple[str, str, int]]  # the commonest errors: label, answer and rows
 
     @classmethod
-    def of(cls, outcomes: Outcomes, classes: Iterable[str]) -> "Quality":
-        codes = classes if isinstance(classes, ClassCodes) else ClassCodes(classes)
+    def of(cls, outcomes: Outcomes, codes: ClassCodes) -> "Quality":
         if not (is_row := is_of_row(outcomes)).all():
             tags = outcomes[~is_row]
             tags["confidence"] = 0
-            return replace(cls.of(outcomes[is_row], ()), classes=cls.of(tags, codes).classes)
+            return replace(
+                cls.of(outcomes[is_row], ClassCodes(())), classes=cls.of(tags, codes).classes
+            )
         truths, answers = (codes.find(outcomes[name]) for name in ("truth", "answer"))
         # A miss between two classes that have been merged since is no miss.
         rows, right = len(outcomes), outcomes["correct"] | (truths == answers) & (truths != MISSING)
@@ -141,25 +141,23 @@ class Quality:
         )
         # The baselines also tell apart the classes that are gone.
         identities = np.where(truths == MISSING, -1 - outcomes["truth"].astype(np.intp), truths)
-        unsure = outcomes["inconclusive"]
+        unsure, wrong = (
+            outcomes["inconclusive"],
+            ~right & (truths != MISSING) & (answers != MISSING),
+        )
+        errors = Counter(zip(truths[wrong].tolist(), answers[wrong].tolist(), strict=True))
         return cls(
             rows,
             ratio(right.sum(), rows),
             ratio(np.unique(identities, return_counts=True)[1].max(initial=0), rows),
             ratio((identities[1:] == identities[:-1]).sum(), rows),
             ratio(outcomes["loss"].sum(), rows),
-            ratio(outcomes["inconclusive"].sum(), rows),
+            ratio(unsure.sum(), rows),
             dict(zip(codes, map(ClassQuality, labelled, answered, correct), strict=True)),
             ratio(right[~unsure].sum(), (~unsure).sum()),
             ratio(right[unsure].sum(), unsure.sum()),
-            _commonest_errors(truths, answers, codes.names),
+            [(codes.names[t], codes.names[a], n) for (t, a), n in errors.most_common(_CONFUSED)],
         )
-
-
-def _commonest_errors(truths: Ints, answers: Ints, names: list[str]) -> list[tuple[str, str, int]]:
-    wrong = (truths != answers) & (truths != MISSING) & (answers != MISSING)
-    pairs = Counter(zip(truths[wrong].tolist(), answers[wrong].tolist(), strict=True))
-    return [(names[truth], names[answer], n) for (truth, answer), n in pairs.most_common(_CONFUSED)]
 
 
 def ratio(part: Any, whole: float) -> float | None:

@@ -29,7 +29,7 @@ from tallybayes.data.schema import (
     Schema,
 )
 from tallybayes.errors import InputError, SpecError
-from tallybayes.features.base import Evidence, as_row_scores
+from tallybayes.features.base import as_row_scores
 from tallybayes.learning.naive_bayes import NaiveBayes, RowScores, Scores, by_class
 from tallybayes.learning.state import State
 from tallybayes.spec import PARENT, PARENT_TERM, Spec
@@ -128,47 +128,35 @@ class ParentAnswers:
 class Parent:
     """A live model, as all its children see it."""
 
-    def __init__(self, state: State, scorer: NaiveBayes, working_set: int) -> None:
-        self.state, self._scorer, self._working_set = state, scorer, working_set
-        self._version, self._classes = -1, list[str]()
+    def __init__(self, state: State, scorer: NaiveBayes) -> None:
+        self.state, self._scorer = state, scorer
 
     @property
     def classes(self) -> list[str]:
-        """As they are shown. It is the same list for as long as they do not change."""
-        state = self.state
-        if self._version != state.version:
-            self._version, shown = state.version, state.shown(state.classes)
-            self._classes = self._classes if shown == self._classes else shown
-            self._shares = state.events_by_class(state.classes) / max(state.events, 1)
-        return self._classes
+        return self.state.shown
 
+    @np.errstate(all="ignore")
     def answer(self, parsed: Parsed) -> ParentAnswers:
-        (batch, rejected), state, width = parsed, self.state, len(self.classes)
-        probabilities, given = np.zeros((width, len(batch))), np.zeros(len(batch), bool)
-        used = {name: given.copy() for name in batch.features}
-        part = np.cumsum(self._scorer.working_set(batch, width)) * width // self._working_set
-        with np.errstate(all="ignore"):
-            for rows in np.split(np.arange(len(batch)), np.flatnonzero(np.diff(part)) + 1):
-                timeline = Timeline.fixed(state.classes, len(rows))
-                scores = self._scorer.score(batch.take(rows), timeline, state.codes)
-                probabilities[:, rows], given[rows] = _probabilities(*scores[:2], scores.given)
-                for name, mask in used.items():
-                    mask[rows] = scores.evidence[name].given
-        probabilities[:, list(rejected)] = given[list(rejected)] = 0
-        top = np.where(given, probabilities.argmax(axis=0), MISSING)
-        return self._answers(probabilities, top, used)
-
-    def answer_one(self, row: CleanRow) -> ParentAnswers:
-        shares, given = _probabilities_of_one(scores := self._scorer.score_one(row))
-        used = {name: _YES for name in row.values if name not in scores.unseen}
-        return self._answers(
-            shares[:, None], np.array([shares.argmax() if given else MISSING]), used
+        (batch, rejected), state, parts = parsed, self.state, []
+        for _, part in self._scorer.parts(batch, len(state.classes)):
+            scores = self._scorer.score(part, Timeline.fixed(state.classes, len(part)), state.codes)
+            probabilities, _, informed = scores.normalised()
+            parts.append((probabilities, informed, *(e.given for e in scores.evidence.values())))
+        probabilities, informed, *given = map(np.hstack, zip(*parts, strict=True))
+        probabilities[:, list(rejected)] = informed[list(rejected)] = 0
+        top = np.where(informed, probabilities.argmax(axis=0), MISSING)
+        used = dict(zip(scores.evidence, given, strict=True))
+        return ParentAnswers(
+            state.shown, state.shares, probabilities, top, state.spec.aliases, used
         )
 
-    def _answers(self, probabilities: Floats, top: Ints, used: dict[str, Mask]) -> ParentAnswers:
-        classes = self.classes
+    def answer_one(self, row: CleanRow) -> ParentAnswers:
+        state, scores = self.state, self._scorer.score_one(row)
+        probabilities, informed = _probabilities_of_one(scores)
+        top = np.array([probabilities.argmax() if informed else MISSING])
+        used = {name: _YES for name in row.values if name not in scores.unseen}
         return ParentAnswers(
-            classes, self._shares, probabilities, top, self.state.spec.aliases, used
+            state.shown, state.shares, probabilities, top, state.spec.aliases, used
         )
 
 
@@ -250,7 +238,8 @@ class Translation:
         spec, rules, self._state = state.spec, state.class_rules, state
         self._made_for = state.version, answers.classes, answers.aliases
         names = [rules.present(name) for name in answers.classes]
-        allowed = [at for at, name in enumerate(names) if _may_answer(state, name)]
+        listed = state.prior_table or {*map(spec.fold, names)}
+        allowed = [at for at, n in enumerate(names) if spec.fold(n) in listed and rules.allows(n)]
         written = {spec.fold(name): name for name in (*names, *(spec.classes or ()))} | state.names
         self.classes = sorted({*scored, *(spec.fold(names[at]) for at in allowed)})
         self.shown = [written.get(label, label) for label in self.classes]
@@ -291,7 +280,7 @@ class Translation:
             taught[:, rows] = table @ weights[:, rows]
             taught[:, rows] += labels @ np.triu(weights[tops[rows], rows], 1)
             table += labels @ added[:, rows].T
-        alone, given = _probabilities(*scores[:2], scores.given)
+        alone, _, given = scores.normalised()
         total, found = self._combine(answers, now, weights, taught, alone)
         # A parent that knows nothing of the row has only its prior to give, to a child with none.
         leans = found & (answers.present | ~events.any(axis=0))
@@ -308,26 +297,19 @@ class Translation:
             },
         )
 
-    def score_one(self, scores: RowScores, answers: ParentAnswers) -> RowScores:
+    @np.errstate(all="ignore")
+    def score_one(self, row: RowScores, answers: ParentAnswers) -> RowScores:
         """`score` for one row, with less of NumPy's overhead."""
-        if answers.top[0] != MISSING and len(self._scored):
-            weights, alone = _weigh(answers, self._now), _probabilities_of_one(scores)[0][:, None]
-            with np.errstate(all="ignore"):
-                total, found = self._combine(
-                    answers, self._now, weights, self._table @ weights, alone
-                )
-            if found[0]:
-                prior = np.where(self._is_possible, 0.0, -np.inf)
-                unseen = [name for name in scores.unseen if name not in answers.used]
-                return _as_row(scores._replace(unseen=unseen), total, prior, self._events, True)
-        total, prior, events = (np.array(part, float)[:, None] for part in scores[:3])
-        unmet = dict.fromkeys(scores.unseen, Evidence(total, ~_YES, _YES))
-        as_batch = Scores(total, prior, events, np.array([scores.given]), unmet)
-        with np.errstate(all="ignore"):
-            joined = self.score(as_batch, answers, Timeline.fixed([], 1))
-        unseen = [name for name, each in joined.evidence.items() if each.unseen[0]]
-        has_a_choice = joined.given[0] and (joined.prior > -np.inf).sum() > 1
-        return _as_row(scores._replace(unseen=unseen), *joined[:3], bool(has_a_choice))
+        weights, (alone, given) = _weigh(answers, self._now), _probabilities_of_one(row)
+        total, found = self._combine(answers, self._now, weights, self._table @ weights, alone)
+        if found[0] and (answers.top[0] != MISSING or not len(self._scored)):
+            prior, given = np.fmax(total, math.log(_TINY)), answers.top[0] != MISSING
+            row = row._replace(unseen=[name for name in row.unseen if name not in answers.used])
+        else:
+            total, prior = (self._widen(part, -np.inf) for part in row.as_batch()[:2])
+            given = given and (prior > -np.inf).sum() > 1  # with one class it has no choice
+        total, prior, events = (as_row_scores(part[:, 0]) for part in (total, prior, self._events))
+        return row._replace(total=total, prior=prior, events=events, given=bool(given))
 
     def explain(self, alone: dict[str, Any], score: Floats) -> dict[str, Any]:
         """Add to the child's terms one for the parent, which takes their sum to `score`.
@@ -397,28 +379,8 @@ def _weigh(answers: ParentAnswers, now: _Experience) -> Floats:
     return weights
 
 
-def _may_answer(state: State, name: str) -> bool:
-    spec = state.spec
-    is_listed = not isinstance(spec.prior, dict) or spec.fold(name) in map(spec.fold, spec.prior)
-    return is_listed and state.class_rules.allows(name)
-
-
-def _probabilities(total: Floats, prior: Floats, given: Mask) -> tuple[Floats, Mask]:
-    """By class and row; and by row, whether they rest on more than the prior."""
-    given = given & (total.max(axis=0, initial=-np.inf) > -np.inf)
-    scores = np.where(given, total, prior)
-    odds = np.exp(scores - scores.max(axis=0, initial=-1e300))
-    return odds / np.maximum(odds.sum(axis=0), 1), given
-
-
 def _probabilities_of_one(row: RowScores) -> tuple[Floats, bool]:
-    scores = np.asarray(row.total)
-    if not (given := row.given and (top := scores.max()) > -math.inf):
-        top = (scores := np.asarray(row.prior)).max()
-    odds = np.exp(scores - top)
-    return odds / odds.sum(), bool(given)
-
-
-def _as_row(row: RowScores, total: Floats, prior: Floats, events: Floats, given: bool) -> RowScores:
-    parts = (as_row_scores(part[:, 0]) for part in (total, prior, events))
-    return RowScores(*parts, given, *row[4:])  # type: ignore[call-arg]
+    """As one column, and whether the row is informed."""
+    if found := row.normalised():
+        return np.array(found[0])[:, None], True
+    return row.as_batch().normalised()[0], False

@@ -1,8 +1,8 @@
-"""Answers: one, or many held as columns."""
+"""Answers, one or many, and the policy that makes them from scores."""
 
 import heapq
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from numbers import Integral
@@ -13,14 +13,14 @@ import numpy as np
 
 from tallybayes.data.columns import MISSING, DictionaryColumn, Floats, Ints, Mask, Numbers
 from tallybayes.errors import InputError
-from tallybayes.features.base import FEW_CLASSES
 from tallybayes.learning.cutoff import SUMMARY, CheckWindow, Claims, log_odds
-from tallybayes.learning.naive_bayes import Prior, RowScores, Scores
-from tallybayes.learning.state import State
+from tallybayes.learning.naive_bayes import TIE, RowScores, Scores
+from tallybayes.learning.state import ClassCodes, State
 from tallybayes.values import quote, tags_of
 
 Status = Literal["ok", "inconclusive", "untrained", "error"]
 STATUSES: list[Status] = ["ok", "inconclusive", "untrained", "error"]
+OK, INCONCLUSIVE, UNTRAINED, ERROR = range(4)  # their positions
 
 
 @dataclass(slots=True)
@@ -47,8 +47,7 @@ class Prediction:
         if self.label is not None:
             reply |= {"label": self.label} if self.labels is None else {"labels": self.labels}
             reply["probabilities"] = self.probabilities
-        reply["events"] = self.events
-        reply["ignored"] = self.ignored
+        reply["events"], reply["ignored"] = self.events, self.ignored
         for name in ("id", "error", "explanation", "novelty", "context"):
             if (value := getattr(self, name)) is not None:
                 reply[name] = value
@@ -110,12 +109,10 @@ class Answers:
         """Turn those rows' answers into errors."""
         if reasons:
             self.error = DictionaryColumn.of([reasons.get(row) for row in range(len(self))])
-            self.status.codes[self.error.present] = STATUSES.index("error")
-            self.label.codes[self.error.present] = MISSING
-            self.ignored = DictionaryColumn(
-                self.ignored.values, np.where(self.error.present, MISSING, self.ignored.codes)
-            )
-            self.probabilities[self.error.present] = np.nan
+            failed, ignored = self.error.present, self.ignored
+            self.status.codes[failed], self.label.codes[failed] = ERROR, MISSING
+            self.ignored = replace(ignored, codes=np.where(failed, MISSING, ignored.codes))
+            self.probabilities[failed] = np.nan
 
 
 class Predictions(Sequence[Prediction]):
@@ -172,29 +169,35 @@ def likeliest(probabilities: dict[str, float], top: int) -> dict[str, float]:
     return dict(heapq.nlargest(top, probabilities.items(), itemgetter(1)))
 
 
-# From scores to an answer and its status: ties, thresholds, `min_events` and the cutoff.
-
-
-TIE = 1e-9  # log scores this close are equal, and the class that sorts first wins
-
-_OK, _INCONCLUSIVE, _UNTRAINED = map(STATUSES.index, STATUSES[:3])
+def status_codes(trained: Mask, sure: Mask) -> Ints:
+    return np.where(trained, np.where(sure, OK, INCONCLUSIVE), UNTRAINED)
 
 
 class Verdicts(NamedTuple):
     probabilities: Floats  # by class and row
-    answers: Ints  # positions among the classes; MISSING where the model was empty
+    # Positions among the classes, or MISSING where there were none. Of tags: which ones apply.
+    answers: Any
     statuses: Ints  # positions in STATUSES
     log_scores: Floats  # by class and row; the top one is zero, and they do not saturate
+    served_scores: Sequence[bytes]
+
+
+class Checking(NamedTuple):
+    """What it takes to check some rows' answers against their labels, as they are learned."""
+
+    window: CheckWindow
+    codes: ClassCodes
+    truths: Any  # in the form of `Verdicts.answers`
+    learned: Mask
+    served_scores: Sequence[bytes] = ()
 
 
 class Decision:
-    """The policy of one spec. Classes always come folded and sorted."""
+    """Ties, thresholds, `min_events` and the cutoff of one spec. Classes come folded and sorted."""
 
     def __init__(self, state: State) -> None:
         spec = self._spec = state.spec
-        self.weights = Prior(spec).weights  # where the spec has a table, the only classes allowed
-        self._parameters = state.parameters
-        self._positive = spec.fold(spec.positive or "")
+        self._state, self._positive = state, spec.fold(spec.positive or "")
         self._threshold = (spec.threshold or 0.0) * (1 - TIE)
         self._min_confidence = spec.min_confidence * (1 - TIE)
         self._max_novelty = math.inf if spec.max_novelty is None else spec.max_novelty
@@ -203,118 +206,80 @@ class Decision:
     @property
     def cutoff(self) -> float:
         """In log-odds; infinite until there is one."""
-        if (summary := self._parameters.get(SUMMARY)) != self._cutoff[0]:
-            self._cutoff = summary, CheckWindow(self._spec, self._parameters).cutoff
+        if (summary := self._state.parameters.get(SUMMARY)) != self._cutoff[0]:
+            self._cutoff = summary, CheckWindow(self._spec, self._state.parameters).cutoff
         return self._cutoff[1]
 
     def claims(self, answers: Ints, classes: list[str]) -> Ints:
         """The class that each row's check is about."""
-        if not self._positive:
-            return answers
-        at = classes.index(self._positive) if self._positive in classes else MISSING
-        return np.full(len(answers), at)
+        return np.full(len(answers), self._find_positive(classes)) if self._positive else answers
+
+    def labels(self, shown: list[str], answers: Any) -> DictionaryColumn[str]:
+        return DictionaryColumn(shown, answers)
 
     def decide(
-        self, scored: Scores, classes: list[str], follow: Callable[[Claims], Floats] | None = None
+        self, scores: Scores, classes: list[str], checks: Checking | None = None
     ) -> Verdicts:
-        """`follow` checks rows as they are learned, and says which cutoff each of them met."""
-        scores, prior, rows = scored.total, scored.prior, scored.total.shape[1]
-        known = np.broadcast_to((prior > -np.inf).sum(axis=0), rows)
-        top = scores.max(axis=0, initial=-np.inf)
-        informed = scored.given & (top > -np.inf)
-        if not informed.all():
-            scores = np.where(informed, scores, prior)
-            top = np.where(known > 0, scores.max(axis=0, initial=-np.inf), 0)
-        scores = scores - top
-        probabilities = np.exp(scores)
-        total = np.maximum(probabilities.sum(axis=0), 1)
-        probabilities /= total
-
-        sure = informed & (known > 1) & (1 / total >= self._min_confidence)
-        if scored.novelty is not None:
-            sure &= ~(scored.novelty > self._max_novelty)
+        spec, (probabilities, log_scores, informed) = self._spec, scores.normalised()
+        rows, served = len(informed), scores.served_scores
+        if not classes:
+            answers, statuses = np.full(rows, MISSING), np.full(rows, UNTRAINED)
+            return Verdicts(probabilities, answers, statuses, log_scores, served)
+        known = np.broadcast_to((scores.prior > -np.inf).sum(axis=0), rows)
+        sure = informed & (known > 1) & ~(scores.novelty > self._max_novelty)
+        if self._min_confidence:
+            sure &= probabilities.max(axis=0) >= self._min_confidence
 
         # Each row's answer is its claim if that is made, and otherwise the best of the others.
-        others = _first(scores >= -TIE)
-        claims, made = self.claims(others, classes), np.full(rows, not self._positive)
-        if self._positive in classes:
-            at = classes.index(self._positive)
-            made = (prior[at] > -np.inf) & (probabilities[at] >= self._threshold)
-            rest = np.where(np.arange(len(scores))[:, None] == at, -np.inf, scores)
-            others = _first(rest >= rest.max(axis=0) - TIE)
-            others[rest.max(axis=0) == -np.inf] = at
+        if (at := self._find_positive(classes)) == MISSING:
+            others, made = (log_scores >= -TIE).argmax(axis=0), np.full(rows, not self._positive)
+        else:
+            made = (scores.prior[at] > -np.inf) & (probabilities[at] >= self._threshold)
+            rest = np.where(np.arange(len(classes))[:, None] == at, -np.inf, log_scores)
+            top = rest.max(axis=0)
+            others = np.where(top > -np.inf, (rest >= top - TIE).argmax(axis=0), at)
+        claims = self.claims(others, classes)
 
-        if classes and (follow or self._spec.precision):
+        if checks or spec.precision:
             odds = log_odds(probabilities, claims)
-            eligible = sure & made & self._have_enough_events(claims, scored.events)
-            cutoffs = follow(Claims(claims, odds, known > 1, eligible)) if follow else self.cutoff
-            if self._spec.precision:
-                made = made & (odds >= cutoffs)
-                sure &= cutoffs < math.inf if self._positive else made
+            if checks:
+                eligible = sure & made & self._have_enough_events(claims, scores.events)
+                claimed = Claims(claims, odds, known > 1, eligible)
+                cutoffs = checks.window.follow(classes, checks.truths, checks.learned, claimed)
+            else:
+                cutoffs = np.array(self.cutoff)
+            made &= odds >= cutoffs
+            sure &= cutoffs < math.inf if self._positive else made
 
-        answers = np.where(made, claims, others)
-        answers[known == 0] = MISSING
-        if classes and self._spec.min_events:
-            sure &= self._have_enough_events(answers, scored.events)
-        statuses = np.where(sure, _OK, _INCONCLUSIVE)
-        statuses[known < 2] = _UNTRAINED
-        return Verdicts(probabilities, answers, statuses, scores)
+        answers = np.where(known > 0, np.where(made, claims, others), MISSING)
+        if spec.min_events:
+            sure &= self._have_enough_events(answers, scores.events)
+        return Verdicts(probabilities, answers, status_codes(known > 1, sure), log_scores, served)
 
-    def decide_one(
-        self, row: RowScores, classes: list[str], follow: Callable[[Claims], Floats] | None = None
-    ) -> tuple[list[float], int, Status]:
-        """`decide` for one row of a model that has a class: its probabilities, answer and status.
+    def decide_one(self, row: RowScores, classes: list[str]) -> tuple[list[float], int, Status]:
+        """`decide` for one row: its probabilities, answer and status.
 
         A plain answer is worked out here, since NumPy's overhead would outweigh the work.
         """
-        is_plain = not (follow or self._spec.precision or self._spec.min_events)
-        if is_plain and row.given and len(classes) > 1 and (found := _normalise(row.total)):
-            shares, answer, top_share = found
-            at = (
-                classes.index(self._positive)
-                if self._positive and self._positive in classes
-                else None
-            )
-            if at is not None and shares[at] >= self._threshold:
-                answer = at
-            if at != answer or shares[answer] >= self._threshold:
+        if not classes:
+            return [], MISSING, "untrained"
+        is_plain = len(classes) > 1 and not (self._spec.precision or self._spec.min_events)
+        if is_plain and (found := row.normalised()):
+            (shares, best), at = found, self._find_positive(classes)
+            is_made = at != MISSING and shares[at] >= self._threshold
+            if is_made or at != best:
                 is_novel = row.novelty is not None and row.novelty > self._max_novelty
-                sure = top_share >= self._min_confidence and not is_novel
-                return shares, answer, "ok" if sure else "inconclusive"
-        total, prior, events = (np.array(part, float)[:, None] for part in row[:3])
-        novelty = None if row.novelty is None else np.array([row.novelty])
-        scores = Scores(total, prior, events, np.array([row.given]), {}, novelty=novelty)
+                sure = shares[best] >= self._min_confidence and not is_novel
+                return shares, at if is_made else best, "ok" if sure else "inconclusive"
         with np.errstate(all="ignore"):
-            probabilities, answers, statuses, _ = self.decide(scores, classes, follow)
+            probabilities, answers, statuses, *_ = self.decide(row.as_batch(), classes)
         return probabilities[:, 0].tolist(), int(answers[0]), STATUSES[statuses[0]]
+
+    def _find_positive(self, classes: list[str]) -> int:
+        positive = self._positive
+        return classes.index(positive) if positive and positive in classes else MISSING
 
     def _have_enough_events(self, answers: Ints, events: Floats) -> Mask:
         rows = np.arange(len(answers)) if events.shape[1] > 1 else 0
         enough: Mask = events[answers, rows] >= self._spec.min_events
         return enough
-
-
-def _normalise(scores: Any) -> tuple[list[float], int, float] | None:
-    """One row's probabilities, best class and top probability; None if all are ruled out."""
-    is_array = len(scores) > FEW_CLASSES
-    if (top := scores.max() if is_array else max(scores)) == -math.inf:
-        return None
-    if is_array:
-        odds = np.exp(scores - top)
-        total = odds.sum()
-        return (odds / total).tolist(), int((scores >= top - TIE).argmax()), float(1 / total)
-    odds = [math.exp(score - top) for score in scores]
-    total = sum(odds)
-    best = next(at for at, score in enumerate(scores) if score >= top - TIE)
-    return [share / total for share in odds], best, 1 / total
-
-
-def _first(mask: Mask) -> Ints:
-    """The first true class of each row."""
-    if len(mask) > 8:  # argmax is slow along a short axis
-        first: Ints = mask.argmax(axis=0)
-        return first
-    first = np.zeros(mask.shape[1], np.intp)
-    for position in reversed(range(len(mask))):
-        first[mask[position]] = position
-    return first

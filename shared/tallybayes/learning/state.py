@@ -4,7 +4,7 @@ import copy
 import hashlib
 import json
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Any, Self
 
@@ -28,7 +28,7 @@ _BYTES_PER_MOMENTS = 250
 _BYTES_PER_PARAMETER_CELL = 150  # beside its text
 
 
-class ClassCodes(Mapping[str, int]):
+class ClassCodes(dict[str, int]):
     """By folded name, the number that stands for a class wherever a record has a fixed width.
 
     It is the CRC32 of the name. If an earlier class has that already, it is the next free number,
@@ -39,31 +39,21 @@ class ClassCodes(Mapping[str, int]):
     def __init__(
         self, classes: Iterable[str], cell: str = "", aliases: Mapping[str, str] | None = None
     ) -> None:
-        self._aliases = aliases or {}
+        self._aliases = dict(aliases or {})
         self._classes = dict.fromkeys(label for label in classes if label != ALL_ROWS)
         self._exceptions: dict[str, int] = json.loads(cell or "{}")
         taken = {NO_CLASS, *self._exceptions.values()}
-        labels = {**self._aliases, **self._classes}
-        self._codes = {label: self._assign(label, taken) for label in labels}
+        codes = {label: self._assign(label, taken) for label in self._aliases | self._classes}
         self.cell = json.dumps(self._exceptions) if self._exceptions else ""
         self.names = sorted(self._classes)
-        self.by_position = np.array([*map(self._codes.get, self.names), NO_CLASS], np.intp)
-
+        super().__init__({label: codes[label] for label in self.names})
+        self.by_position = np.array([*self.values(), NO_CLASS], np.intp)
         self.positions = {label: at for at, label in enumerate(self.names)}
         known = sorted(
             (code, self.positions.get(self._aliases.get(label, label), MISSING))
-            for label, code in self._codes.items()
+            for label, code in codes.items()
         )
         self._sorted, self._positions = np.array([*known, (_CODE_SPACE, MISSING)], np.intp).T.copy()
-
-    def __getitem__(self, label: str) -> int:
-        return self._codes[label]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.names)
-
-    def __len__(self) -> int:
-        return len(self.names)
 
     def including(self, labels: Iterable[str], cell: str | None = None) -> "ClassCodes":
         """These codes, and more for the classes that are new. `cell` is a later value of it."""
@@ -108,14 +98,15 @@ class State:
     def configure(self, spec: Spec) -> None:
         """Adopt a spec under which the counters stay valid."""
         self.spec, self.class_rules = spec, ClassRules(spec)
+        table = spec.prior.items() if isinstance(spec.prior, dict) else ()
+        self.prior_table = {spec.fold(name): weight for name, weight in table}
         for name, options in spec.features.items():
             if name in self.features:
                 self.features[name].configure(spec)
                 self.features[name].changed()
             else:
                 self.features[name] = options.statistics(name, spec)
-        self.version += 1
-        self._classes_changed()
+        self._changed(classes=True)
 
     @cached_property
     def classes(self) -> list[str]:
@@ -127,9 +118,19 @@ class State:
         cell = self.parameters.get(CODES, "")
         return ClassCodes(self.classes, cell, self.class_rules.folded_aliases)
 
-    @property
+    @cached_property
+    def shown(self) -> list[str]:
+        """The classes as they were first written. It is the same list until they change."""
+        return [self.names[label] for label in self.classes]
+
+    @cached_property
     def events(self) -> int:
         return count_events(self.class_counts)
+
+    @cached_property
+    def shares(self) -> Floats:
+        """Of each class among the events."""
+        return self.events_by_class(self.classes) / max(self.events, 1)
 
     @property
     def tables(self) -> dict[str, Counts]:
@@ -152,19 +153,21 @@ class State:
             + self._parameter_chars
         )
 
-    def shown(self, classes: list[str]) -> list[str]:
-        return [self.names.get(label, label) for label in classes]
-
     def events_by_class(self, classes: list[str]) -> Floats:
         return np.array([self.class_counts.get(label, 0) for label in classes], float)
 
     def add(self, tally: Tally) -> None:
         """Count those rows; or, given a negated tally, take them out. Counts stop at zero."""
-        self.version += 1
+        counts, classes_change = self.class_counts, CODES in tally.parameters
         for label, n in tally.classes.items():
-            self._add_to_class(label, n, tally.names.get(label, label))
-        if CODES in tally.parameters:
-            self._classes_changed()
+            if (total := counts.get(label, 0) + n) > 0:
+                classes_change |= label not in counts
+                counts[label] = total
+                self.names.setdefault(label, tally.names.get(label, label))
+            elif label in counts:
+                classes_change = True
+                del counts[label], self.names[label]
+        self._changed(classes_change)
         for key, text in tally.parameters.items():
             self._parameter_chars += len(text) - len(self.parameters.pop(key, ""))
             if text:
@@ -206,16 +209,7 @@ class State:
         found = {name: feature.overflow() for name, feature in self.features.items()}
         return Tally(counts={name: cells for name, cells in found.items() if cells})
 
-    def _add_to_class(self, label: str, n: int, name: str) -> None:
-        was = self.class_counts.get(label, 0)
-        if was + n > 0:
-            self.class_counts[label] = was + n
-            self.names.setdefault(label, name)
-        elif was:
-            del self.class_counts[label], self.names[label]
-        if (was > 0) != (was + n > 0):
-            self._classes_changed()
-
-    def _classes_changed(self) -> None:
-        for cached in ("classes", "codes"):
+    def _changed(self, classes: bool) -> None:
+        self.version += 1
+        for cached in ["events", "shares"] + ["classes", "codes", "shown"] * classes:
             vars(self).pop(cached, None)

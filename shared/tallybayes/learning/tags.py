@@ -15,23 +15,15 @@ import math
 import struct
 import zlib
 from binascii import a2b_base64, b2a_base64
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from tallybayes.counts.running import RunningCounts, Timeline
 from tallybayes.counts.tally import Tally
-from tallybayes.data.columns import (
-    MISSING,
-    Batch,
-    DictionaryColumn,
-    Floats,
-    Ints,
-    Mask,
-    Numbers,
-    ranges,
-)
+from tallybayes.data.columns import MISSING, Batch, DictionaryColumn, Floats, Ints, Mask, ranges
 from tallybayes.data.schema import CleanRow
 from tallybayes.features.base import Evidence, Feature
 from tallybayes.features.categorical import Categorical
@@ -40,12 +32,16 @@ from tallybayes.features.numeric import Gaussian
 from tallybayes.features.text_models import TokenModel
 from tallybayes.features.tokens import GRAM, Texts
 from tallybayes.features.vector import Vector
-from tallybayes.learning import naive_bayes as explanation
-from tallybayes.learning import outcomes
-from tallybayes.learning.classifier import ModelUpdate, OnlineClassifier, Watcher, ignored_fields
-from tallybayes.learning.cutoff import Check, CheckWindow
-from tallybayes.learning.naive_bayes import Revisions
-from tallybayes.learning.prediction import STATUSES, Answers, Prediction
+from tallybayes.learning.classifier import ModelUpdate, OnlineClassifier
+from tallybayes.learning.cutoff import Check, as_checked
+from tallybayes.learning.naive_bayes import (
+    EXPLAINED_TOKENS,
+    NaiveBayes,
+    Revisions,
+    Scores,
+    by_class,
+)
+from tallybayes.learning.prediction import Checking, Decision, Prediction, Verdicts, status_codes
 from tallybayes.learning.state import ClassCodes, State, digest
 from tallybayes.learning.weights import newton_for
 from tallybayes.values import ALL_ROWS, join_tags, tags_of
@@ -54,7 +50,6 @@ _PRIOR_ROWS = 3  # how many rows a tag's share counts for, beside those that hav
 _LINEAR_TERM = 10.0  # past this, a number's term grows only by the logarithm
 _LARGEST_TERM = 1e6
 _MOST_LOG_ODDS = 500.0
-_EXPLAINED_WORDS = 10
 
 _SHARED = "tags"  # the parameter cell of the weights that all tags share
 _TAG_TERMS = 16  # so many of the first terms also have a weight for each tag
@@ -66,7 +61,6 @@ _LEAST_ROWS = 5  # of a tag, before it is fitted
 _NEAR_MISS = 0.01  # a row leaves the weights of less likely tags alone, and so rewrites few cells
 
 _CLAIM = struct.Struct("<If?")  # a likely tag of a served answer: code, log odds, and if accepted
-_OK, _INCONCLUSIVE, _UNTRAINED = range(3)  # positions in STATUSES
 
 
 class TagTimeline(Timeline):
@@ -139,7 +133,7 @@ def _text_terms(
     return [total / np.sqrt(np.maximum(weight, 1)), top], rarest > 0
 
 
-def _number_term(feature: Gaussian, column: Numbers, timeline: Timeline) -> tuple[Floats, Mask]:
+def _number_term(feature: Gaussian, column: Any, timeline: Timeline) -> tuple[Floats, Mask]:
     shape = len(timeline.classes), len(column)
     n, mean, m2 = (np.broadcast_to(sums, shape) for sums in feature.running(column, timeline))
     others, gap = n[0] - n, mean[0] - mean
@@ -158,8 +152,8 @@ def _evidence(feature: Feature[Any], column: Any, timeline: Timeline, shares: Fl
     novelty, unseen = None, column.present
     if isinstance(feature, TokenModel):
         terms, given = _text_terms(feature, column, timeline, shares)
-        terms = [np.where(given, term, 0) for term in terms]
         if isinstance(feature, Vector):
+            terms = [np.where(given, term, 0) for term in terms]
             means = np.zeros(shares.shape)
             if column.dimensions:
                 means, novelty = feature.score_means(column, timeline)
@@ -201,9 +195,10 @@ class _Weights:
     change only this object, and `cells` say how.
     """
 
-    def __init__(self, state: State, tags: list[str]) -> None:
-        self._stored, self._names = state.parameters, [*map(weights_cell, tags)]
+    def __init__(self, state: State, tags: list[str], stored: Mapping[str, str]) -> None:
+        self._stored, self._names = stored, [*map(weights_cell, tags)]
         starts = {name: _starting_weights(state.features[name]) for name in state.spec.enabled}
+        self._starts = starts
         start = np.array([1.0, 0.0, *(w for weights in starts.values() for w in weights)])
         self._shared, self._size = newton_for(start, 0.5), min(len(start), _TAG_TERMS)
         # By tag: its weights, their gradient, and then the rows of their curvature.
@@ -227,6 +222,11 @@ class _Weights:
         weights = np.tile(self._shared.weights, (len(self._by_tag), 1))
         weights[:, : self._size] += self._by_tag[:, 0]
         return terms * weights.T[:, :, None]
+
+    def by_feature(self, terms: Floats) -> dict[str, Floats]:
+        """The sum of each feature's terms, which follow the prior's two."""
+        parts = np.split(terms[2:], np.cumsum([*map(len, self._starts.values())])[:-1])
+        return {name: part.sum(axis=0) for name, part in zip(self._starts, parts, strict=True)}
 
     def test_then_train(self, terms: Floats, has: Mask, rows: Floats, learned: Mask) -> Floats:
         """The log odds by tag and row. `rows` says how many each tag had by then."""
@@ -299,288 +299,202 @@ def _sigmoid(odds: Floats) -> Floats:
     return p
 
 
-class _Scores(NamedTuple):
-    terms: Floats  # by term, tag and row
-    rows: Floats  # by tag and row: how many the tag had
-    evidence: dict[str, Evidence]
-    novelty: Floats  # by row; NaN where there is none
+def _shares(events: Floats) -> Floats:
+    """`π`, from the rows of each class."""
+    shares: Floats = (np.minimum(events, events[0]) + 0.5) / (events[0] + 1)
+    return shares
 
 
-class _Verdicts(NamedTuple):
-    """By tag and row, before the cutoff has its say."""
+class TagScorer(NaiveBayes):
+    """Its scores are log odds, by tag and row."""
 
-    probabilities: Floats
-    odds: Floats  # rounded as a check's are, so that a tag at the cutoff passes it
-    likely: Mask
-    sure: Mask  # by row
-    trained: Mask  # by row
+    _weights_at: tuple[int, _Weights] | None = None  # as of that version of the state
 
-    def under(self, cutoffs: Floats | float) -> tuple[Mask, Ints]:
-        """The tags that apply, and each row's status. Until there is a cutoff, none is `ok`."""
-        applies = self.likely & ((self.odds >= cutoffs) | (cutoffs == math.inf))
-        sure = self.sure & (applies == self.likely).all(axis=0) & (cutoffs < math.inf)
-        return applies, np.where(self.trained, np.where(sure, _OK, _INCONCLUSIVE), _UNTRAINED)
+    def score(self, batch: Batch, timeline: Timeline, codes: ClassCodes) -> Scores:
+        scores, terms = self._unweighted(batch, self._fixed(len(batch)))
+        return scores._replace(total=self._stored_weights.weighted(terms).sum(axis=0))
 
-    def checks(self, codes: ClassCodes, has: Mask, weights: Mask) -> list[list[Check]]:
-        """By row, one for each likely tag."""
-        found: list[list[Check]] = [[] for _ in self.sure]
-        rows, tags = self.likely.T.nonzero()
-        columns = self.odds[tags, rows], weights[rows], has[tags, rows], self.sure[rows]
-        for row, code, *check in zip(
-            *(c.tolist() for c in (rows, codes.by_position[tags], *columns)), strict=True
-        ):
-            found[row].append(Check._make([*check, 0, code]))
-        return found
-
-
-class TagClassifier(OnlineClassifier):
-    """Its labels and its answers are sets of tags, each written as `join_tags` does."""
-
-    _at_rest: tuple[int, _Weights] | None = None  # as of that version of the state
-
-    def learn_one(self, row: CleanRow, label: str) -> None:
-        self.learn(self._as_batch(row._replace(label=label)))
-
-    def tally(self, batch: Batch) -> Tally:
-        codes, names = self._read_tags(batch, self.codes)
-        tally = Tally()
-        for _, part in self._parts(batch, len(codes)):
-            timeline = TagTimeline(codes.names, self._has(part, codes), part.labels.present)
-            tally += self._tally(part, timeline)
-        tally.names = names
-        return tally
-
-    def test_then_tally(
-        self,
-        batch: Batch,
-        learn: Mask | None = None,
-        served_scores: Sequence[bytes] = (),
-        watch: Watcher | None = None,
-        window: CheckWindow | None = None,
-    ) -> ModelUpdate:
-        (codes, names), spec = self._read_tags(batch, self.codes), self.spec
-        learn = np.ones(len(batch), bool) if learn is None else learn
-        window = (window or CheckWindow(spec, self.parameters)) if spec.checks_answers else None
-        update, weights, state = ModelUpdate(), _Weights(self.state, codes.names), self.state
-        found = [update.outcomes]
-        for rows, part in self._parts(batch, len(codes)) if len(batch) else ():
-            has, learned = self._has(part, codes), learn[rows]
-            timeline = TagTimeline(codes.names, has, learned)
-            scores = self._score(state, part, timeline)
-            odds = weights.test_then_train(scores.terms, has, scores.rows, learned)
-            verdicts, cutoffs = self._decide(scores, odds), np.full(len(part), -math.inf)
-            if window:
-                served = self._served_checks(served_scores[rows], codes, has, learned)
-                checks = verdicts.checks(codes, has, learned)
-                cutoffs = window.follow_tags(checks, served, verdicts.sure & learned)
-                update.served_scores += _pack_claims(checks, cutoffs)
-            applies, statuses = verdicts.under(cutoffs)
-            found.append(
-                outcomes.record_tags(codes, has, applies, verdicts.probabilities, statuses)
-            )
-            update.added += (tally := self._tally(part, timeline))
-            for name, evidence in scores.evidence.items():
-                update.unseen[name] = update.unseen.get(name, 0) + int(evidence.unseen.sum())
-            if rows.stop < len(batch) and timeline.learns:
-                state = state.scratch() if state is self.state else state
-                state.add(tally)
-        update.with_tags = np.concatenate(found)
-        update.outcomes = outcomes.of_rows(update.with_tags)
-        update.added.names = {tag: names[tag] for tag in update.added.classes}
-        update.added.parameters |= weights.cells() if learn.any() else {}
-        if window:
-            update.added.parameters |= window.cells()
-            update.accepted_rows = window.accepted_rows
-        self._keep(codes, update.added)
-        return update
-
-    def revise(self, update: ModelUpdate, revisions: Revisions) -> None:
-        codes, _ = self._read_tags(revisions.new, self.codes_after(update))
-        update.added += self.tally(revisions.new)
-        update.removed += self.tally(revisions.old)
-        after = State(self.spec)
-        after.add(Tally(self.class_counts, parameters=self.parameters))
-        after.add(Tally(update.added.classes, parameters=update.added.parameters))
-        after.add(-Tally(update.removed.classes))
-        weights = _Weights(after, after.classes)
-        weights.take_back(len(revisions.old))
-        cells = weights.cells() | {weights_cell(t): "" for t in codes if t not in after.codes}
-        update.added.parameters |= cells if after.events else dict.fromkeys(cells, "")
-        self._keep(codes, update.added)
-
-    def predict(self, batch: Batch) -> tuple[Answers, list[bytes]]:
-        (shown, events), parts, served = self._shown_and_events(), [], list[bytes]()
-        cutoff = self.decision.cutoff if self.spec.precision else -math.inf
-        for _, part in self._parts(batch, len(shown)):
-            scores = self._score(self.state, part, self._fixed(part))
-            verdicts = self._decide(scores, self._weights.weighted(scores.terms).sum(axis=0))
-            unseen = np.array([evidence.unseen for evidence in scores.evidence.values()])
-            parts.append((verdicts.probabilities, *verdicts.under(cutoff), unseen, scores.novelty))
-            if self.spec.checks_answers:
-                checks = verdicts.checks(self.codes, verdicts.likely, verdicts.sure)
-                served += _pack_claims(checks, np.full(len(part), cutoff))
-        probabilities, applies, statuses, unseen, novelty = map(np.hstack, zip(*parts, strict=True))
-        names, nothing = np.array(shown, object), DictionaryColumn[Any].repeat(None, len(batch))
-        sets = DictionaryColumn[Any].of([tuple(names[row]) if shown else None for row in applies.T])
-        return Answers(
-            shown,
-            probabilities.T,
-            events,
-            status=DictionaryColumn(STATUSES, statuses),
-            label=sets.map(join_tags),
-            ignored=ignored_fields(batch, unseen),
-            id=batch.ids,
-            error=nothing,
-            explanation=nothing,
-            audit=nothing,
-            novelty=Numbers(novelty),
-            multilabel=True,
-        ), served
-
-    def predict_one(self, row: CleanRow) -> tuple[Prediction, bytes]:
-        answers, served = self.predict(self._as_batch(row))
-        return answers[0], b"".join(served)
-
-    def explain(self, batch: Batch) -> Iterator[dict[str, Any]]:
-        """The scores are log odds. A word shows its `L`, which has no weight."""
-        shown, by_tag = self._shown_and_events()[0], explanation.by_class
-        for _, part in self._parts(batch, len(shown)):
-            scores = self._score(self.state, part, self._fixed(part))
-            terms = self._weights.weighted(scores.terms)
-            features = self._by_feature(terms)
-            values = {name: column.to_list() for name, column in part.features.items()}
-            for row in range(len(part)):
-                given = [name for name, found in scores.evidence.items() if found.given[row]]
-                words = {name: self._telling_words(name, values[name][row]) for name in given}
-                yield {
-                    "score": by_tag(shown, terms[:, :, row].sum(axis=0)),
-                    "prior": by_tag(shown, terms[:2, :, row].sum(axis=0)),
-                    "features": {name: by_tag(shown, features[name][:, row]) for name in given},
-                    "tokens": {name: found for name, found in words.items() if found},
-                }
-
-    def describe(self, top: int) -> dict[str, Any]:
-        """A weight is the mean over the tags."""
-        found = explanation.describe(self.state, np.log(self._shares()[1:, 0]), top)
-        if self.spec.learns_weights and self.classes:
-            weights = self._weights.weighted(np.ones((1, 1, 1))).mean(axis=(1, 2))
-            found["prior_weight"] = float(weights[0])
-            found["weights"] = {name: float(w) for name, w in self._by_feature(weights).items()}
-        return found
-
-    def _by_feature(self, terms: Floats) -> dict[str, Floats]:
-        """The sum of each feature's terms, which follow the prior's two."""
-        sums, at = {}, 2
-        for name in self.spec.enabled:
-            size = len(_starting_weights(self.features[name]))
-            sums[name] = terms[at : (at := at + size)].sum(axis=0)
-        return sums
-
-    @property
-    def _weights(self) -> _Weights:
-        if not self._at_rest or self._at_rest[0] != self.state.version:
-            self._at_rest = self.state.version, _Weights(self.state, self.classes)
-        return self._at_rest[1]
-
-    def _shares(self, events: Floats | None = None) -> Floats:
-        """`π`, from the rows of each class; by default, those that are stored."""
-        if events is None:
-            events = self.state.events_by_class([ALL_ROWS, *self.classes])[:, None]
-        shares: Floats = (np.minimum(events, events[0]) + 0.5) / (events[0] + 1)
-        return shares
-
-    def _score(self, state: State, batch: Batch, timeline: Timeline) -> _Scores:
-        events = timeline.running(state.events_by_class(timeline.classes)) + np.zeros(len(batch))
-        shares = self._shares(events)
-        with np.errstate(all="ignore"):
-            evidence = {
-                name: _evidence(state.features[name], column, timeline, shares)
-                for name, column in batch.features.items()
-            }
-        terms: list[Any] = [[_logit(shares[1:]), np.ones_like(shares[1:])]]
-        terms += [found.terms for found in evidence.values()]
-        novelty = [found.novelty for found in evidence.values() if found.novelty is not None]
-        most_novel = np.fmax.reduce([np.full(len(batch), np.nan), *novelty])
-        return _Scores(np.concatenate(terms), events[1:], evidence, most_novel)
-
-    def _decide(self, scores: _Scores, odds: Floats) -> _Verdicts:
-        spec, known = self.spec, scores.rows > 0
-        probabilities = _sigmoid(odds) * known
-        likely = known & (
-            probabilities >= (0.5 if spec.threshold is None else spec.threshold) - 1e-9
-        )
-        doubtful = np.maximum(probabilities, 1 - probabilities) < spec.min_confidence
-        sure = np.logical_or.reduce([found.given for found in scores.evidence.values()])
-        sure &= ~(doubtful | likely & (scores.rows < spec.min_events)).any(axis=0)
-        if spec.max_novelty is not None:
-            sure &= ~(scores.novelty > spec.max_novelty)
-        rounded = odds.clip(-_MOST_LOG_ODDS, _MOST_LOG_ODDS).astype(np.float32).astype(float)
-        return _Verdicts(probabilities, rounded, likely, sure, known.sum(axis=0) > 0)
-
-    def _tally(self, batch: Batch, timeline: TagTimeline) -> Tally:
+    def tally(self, batch: Batch, timeline: Timeline) -> Tally:
         rows, labels = timeline.labels_of(np.arange(len(batch)))
         counts = np.bincount(labels, minlength=len(timeline.classes)).tolist()
         tally = Tally({label: n for label, n in zip(timeline.classes, counts, strict=True) if n})
         for name, column in batch.features.items() if timeline.learns else ():
-            if (feature := self.features[name]).counts_several_labels:
+            if (feature := self._state.features[name]).counts_several_labels:
                 feature.tally(column, timeline, tally)
             else:  # a row comes once for each of its classes
                 feature.tally(column.take(rows), Timeline(timeline.classes, labels), tally)
         return tally
 
-    def _read_tags(self, batch: Batch, known: ClassCodes) -> tuple[ClassCodes, dict[str, str]]:
-        """The tags of model and batch, and how the batch first wrote each."""
-        names: dict[str, str] = {}
-        for label in dict.fromkeys([*batch.labels.to_list(), *batch.labels.values]):
-            names = {self.spec.fold(tag): tag for tag in tags_of(label)} | names
-        return known.including(names), names | {ALL_ROWS: ALL_ROWS}
+    def test_then_tally(
+        self, batch: Batch, timeline: Timeline, codes: ClassCodes, served_scores: Sequence[bytes]
+    ) -> tuple[Scores, Tally]:
+        (scores, terms), tally = self._unweighted(batch, timeline), self.tally(batch, timeline)
+        weights = _Weights(self._state, codes.names, self._state.parameters)
+        has = timeline.one_hot[1:] > 0
+        odds = weights.test_then_train(terms, has, scores.events, timeline.learned)
+        tally.parameters = weights.cells() if timeline.learns else {}
+        return scores._replace(total=odds), tally
 
-    def _has(self, batch: Batch, codes: ClassCodes) -> Mask:
-        """By tag and row."""
-        has = np.zeros((len(batch.labels.values) + 1, len(codes)), bool)
-        for tags, label in zip(has, batch.labels.values, strict=False):
+    def describe(self, top: int) -> dict[str, Any]:
+        """A weight is the mean over the tags."""
+        found = super().describe(top) | {"priors": self._stored_shares[1:, 0].tolist()}
+        if self._state.spec.learns_weights and self._state.classes:
+            weights = self._stored_weights.weighted(np.ones((1, 1, 1))).mean(axis=(1, 2))
+            by_feature = self._stored_weights.by_feature(weights)
+            found["prior_weight"] = float(weights[0])
+            found["weights"] = {name: float(weight) for name, weight in by_feature.items()}
+        return found
+
+    @property
+    def _stored_weights(self) -> _Weights:
+        state = self._state
+        if not self._weights_at or self._weights_at[0] != state.version:
+            self._weights_at = state.version, _Weights(state, state.classes, state.parameters)
+        return self._weights_at[1]
+
+    @property
+    def _stored_shares(self) -> Floats:
+        return _shares(self._state.events_by_class([ALL_ROWS, *self._state.classes])[:, None])
+
+    def _fixed(self, rows: int) -> Timeline:
+        return Timeline.fixed([ALL_ROWS, *self._state.classes], rows)
+
+    @np.errstate(all="ignore")
+    def _unweighted(self, batch: Batch, timeline: Timeline) -> tuple[Scores, Floats]:
+        """The scores with only the prior for a total, and the terms by term, tag and row."""
+        state = self._state
+        events = timeline.running(state.events_by_class(timeline.classes)) + np.zeros(len(batch))
+        shares = _shares(events)
+        evidence = {
+            name: _evidence(state.features[name], column, timeline, shares)
+            for name, column in batch.features.items()
+        }
+        prior = _logit(shares[1:])
+        terms: list[Any] = [[prior, np.ones_like(prior)], *(e.terms for e in evidence.values())]
+        return Scores.of(prior, prior, events[1:], evidence), np.concatenate(terms)
+
+    def _weighted_terms(self, batch: Batch) -> tuple[Scores, dict[str, Floats]]:
+        scores, terms = self._unweighted(batch, self._fixed(len(batch)))
+        terms = self._stored_weights.weighted(terms)
+        return scores._replace(prior=terms[:2].sum(axis=0)), self._stored_weights.by_feature(terms)
+
+    def _tokens(self, name: str, value: Any) -> dict[str, Any]:
+        """A word shows its `L`, which has no weight."""
+        feature: Any = self._state.features[name]
+        words = [*dict.fromkeys(t for t in feature.tokens(value) if not t.startswith(GRAM))]
+        if not (words and self._state.classes):
+            return {}
+        counts = feature.counts.block(words, [ALL_ROWS, *self._state.classes])[:, :-1]
+        lifts = _lift(counts, self._stored_shares)[1:]
+        order = np.argsort(-lifts.max(axis=0), kind="stable")
+        best = order[counts[0, order] > 0][:EXPLAINED_TOKENS]
+        return {words[at]: by_class(self._state.shown, lifts[:, at]) for at in best}
+
+
+class TagDecision(Decision):
+    """A row claims each of its likely tags. Until there is a cutoff, no answer is `ok`."""
+
+    def labels(self, shown: list[str], answers: Mask) -> DictionaryColumn[str]:
+        names = np.array(shown, object)
+        sets = [tuple(names[row]) if shown else None for row in answers.T]
+        return DictionaryColumn[Any].of(sets).map(join_tags)
+
+    def decide(
+        self, scores: Scores, classes: list[str], checks: Checking | None = None
+    ) -> Verdicts:
+        spec, known, served = self._spec, scores.events > 0, list[bytes]()
+        probabilities = _sigmoid(scores.total) * known
+        threshold = 0.5 if spec.threshold is None else spec.threshold
+        applies = likely = known & (probabilities >= threshold - 1e-9)
+        doubtful = np.maximum(probabilities, 1 - probabilities) < spec.min_confidence
+        sure = ~(doubtful | likely & (scores.events < spec.min_events)).any(axis=0)
+        sure &= scores.given & ~(scores.novelty > self._max_novelty)
+        if spec.checks_answers:
+            odds = as_checked(scores.total.clip(-_MOST_LOG_ODDS, _MOST_LOG_ODDS))
+            if checks:
+                window, codes, has, learned, _ = checks
+                claims = _claims(codes, likely, odds, learned, has, sure)
+                cutoffs = window.follow_tags(claims, _served_claims(checks), sure & learned)
+            else:
+                claims = _claims(self._state.codes, likely, odds, sure, likely, sure)
+                cutoffs = np.full(len(sure), self.cutoff if spec.precision else -math.inf)
+            served = list(map(_pack_claims, claims, cutoffs.tolist()))
+            applies = likely & ((odds >= cutoffs) | (cutoffs == math.inf))
+            sure &= (applies == likely).all(axis=0) & (cutoffs < math.inf)
+        statuses = status_codes(known.sum(axis=0) > 0, sure)
+        return Verdicts(probabilities, applies, statuses, scores.total, served)
+
+
+def _claims(
+    codes: ClassCodes, likely: Mask, odds: Floats, learned: Mask, has: Mask, sure: Mask
+) -> list[list[Check]]:
+    """By row, a check for each likely tag."""
+    found, (rows, tags) = [list[Check]() for _ in sure], likely.T.nonzero()
+    columns = rows, codes.by_position[tags], odds[tags, rows], learned[rows], has[tags, rows]
+    for row, code, *check in zip(*(c.tolist() for c in (*columns, sure[rows])), strict=True):
+        found[row].append(Check._make([*check, 0, code]))
+    return found
+
+
+def _pack_claims(claims: list[Check], cutoff: float) -> bytes:
+    """The first byte tells an answer without tags from no answer."""
+    return b"t" + b"".join(_CLAIM.pack(c.claim, c.log_odds, c.passes(cutoff)) for c in claims)
+
+
+def _served_claims(checks: Checking) -> dict[int, list[Check]]:
+    """By row, what its label makes of the answer that it got."""
+    found, codes, has = {}, checks.codes, checks.truths
+    for row, packed in enumerate(checks.served_scores):
+        if packed and checks.learned[row]:
+            claims = [*_CLAIM.iter_unpack(packed[1:])]
+            places = codes.find(np.array([code for code, *_ in claims], np.intp))
+            found[row] = [
+                Check(odds, 1, bool(has[at, row]), accepted, 0, int(codes.by_position[at]))
+                for at, (_, odds, accepted) in zip(places, claims, strict=True)
+                if at != MISSING  # it has been retired since
+            ]
+    return found
+
+
+class TagClassifier(OnlineClassifier):
+    """Its labels and its answers are sets of tags, each written as `join_tags` does."""
+
+    _new_decision = TagDecision
+
+    def learn_one(self, row: CleanRow, label: str) -> None:
+        self.learn(self._as_batch(row._replace(label=label)))
+
+    def predict_one(self, row: CleanRow) -> tuple[Prediction, bytes]:
+        answers, served = self.predict(self._as_batch(row))
+        return answers[0], b"".join(served)
+
+    def tally(self, batch: Batch) -> Tally:
+        """In parts, since a timeline has a place for every tag of every row."""
+        tally = Tally()
+        for _, part in self.scorer.parts(batch, len(self._read_labels(batch, self.codes)[0])):
+            tally += super().tally(part)
+        return tally
+
+    def revise(self, update: ModelUpdate, revisions: Revisions) -> None:
+        super().revise(update, revisions)
+        left = Counter(self.class_counts) + Counter(update.added.classes)
+        left -= Counter(update.removed.classes)
+        stored = self.parameters | update.added.parameters
+        weights = _Weights(self.state, sorted(left.keys() - {ALL_ROWS}), stored)
+        weights.take_back(len(revisions.old))
+        gone = {weights_cell(tag): "" for tag in self.codes_after(update) if tag not in left}
+        cells = weights.cells() | gone
+        update.added.parameters |= cells if left else dict.fromkeys(cells, "")
+
+    def _timeline(self, batch: Batch, codes: ClassCodes, learn: Mask) -> tuple[Mask, Timeline]:
+        """The truths say, by tag and row, whether the row has the tag."""
+        sets = np.zeros((len(batch.labels.values) + 1, len(codes)), bool)
+        for tags, label in zip(sets, batch.labels.values, strict=False):
             tags[[codes.positions[self.spec.fold(tag)] for tag in tags_of(label)]] = True
-        return has.take(batch.labels.codes, axis=0).T
-
-    def _fixed(self, batch: Batch) -> Timeline:
-        return Timeline.fixed([ALL_ROWS, *self.classes], len(batch))
+        has = sets.take(batch.labels.codes, axis=0).T
+        return has, TagTimeline(codes.names, has, learn)
 
     def _as_batch(self, row: CleanRow) -> Batch:
         columns = {n: self.features[n].column_of([row.values.get(n)]) for n in self.spec.enabled}
         others: list[Any] = [row.label, row.id, tuple(row.unknown) or None]
         return Batch(columns, *(DictionaryColumn.repeat(value, 1) for value in others))
-
-    def _served_checks(
-        self, served: Sequence[bytes], codes: ClassCodes, has: Mask, learned: Mask
-    ) -> dict[int, list[Check]]:
-        """By row, what its label makes of the answer that it got."""
-        found: dict[int, list[Check]] = {}
-        for row, packed in enumerate(served):
-            if packed and learned[row]:
-                claims = [*_CLAIM.iter_unpack(packed[1:])]
-                places = codes.find(np.array([code for code, *_ in claims], np.intp))
-                found[row] = [
-                    Check(odds, 1, bool(has[at, row]), accepted, 0, int(codes.by_position[at]))
-                    for at, (_, odds, accepted) in zip(places, claims, strict=True)
-                    if at != MISSING  # it has been retired since
-                ]
-        return found
-
-    def _telling_words(self, name: str, value: Any) -> dict[str, dict[str, float | None]]:
-        feature: Any = self.features[name]
-        words = [*dict.fromkeys(t for t in feature.tokens(value) if not t.startswith(GRAM))]
-        if not words:
-            return {}
-        counts = feature.counts.block(words, [ALL_ROWS, *self.classes])[:, :-1]
-        lifts, shown = _lift(counts, self._shares())[1:], self._shown_and_events()[0]
-        order = np.argsort(-lifts.max(axis=0), kind="stable")
-        best = order[counts[0, order] > 0][:_EXPLAINED_WORDS]
-        return {words[at]: explanation.by_class(shown, lifts[:, at]) for at in best}
-
-
-def _pack_claims(checks: list[list[Check]], cutoffs: Floats) -> list[bytes]:
-    """The first byte tells an answer without tags from no answer."""
-    return [
-        b"t" + b"".join(_CLAIM.pack(c.claim, c.log_odds, c.passes(cutoff)) for c in row)
-        for row, cutoff in zip(checks, cutoffs.tolist(), strict=True)
-    ]
