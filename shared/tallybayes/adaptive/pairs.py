@@ -35,6 +35,7 @@ class Pairs(Categorical):
     """Counts each pair's values, and those of each paired feature alone."""
 
     def __init__(self, spec: Spec, features: Mapping[str, Feature[Any]]) -> None:
+        super().__init__(PAIRS, spec)
         pairs = sorted({(min(pair), max(pair)) for pair in spec.pairs or () if len({*pair}) == 2})
         paired = {name for pair in pairs for name in pair}
         self._parts = [
@@ -43,17 +44,12 @@ class Pairs(Categorical):
             if name in paired and isinstance(feature := features[name], Categorical)
         ]
         position = {name: at for at, (_, name, _) in enumerate(self._parts)}
-        ends = [(at, at) for at in position.values()]
-        ends += [(min(position[a], position[b]), max(position[a], position[b])) for a, b in pairs]
-        self._ends, self.kept, self.width = ends, len(pairs), len(ends)
-        self._first, self._second = np.array(ends, np.intp).reshape(-1, 2).T
-        parts = np.arange(len(self._parts))
-        touches = (self._first[:, None] == parts) | (self._second[:, None] == parts)
-        self._touches = touches[len(parts) :].astype(float)
-        super().__init__(PAIRS, spec)
-
-    def configure(self, spec: Spec) -> None:
-        """No setting that can change applies here."""
+        self._ends = [sorted([position[one], position[other]]) for one, other in pairs]
+        self.kept, self.width = len(pairs), len(position) + len(pairs)
+        # Of each value of a row. A feature alone is paired with itself.
+        ends = np.array([*zip(position.values(), position.values(), strict=True), *self._ends], int)
+        self._first, self._second = ends.reshape(-1, 2).T
+        self._touches = np.eye(len(position))[ends[len(position) :]].sum(axis=1)  # by pair and part
 
     def values(self, batch: Batch) -> DictionaryColumn[str]:
         """`width` values for each row: the paired features alone, then the pairs."""
@@ -65,12 +61,11 @@ class Pairs(Categorical):
                 codes[:, at] = np.where(column.present, column.codes + len(names), MISSING)
                 names += (f"{index}={value!a}" for value in column.values)
         first, second = codes.take(self._first, axis=1), codes.take(self._second, axis=1)
-        keys = np.where((first | second) < 0, MISSING, first * len(names) + second).ravel()
-        distinct, found = _distinct(keys, len(names) ** 2)
-        ends = zip(*(end.tolist() for end in np.divmod(distinct, len(names) or 1)), strict=True)
-        return DictionaryColumn(
-            [names[a] if a == b else f"{names[a]} {names[b]}" for a, b in ends], found
-        )
+        keys = np.where((first | second) < 0, MISSING, first * len(names) + second)
+        distinct, found = np.unique(np.append(keys, MISSING), return_inverse=True)
+        ends = (divmod(key, len(names)) for key in distinct[1:].tolist())
+        values = [names[a] if a == b else f"{names[a]} {names[b]}" for a, b in ends]
+        return DictionaryColumn(values, found[:-1] - 1)
 
     def values_of_one(self, row: Mapping[str, Any]) -> DictionaryColumn[str]:
         """`values` for one clean row."""
@@ -78,8 +73,7 @@ class Pairs(Categorical):
             f"{index}={_group(feature, feature.category(row[name]))!a}" if name in row else None
             for index, name, feature in self._parts
         ]
-        pairs = self._ends[len(names) :]
-        names += [names[a] and names[b] and f"{names[a]} {names[b]}" for a, b in pairs]
+        names += [names[a] and names[b] and f"{names[a]} {names[b]}" for a, b in self._ends]
         return DictionaryColumn.of(names)
 
     def tally(self, column: DictionaryColumn[str], timeline: Timeline, into: Tally) -> None:
@@ -111,18 +105,6 @@ class Pairs(Categorical):
         # A tenth more than needed, so that the search is rare.
         excess = len(self.counts) - MAX_CELLS
         return self.counts.rarest(cells=excess + MAX_CELLS // 10) if excess > 0 else None
-
-
-def _distinct(keys: Ints, bound: int) -> tuple[Ints, Ints]:
-    """The keys other than MISSING, and each key's position among them."""
-    if bound > 8 * len(keys):
-        distinct, found = np.unique(np.append(keys, MISSING), return_inverse=True)
-        return distinct[1:], found[:-1] - 1
-    used = np.zeros(bound + 1, bool)
-    used[keys] = True
-    positions = np.cumsum(used) - 1
-    positions[MISSING] = MISSING
-    return np.flatnonzero(used[:-1]), positions.take(keys)
 
 
 # Choosing the pairs that a model counts, once, when it is created.

@@ -9,15 +9,16 @@ from binascii import a2b_base64, b2a_base64
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from itertools import chain
+from itertools import zip_longest
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tallybayes.data.columns import MISSING, Batch, DictionaryColumn, Floats, Ints, Mask, Numbers
+from tallybayes.data.columns import MISSING, Batch, Floats, Ints, Mask, Numbers
 from tallybayes.features.base import Feature
 from tallybayes.features.categorical import Categorical
+from tallybayes.features.numeric import Gaussian
 from tallybayes.learning.state import ClassCodes
 from tallybayes.spec import Spec
 
@@ -51,7 +52,7 @@ def sequences_of(next_sequence: int, learned: Mask) -> Ints:
     return sequences
 
 
-def runs(sequences: Ints, longest: int, most: int = 256) -> Iterator[tuple[slice, range]]:
+def runs(sequences: Ints, longest: int, most: int) -> Iterator[tuple[slice, range]]:
     """Cut a batch into runs of at most `most` rows, each within one period."""
     start = 0
     while start < len(sequences):
@@ -79,7 +80,9 @@ class RowEncoder:
 
     def __init__(self, spec: Spec, features: Mapping[str, Feature[Any]]) -> None:
         kept = dict(list(spec.features.items())[:_FEATURES])
-        self._features = {name: features[name] for name in kept}
+        indexed = [(index, name, features[name]) for index, name in enumerate(kept)]
+        self._discrete = [(at, name, f) for at, name, f in indexed if isinstance(f, Categorical)]
+        self._bags = [each for each in indexed if not isinstance(each[2], Categorical | Gaussian)]
         self._numeric = [name for name in kept if kept[name].numeric]
         self.enabled_numbers = np.array([kept[name].enabled for name in self._numeric], bool)
         self._nominal = np.array([each.enabled and not each.numeric for each in kept.values()])
@@ -95,52 +98,33 @@ class RowEncoder:
             if isinstance(column := batch.features.get(name), Numbers):
                 numbers[:, at] = column.values
         numbers[np.isinf(numbers)] = np.nan  # a missing number that is counted
-        items, texts = [np.zeros((len(batch), 0), np.int32)], []
-        for index, (name, feature) in enumerate(self._features.items()):
-            column = batch.features.get(name)
-            if column is not None and isinstance(feature, Categorical):
-                items.append(_items(index, feature.categories(column))[:, None])
-            elif column is not None and not isinstance(column, Numbers):
-                bags = [{*feature.tokens(value)} if value else () for value in column.to_list()]
-                found = _items(index, DictionaryColumn.of(list(chain.from_iterable(bags))))
-                texts.append((np.arange(len(bags)).repeat(list(map(len, bags))), found))
-        if texts:
-            owners, tokens = map(np.concatenate, zip(*texts, strict=True))
-            items.append(_sample(owners, tokens, len(batch)))
-        return Rows(numbers, np.hstack(items), labels)
+        items: list[Any] = []  # by position and row
+        for index, name, feature in self._discrete:
+            if name in batch.features:
+                column = feature.categories(batch.features[name])
+                items.append(column.spread([_item(index, value) for value in column.values], 0))
+        bags = {n: batch.features[n].to_list() for _, n, _ in self._bags if n in batch.features}
+        by_row = (dict(zip(bags, row, strict=True)) for row in zip(*bags.values(), strict=True))
+        items += zip_longest(*map(self._tokens, by_row), fillvalue=0)
+        matrix = np.array(items, np.int32).reshape(len(items), len(batch))
+        return Rows(numbers, matrix.T.copy(), labels)
 
     def row(self, values: Mapping[str, Any], labels: Ints) -> Rows:
         """`rows` for the values of one clean row."""
-        items, tokens = [], list[int]()
-        for index, (name, feature) in enumerate(self._features.items()):
-            value = values.get(name)
-            if value is not None and isinstance(feature, Categorical):
-                items.append(_item(index, feature.category(value)))
-            elif value:
-                tokens += (_item(index, token) for token in set(feature.tokens(value)))
-        items += sorted(tokens, key=lambda item: (item % _BUCKETS, item))[:_TOKENS]
         numbers = np.array([[values.get(name, np.nan) for name in self._numeric]], float)
         numbers[np.isinf(numbers)] = np.nan
-        return Rows(numbers, np.array([items], np.int32), labels)
+        items = [_item(at, f.category(values[n])) for at, n, f in self._discrete if n in values]
+        return Rows(numbers, np.array([items + self._tokens(values)], np.int32), labels)
+
+    def _tokens(self, values: Mapping[str, Any]) -> list[int]:
+        """A row's tokens with the lowest hashes, so that texts alike keep the same ones."""
+        bags = [(at, f.tokens(values[name])) for at, name, f in self._bags if values.get(name)]
+        items = [_item(at, token) for at, tokens in bags for token in set(tokens)]
+        return sorted(items, key=(_BUCKETS - 1).__and__)[:_TOKENS]
 
 
 def _item(index: int, value: str) -> int:
     return index << _HASH_BITS | zlib.crc32(f"{value} {index}".encode()) % (_BUCKETS - 1) + 1
-
-
-def _items(index: int, column: DictionaryColumn[str]) -> Items:
-    return column.spread([_item(index, value) for value in column.values], np.int32(0))
-
-
-def _sample(rows: Ints, items: Items, size: int) -> Items:
-    """Each row's tokens with the lowest hashes, so that texts alike keep the same ones."""
-    order = np.lexsort((items, buckets(items), rows))
-    rows, items = rows[order], items[order]
-    rank = np.arange(len(rows)) - np.searchsorted(rows, rows)
-    keep = rank < _TOKENS
-    sample = np.zeros((size, rank[keep].max(initial=-1) + 1), np.int32)
-    sample[rows[keep], rank[keep]] = items[keep]
-    return sample
 
 
 def buckets(items: Items) -> Items:
@@ -232,18 +216,12 @@ class PastRows:
 
     def rows(self, start: int, stop: int) -> Rows:
         slots, at = self._locate(start, stop)
-        recent, fresh = self._recent, self._fresh[at]
-        if not len(slots):
-            return fresh
-        width = fresh.numbers.shape[1]
-        numbers = _widen(recent.numbers.take(slots, axis=0), width, np.nan)[:, :width]
-        items = recent.items.take(slots, axis=0)
-        labels = self.classes.find(recent.codes.take(slots))
-        if not at.stop:
-            return Rows(numbers, items, labels)
-        items = _widen(items, fresh.items.shape[1], 0)
-        items = np.vstack([items, _widen(fresh.items, items.shape[1], 0)])
-        return Rows(np.vstack([numbers, fresh.numbers]), items, np.append(labels, fresh.labels))
+        ring, fresh = self._recent, self._fresh[at]
+        count, width = fresh.numbers.shape[1], max(ring.items.shape[1], fresh.items.shape[1])
+        numbers = _widen(ring.numbers.take(slots, axis=0), count, np.nan)[:, :count], fresh.numbers
+        items = _widen(ring.items.take(slots, axis=0), width, 0), _widen(fresh.items, width, 0)
+        labels = self.classes.find(ring.codes.take(slots)), fresh.labels
+        return Rows(*map(np.concatenate, (numbers, items, labels)))
 
     def hashes(self, start: int, stop: int) -> Ints:
         slots, at = self._locate(start, stop)
