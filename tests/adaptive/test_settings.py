@@ -8,7 +8,7 @@ from support.rig import spelt
 from tallybayes.adaptive import BLEND, recent_rows
 from tallybayes.counts.tally import Tally
 from tallybayes.data.schema import Schema
-from tallybayes.rows.ids import Ledger, Records
+from tallybayes.rows.ids import Effects, Ledger, Records
 from tallybayes.rows.records import Layout
 
 
@@ -58,12 +58,11 @@ def settle(classifier, rows, forget=False, learned=None):
     layout, records = Layout(classifier.spec), Records(learned or {})
     schema = Schema(classifier.spec, labelled=True)
     batch = schema.clean(raw := [schema.columns(rows)]).batch
-    ledger = Ledger(classifier, layout, records)
+    ledger = Ledger(classifier, layout, records, effects := Effects())
     assert not ledger.apply(
         batch, layout.rows(raw, batch), ["forget" * forget] * len(rows), [0] * len(rows)
     )
-    classifier.add(ledger.update.added)
-    classifier.add(-ledger.update.removed)
+    effects.update.apply_to(classifier)
     return records.learned | ledger.written
 
 

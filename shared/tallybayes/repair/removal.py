@@ -230,7 +230,7 @@ class Forget:
         counted = {}
         for page in self._id_pages.pages(to_present_end=True):
             for id, _, (learned, served, *_) in page:
-                (records := Records()).add(self._layout, id, learned, served, None, 0)
+                (records := Records()).add(self._layout, id, (learned, served, None), 0)
                 versions = _versions(records, id)
                 counted[history.name_for(id)] = self._count(versions)
                 if self._any(id, versions):
@@ -314,17 +314,11 @@ class Forget:
         ids = [
             i for i in ids if self._any(i, _versions(records, i)) or self._is_deferred_with_value(i)
         ]
-        ledger = Ledger(model.replica.classifier, self._layout, records)
+        change = Commit(released=[event for id in ids for event in self._deferred.get(id, ())])
         marks = {id: records.learned.get(id, Learned()).forgotten_ms for id in ids}
+        ledger = Ledger(model.replica.classifier, self._layout, records, change)
         ledger.forget({id: max(now_ms, mark + 1) for id, mark in marks.items()})
-        return Commit(
-            update=ledger.update,
-            stats=Counter(forgotten=len(ids)),
-            learned=pack_learned(ledger.written),
-            consumed={id: records.served_bytes[id] for id in ids if id in records.served},
-            released=[event for id in ids for event in self._deferred.get(id, ())],
-            history=ledger.history_records(now_ms),
-        )
+        return change
 
     def _erase_rows(self, model: ModelOnHold, blocks: list[str]) -> Commit:
         edits, gone, has_value = {}, list[Version](), partial(self._where.holds, None)

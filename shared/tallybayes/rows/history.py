@@ -82,8 +82,10 @@ def without(row: Sequence[Version], undone: Callable[[Version], bool]) -> list[V
     return kept
 
 
-def without_stale(versions: Sequence[Version], expired_us: float) -> list[Version]:
+def without_stale(versions: list[Version], expired_us: float) -> list[Version]:
     """Drop the versions that were replaced before that time, or too many corrections ago."""
+    if len(versions) < 3:
+        return versions
     surplus = len(versions) - MOST_VERSIONS
     kept: list[Version] = []
     for row in by_row(versions):

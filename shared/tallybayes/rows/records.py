@@ -6,6 +6,7 @@ A record holds no tokens. Its row is parsed again whenever it is counted or take
 import hashlib
 import json
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from itertools import chain, repeat, zip_longest
@@ -26,6 +27,9 @@ from tallybayes.data.schema import (
     Schema,
 )
 from tallybayes.encoders import ENCODERS
+from tallybayes.errors import InputError
+from tallybayes.features.tokens import Texts
+from tallybayes.features.vector import Embeddings
 from tallybayes.learning.parent import ParentAnswers
 from tallybayes.spec import PARENT, FeatureSpec, Spec
 from tallybayes.spec.changes import label_rules
@@ -164,13 +168,28 @@ class Layout:
         parent = ParentAnswers.of(kept) if any(kept) else None
         return Parsed(Batch(features, named, nothing, nothing, parent), rejected)
 
-    def widen(self, batch: Batch) -> Batch:
-        """With empty columns for the disabled features, as `parse` gives."""
+    def extend(self, batch: Batch, rows: Sequence[Row]) -> Batch:
+        """The batch and then those rows. It gains empty columns for the disabled features."""
         features = {
             name: batch.features[name] if name in batch.features else field.of([None] * len(batch))
             for name, field in self._fields.items()
         }
-        return replace(batch, features=features)
+        return Batch.concat([replace(batch, features=features), self.parse(rows).batch])
+
+    def has_features(self, row: Row) -> bool:
+        cells = zip_longest(self._fields.values(), row.values, row.clean)
+        return any(_clean(*cell) is not None for cell in cells)
+
+    def count_alike(self, one: Row, other: Row) -> bool:
+        """Whether they are the same to the model, however they were written."""
+        cells = zip_longest(self._fields.values(), one.values, other.values, one.clean, other.clean)
+        for field, ours, theirs, our_clean, their_clean in cells:
+            # To Python, True is 1; to a model they differ.
+            if ours is None or ours != theirs or type(ours) is not type(theirs):
+                a, b = _clean(field, ours, our_clean), _clean(field, theirs, their_clean)
+                if a != b and _as_counted(field, a) != _as_counted(field, b):
+                    return False
+        return True
 
     def fields(self, row: Row) -> dict[str, Any]:
         """What was sent, by name."""
@@ -304,6 +323,22 @@ def _column(
         both = parsed.concat([parsed, field.of(list(clean))])
         column = both.take(np.arange(len(raw)) + len(raw) * np.array(is_clean))
     return column  # type: ignore[no-any-return]
+
+
+def _clean(field: Field[Any, Any], sent: Any, kept: Any) -> Any:
+    """One value as `_column` would have it."""
+    with suppress(InputError):
+        if kept is None and sent is not None and (value := field.value(sent)) is not None:
+            return field.flatten(value)
+    return kept
+
+
+def _as_counted(field: Field[Any, Any], clean: Any) -> Any:
+    """A text counts as its tokens, which is also how formats 1 and 2 kept it."""
+    if clean is None or not isinstance(column := field.of([]), Texts):
+        return clean
+    text, vector = clean if isinstance(column, Embeddings) else (clean, b"")
+    return sorted(column.tokenizer.tokens(text)), vector
 
 
 def _key(spec: Spec, name: str, feature: FeatureSpec) -> bytes:

@@ -119,7 +119,7 @@ def _read_parts(spec: Spec, document: dict[str, Any]) -> dict[str, Any]:
     for at, name in enumerate(INDEXES["id_times"], 1):
         parts[name] = {id: row[at] for id, row in ids.items() if row[at]}
     for name, given in parts.items():
-        kind, values, _ = PARTS[name]
+        kind, values = PARTS[name]
         read = b64decode if values is bytes else values
         parts[name] = read(given) if kind == "string" else {k: read(v) for k, v in given.items()}
     if document["tallybayes"] < FORMAT:

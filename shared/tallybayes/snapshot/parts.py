@@ -10,38 +10,33 @@ from tallybayes.snapshot import checkpoint
 from tallybayes.spec import Spec
 from tallybayes.values import count_events
 
-# How a commit's values join the stored ones. See `store/lua/lib/merge.lua` and `history.lua`.
-_UsualMerge = Literal["add", "overwrite", "remove_unchanged", "increment", "append", "score"]
-Merge = _UsualMerge | Literal["fill", "strike", "history", "history_edit"]
-
 
 class Part(NamedTuple):
     """One Redis key. As plain data, a hash or a sorted set is a dict, and a string is bytes."""
 
     type: Literal["hash", "zset", "string"]
     values: Callable[[Any], int | str | bytes]  # their type
-    merge: Merge
 
 
 PARTS = {
-    "classes": Part("hash", int, "add"),
-    "names": Part("hash", str, "overwrite"),
-    "checkpoint": Part("hash", bytes, "overwrite"),
-    "segments": Part("zset", int, "score"),
-    "memory": Part("hash", str, "overwrite"),
-    "stats": Part("hash", int, "increment"),
-    "window": Part("string", bytes, "append"),
-    "served_window": Part("string", bytes, "append"),
-    "statuses": Part("string", bytes, "append"),
-    "learned": Part("hash", bytes, "overwrite"),
-    "served": Part("hash", bytes, "remove_unchanged"),
-    "id_times": Part("zset", int, "score"),
-    "deferred": Part("hash", bytes, "overwrite"),
-    "deferred_order": Part("zset", int, "score"),
-    "deferred_ids": Part("hash", int, "add"),
-    "history": Part("hash", bytes, "history"),
-    "history_times": Part("zset", int, "score"),
-    "history_stats": Part("hash", int, "increment"),
+    "classes": Part("hash", int),
+    "names": Part("hash", str),
+    "checkpoint": Part("hash", bytes),
+    "segments": Part("zset", int),
+    "memory": Part("hash", str),
+    "stats": Part("hash", int),
+    "window": Part("string", bytes),
+    "served_window": Part("string", bytes),
+    "statuses": Part("string", bytes),
+    "learned": Part("hash", bytes),
+    "served": Part("hash", bytes),
+    "id_times": Part("zset", int),
+    "deferred": Part("hash", bytes),
+    "deferred_order": Part("zset", int),
+    "deferred_ids": Part("hash", int),
+    "history": Part("hash", bytes),
+    "history_times": Part("zset", int),
+    "history_stats": Part("hash", int),
 }
 OLD_PARTS = ("counts", "moments", "vectors")  # of formats 1 and 2
 REPLICATED = ("classes", "names", "checkpoint", "segments", "memory")  # what a replica can give

@@ -18,15 +18,14 @@ worked out.
 
 import json
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from tallybayes.learning.classifier import ModelUpdate
 from tallybayes.learning.outcomes import OUTCOME, window_size
-from tallybayes.rows.ids import DeferredEvent
+from tallybayes.rows.ids import DeferredEvent, Effects
 from tallybayes.snapshot import checkpoint
-from tallybayes.snapshot.parts import PARTS, Merge
+from tallybayes.snapshot.parts import PARTS
 from tallybayes.spec import Spec
 from tallybayes.store.connection import Argument, Command
 from tallybayes.store.database import Store, new_token
@@ -35,7 +34,6 @@ from tallybayes.store.rows import history_limits, retention
 from tallybayes.store.streams import unknown_field_options
 from tallybayes.wire import codec
 from tallybayes.wire.dead_letters import TRACE_RECORDS, DeadLetter, TracedRejection, trace_records
-from tallybayes.wire.entries import position
 
 DEAD_LETTERS = 10_000
 # A commit's size is measured in cells. These take Redis about as long as one cell does.
@@ -46,14 +44,6 @@ REFUSALS = ("spec", "pending", "order", "classes", "held", "slice")  # the verdi
 _TYPES = {"changes": "stream", "dead": "stream", "hold": "hash", "review": "zset"} | {
     name: part.type for name, part in PARTS.items() if name not in ("checkpoint", "segments")
 }
-
-
-class _Change(NamedTuple):
-    """Values for one stored part. An empty value deletes its field."""
-
-    part: str
-    values: Mapping[Any, Argument]
-    merge: Merge | None = None  # if not the part's usual rule
 
 
 class Pending(NamedTuple):
@@ -73,29 +63,18 @@ class Slice(NamedTuple):
 
 
 @dataclass
-class Commit:
+class Commit(Effects):
     entries: list[bytes] = field(default_factory=list)
     pending: Pending | None = None  # if known; `entries` are the first of them
     slice: Slice | None = None  # if there is one entry, and this is only a part of it
-    update: ModelUpdate = field(default_factory=ModelUpdate)
     letters: list[DeadLetter] = field(default_factory=list)
-    rejections: list[TracedRejection] = field(
-        default_factory=list
-    )  # all, though letters are capped
-    stats: Counter[str] = field(default_factory=Counter)
+    rejections: list[TracedRejection] = field(default_factory=list)  # all; letters are capped
     unknown_fields: Counter[str] = field(default_factory=Counter)  # rows, by name
-    served_outcomes: bytes = b""
-    learned: dict[str, bytes] = field(default_factory=dict)
-    consumed: dict[str, bytes] = field(default_factory=dict)  # served records, as they were read
-    reopened: dict[str, bytes] = field(default_factory=dict)  # stored unless a request has come
-    unscored: list[bytes] = field(default_factory=list)  # the keys of served outcomes
     deferred: list[DeferredEvent] = field(default_factory=list)
     released: list[DeferredEvent] = field(default_factory=list)  # no longer deferred
     prunes: bool = False  # `update.removed` is what the replica holds, so that must be current
-    history: dict[str, bytes] = field(default_factory=dict)  # records, which the script stamps
     history_edits: dict[str, bytes] = field(default_factory=dict)  # whole, to stay where they are
     holder: str = ""  # of the hold, if this is a repair's commit
-    token: str = field(default_factory=new_token)  # names it in the change log
 
     @property
     def cells(self) -> int:
@@ -113,64 +92,47 @@ class Commit:
         spec, added, removed = replica.classifier.spec, self.update.added, self.update.removed
         # Such a commit always moves the head, which then vouches for the ids' records too.
         ordered = bool(in_stream_order(spec) or self.holder or self.prunes)
-        changes = [change for change in self._changes(spec) if change.values]
-        classes = next((change.values for change in changes if change.part == "classes"), ())
+        classes, window = Counter(added.classes), window_size(spec)
+        classes.subtract(removed.classes)
+        deferred = {event.name: codec.pack(event) for event in self.deferred}
+        deferred |= {event.name: b"" for event in self.released}
+        waiting = Counter(event.id for event in self.deferred)
+        waiting.subtract(event.id for event in self.released)
+        maps: list[Mapping[str, Argument]] = [added.parameters, self.learned, self.consumed]
+        maps += self.reopened, self.history, self.history_edits, deferred, waiting
         return store.script(
             "commit",
             self.entries,
             [checkpoint.pack_delta(added, removed)] if added or removed or ordered else [],
-            [added.names.get(label, label) for label in classes],
-            *([*items] for _, by_field, _ in changes for items in (by_field, by_field.values())),
+            [self.update.window[-window:].tobytes(), self.served_outcomes],
+            self.unscored,
+            *([*items] for each in maps for items in (each, each.values())),
             trace_records(self.rejections),
             *(letter.fields() for letter in self.letters),
             keys=_TYPES,
+            types=_TYPES,
             revision=replica.revision,
             head=ordered and replica.head,
-            erases=bool(self.stats["forgotten"]),
+            token=new_token(),
             holder=self.holder or False,
             pending=self.pending._asdict() if self.pending else False,
-            slice={**self.slice._asdict(), "stop": self.slice.stop or False}
-            if self.slice
-            else False,
+            slice=[item or 0 for item in self.slice] if self.slice else False,
+            classes=[(name, n, added.names.get(name, name)) for name, n in classes.items() if n],
             max_classes=spec.max_classes + spec.multilabel,
+            stats={name: n for name, n in self.stats.items() if n},
+            outcome_bytes=OUTCOME.itemsize,
+            window=window,
             dead_letters=DEAD_LETTERS,
             trace_records=TRACE_RECORDS,
-            types=_TYPES,
-            changes=[{"part": c.part, "merge": c.merge or PARTS[c.part].merge} for c in changes],
-            token=self.token,
             **retention(spec),
             **history_limits(spec),
             **(unknown_field_options(self.unknown_fields) if self.unknown_fields else {}),
         )
 
-    def _changes(self, spec: Spec) -> Iterator[_Change]:
-        classes = Counter(self.update.added.classes)
-        classes.subtract(self.update.removed.classes)
-        yield _Change("classes", {label: n for label, n in classes.items() if n})
-        yield _Change("memory", self.update.added.parameters)
-        yield _Change("stats", {name: n for name, n in self.stats.items() if n})
-        yield _Change("served_window", dict.fromkeys(self.unscored, OUTCOME.itemsize), "strike")
-        kept = window_size(spec) * OUTCOME.itemsize
-        outcomes = self.update.window[-window_size(spec) :].tobytes()
-        for part, data in ("window", outcomes), ("served_window", self.served_outcomes[-kept:]):
-            yield _Change(part, {kept: data} if data else {})
-        yield _Change("learned", self.learned)
-        yield _Change("served", self.consumed)
-        yield _Change("served", self.reopened, "fill")
-        yield _Change("history", self.history)
-        yield _Change("history", self.history_edits, "history_edit")
-        gone = dict.fromkeys([event.name for event in self.released], "")
-        yield _Change("deferred", {e.name: codec.pack(e) for e in self.deferred} | gone)
-        order = {event.name: str(position(event.entry)[0]) for event in self.deferred}
-        yield _Change("deferred_order", order | gone)
-        ids = Counter(event.id for event in self.deferred)
-        ids.subtract(event.id for event in self.released)
-        yield _Change("deferred_ids", ids)
-
 
 def read_slices(store: Store) -> dict[bytes, int]:
     """The entries that are committed in part, each with how many of its rows are."""
-    progress = json.loads(store.link.call("HGET", store.key("meta"), "progress_trainers") or "{}")
+    progress = json.loads(store.call("HGET", "meta", "progress_trainers") or "{}")
     return {entry.encode(): rows for entry, rows in progress.get("slices", {}).items()}
 
 

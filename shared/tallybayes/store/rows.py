@@ -25,7 +25,7 @@ def read_records(
     count, (learned, served, versions, deferred) = _read(store, hashes, ids, most_bytes)
     records = Records(deferred=set(deferred))
     for id in learned | served | versions:
-        records.add(layout, id, learned.get(id), served.get(id), versions.get(id), now_ms)
+        records.add(layout, id, (learned.get(id), served.get(id), versions.get(id)), now_ms)
     return records, count
 
 

@@ -16,14 +16,13 @@ from tallybayes.learning.classifier import OnlineClassifier
 from tallybayes.learning.cutoff import QUEUED, SUMMARY, Summary, check_cells
 from tallybayes.rows import history
 from tallybayes.rows.history import Version
-from tallybayes.rows.ids import DeferredEvent, Ledger, Records
+from tallybayes.rows.ids import DeferredEvent, Effects, Ledger, Records
 from tallybayes.rows.records import (
     DROPPED,
     Answer,
     Layout,
     Learned,
     Served,
-    pack_learned,
     unpack_learned,
 )
 from tallybayes.snapshot import checkpoint
@@ -274,19 +273,19 @@ class _Restore:
         staging, layout, records = self._staging, self._new, Records()
         names = list(map(history.name_for, ids))
         for id, versions in zip(ids, staging.read("history", names), strict=True):
-            records.add(layout, id, self._exported("learned", id), None, versions, 0)
+            records.add(layout, id, (self._exported("learned", id), None, versions), 0)
             has_row = records.learned.get(id, Learned()).label is not None
             self._kept.forgotten += bool(has_row or self._exported("served", id))
         rows = sum(len(history.in_effect(versions)) for versions in records.versions.values())
-        ledger = Ledger(classifier, layout, records)
+        ledger = Ledger(classifier, layout, records, effects := Effects())
         ledger.forget({id: self._forgets[id][0] for id in ids})
-        ledger.update.apply_to(classifier)
+        effects.update.apply_to(classifier)
         times = {id: self._forgets[id][1] for id in ids}
-        staging.write({"learned": pack_learned(ledger.written), "id_times": times})
+        staging.write({"learned": effects.learned, "id_times": times})
         staging.remove("served", [id for id in ids if id not in self._kept.ids])
         if layout.spec.history:
             placed = dict(zip(names, times.values(), strict=True))
-            stamped = {n: b"%d %b" % (placed[n], r) for n, r in ledger.history_records(0).items()}
+            stamped = {n: b"%d %b" % (placed[n], r) for n, r in effects.history.items()}
             staging.write({"history": stamped, "history_times": placed})
         return rows
 

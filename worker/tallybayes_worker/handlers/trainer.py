@@ -17,8 +17,8 @@ from tallybayes.errors import InputError
 from tallybayes.learning.classifier import Admission, ModelUpdate, OnlineClassifier
 from tallybayes.learning.parent import ChildSchema, Parent
 from tallybayes.rows import history
-from tallybayes.rows.ids import DeferredEvent, Ledger, Queue, Records
-from tallybayes.rows.records import Layout, pack_learned
+from tallybayes.rows.ids import DeferredEvent, Ledger, Records
+from tallybayes.rows.records import Layout
 from tallybayes.spec import Spec
 from tallybayes.store.commit import (
     CELL_BYTES,
@@ -129,23 +129,14 @@ class TrainingBatch:
             sent_ms(message.id, now_ms) or int(now_ms) for message in self.messages
         ]
         sent = np.repeat(np.array(times, np.int64), self._sizes).take(self._positions).tolist()
-        # Deferred events are retried from the oldest on, so none of theirs stands before them.
-        queue = Queue(layout.spec, set() if due else records.deferred, requests.includes, now_ms)
-        must_wait = None if by_default else queue.must_wait
-        ledger = Ledger(self._classifier, layout, records, must_wait, by_default)
+        if due:  # deferred events are retried from the oldest on, so none stands before them
+            records.deferred.clear()
+        ledger = Ledger(
+            self._classifier, layout, records, change, now_ms, requests.includes, by_default
+        )
         rows = layout.rows(self._raw, self.rows, self._positions)
         rejected = ledger.apply(self.rows, rows, self._ops, sent)
         self._rejected.update({int(self._positions[at]): error for at, error in rejected.items()})
-
-        change.update, change.served_outcomes = ledger.update, ledger.served_outcomes().tobytes()
-        change.reopened = {id: layout.pack_reopened(*s[:3]) for id, s in ledger.reopened.items()}
-        change.unscored = ledger.unscored
-        change.learned, change.consumed = pack_learned(ledger.written), ledger.consumed
-        change.history = ledger.history_records(now_ms) if layout.spec.history else {}
-        change.stats.update(ledger.stats)
-        if by_default:  # also those that were rejected, or they would be due for ever
-            change.consumed = records.served_bytes
-            change.stats["defaulted"] = len(change.update.outcomes)
 
         waiting = self._locate(self._positions[ledger.deferred].tolist())
         staying = {at for at, _ in waiting}

@@ -1,20 +1,23 @@
 -- Acknowledges a batch of events and stores all that it changes, or does nothing.
 --
--- uses     progress, merge, log, ids, review, deferred, history, rejections, unknown_fields
+-- uses     progress, hashes, log, ids, review, deferred, history, rejections, unknown_fields
 -- KEYS     <the stored parts that it may change>, events, dead, hold
--- options  revision, head (false unless commits go in stream order), max_classes, dead_letters,
---          types (of the keys, by name), changes (each with part and merge), erases (a row is
---          forgotten, so a checkpoint must follow),
---          holder (false for a trainer), pending (consumer, total and last, of all the entries
---          that it has read; or false), slice (false, or start, stop and consumer; stop is
---          false in an entry's last slice), and those of note_unknown_fields, log_change, touch_ids,
---          trace_rejections and the history
--- lists    the entries; the delta, if any; the classes' names; each change's fields, then its
---          values; the trace's records; dead letters
+-- options  types (of the keys, by name), revision, head (false unless commits go in stream order),
+--          holder (false for a trainer), pending (false, or the consumer, total and last of all the
+--          entries that it has read), slice (false, or start, stop and consumer; the last stops at 0),
+--          classes (each a label, a change and a name), max_classes, stats, window, outcome_bytes,
+--          dead_letters, and those of the libraries
+-- lists    the entries; the delta, if any; the outcomes and the served outcomes; the keys of served
+--          outcomes to take out; the fields and then the values of each map below; the trace's
+--          records; dead letters
 -- returns  "ok", or why it refused: "spec", "pending", "order", "slice", "classes" or "held"
 
-local entries, delta, class_names, changes = next_list(), next_list()[1], next_list(), options.changes
-for _, change in ipairs(changes) do change.fields, change.values = next_list(), next_list() end
+local function next_map() return {fields = next_list(), values = next_list()} end
+
+local entries, delta, outcomes, unscored = next_list(), next_list()[1], next_list(), next_list()
+local parameters, learned, consumed, reopened = next_map(), next_map(), next_map(), next_map()
+local history, history_edits, deferred, deferred_ids = next_map(), next_map(), next_map(), next_map()
+local start, stop, slicer = unpack(options.slice or {0, 0})
 
 local function acknowledge(ids)
   in_steps(#ids > 0 and ids or {'0-1'}, function(...) call('XACK', key.events, 'trainers', ...) end)
@@ -63,34 +66,75 @@ local function repeated(progress)
 end
 
 -- Whether the batch takes up each of its entries at the row where that was left.
-local function resumes(progress)
-  local slices, start = progress.slices or {}, options.slice and options.slice.start or 0
+local function resumes(slices)
   for _, id in ipairs((start > 0 or next(slices)) and entries or {}) do
     if (slices[id] or 0) ~= start then return false end
   end
   return true
 end
 
--- Claiming the entry tells other trainers that it is still being worked on.
-local function note_slice(progress, slice)
-  progress.slices = progress.slices or {}
-  progress.slices[entries[1]] = slice.stop or nil
-  if slice.stop and #call('XCLAIM', key.events, 'trainers', slice.consumer, 0, entries[1], 'JUSTID') == 0 then
-    call('HINCRBY', key.stats, 'lost_trainers', 1)
+-- The classes' labels, counts and names, for write_hash. Nil if there is no room for the new ones.
+local function count_classes()
+  local labels, counts, names, arrivals = {}, {}, {}, 0
+  for i, class in ipairs(options.classes) do labels[i] = class[1] end
+  for i, old in ipairs(read_hash(key.classes, labels)) do
+    local count = (old or 0) + options.classes[i][2]
+    counts[i] = count > 0 and whole(count) or ''
+    names[i] = count <= 0 and '' or not old and options.classes[i][3]
+    if count > 0 and not old then arrivals = arrivals + 1 end
+  end
+  if arrivals == 0 or call('HLEN', key.classes) + arrivals <= options.max_classes then return labels, counts, names end
+end
+
+-- Up to twice the window is held, so that cuts are rare.
+local function add_outcomes(target, data)
+  local kept = options.window * options.outcome_bytes
+  if data ~= '' and call('APPEND', target, data) > 2 * kept then
+    call('SET', target, call('GETRANGE', target, -kept, -1))
   end
 end
 
--- A class gets its name when it arrives, and loses it when it goes. Nil if there is no room.
-local function name_classes(classes)
-  local names, arrivals = {part = 'names', fields = classes.fields, values = {}}, 0
-  for i, old in ipairs(read(key.classes, classes.fields)) do
-    names.values[i] = classes.values[i] == GONE and GONE or not old and class_names[i]
-    if not old and classes.values[i] ~= GONE then arrivals = arrivals + 1 end
+-- A served outcome has its key in bytes 9 to 16.
+local function unscore()
+  local data, size, struck, kept = call('GETRANGE', key.served_window, 0, -1), options.outcome_bytes, {}, {}
+  for _, each in ipairs(unscored) do struck[each] = true end
+  for at = 1, #data, size do
+    if not struck[string.sub(data, at + 8, at + 15)] then kept[#kept + 1] = string.sub(data, at, at + size - 1) end
   end
-  if arrivals == 0 or call('HLEN', key.classes) + arrivals <= options.max_classes then return names end
+  if #kept * size < #data then call('SET', key.served_window, table.concat(kept)) end
 end
 
-write.history, write.history_edit = write_history, edit_history
+local function write_deferred()
+  write_hash(key.deferred, deferred.fields, deferred.values)
+  for i, name in ipairs(deferred.fields) do
+    local ms = string.match(name, '^0*(%d+)')
+    if deferred.values[i] == '' then call('ZREM', key.deferred_order, name) else call('ZADD', key.deferred_order, ms, name) end
+  end
+  for i, id in ipairs(deferred_ids.fields) do
+    if call('HINCRBY', key.deferred_ids, id, deferred_ids.values[i]) <= 0 then call('HDEL', key.deferred_ids, id) end
+  end
+end
+
+-- A request that has come since the trainer read the id's records is spared.
+local function write_ids()
+  write_hash(key.learned, learned.fields, learned.values)
+  local served = read_hash(key.served, consumed.fields)
+  for i, as_read in ipairs(consumed.values) do served[i] = served[i] == as_read and '' end
+  write_hash(key.served, consumed.fields, served)
+  for i, old in ipairs(read_hash(key.served, reopened.fields)) do reopened.values[i] = not old and reopened.values[i] end
+  write_hash(key.served, reopened.fields, reopened.values)
+
+  -- An export or a rebuild learns from `id_times` that a record has changed or gone.
+  local ids, is_listed = {}, {}
+  for _, map in ipairs({learned, consumed, reopened}) do
+    for _, id in ipairs(map.fields) do
+      if not is_listed[id] then ids[#ids + 1], is_listed[id] = id, true end
+    end
+  end
+  if #ids > 0 then touch_ids(ids) end
+  update_queue(ids)
+  update_queue(deferred_ids.fields)
+end
 
 -- Check.
 
@@ -111,50 +155,39 @@ if #repeated(progress) > 0 then
     return 'pending'
   end
 end
-if not resumes(progress) then return 'slice' end
+local slices = progress.slices or {}
+if not resumes(slices) then return 'slice' end
 if options.head and not (head == options.head and is_oldest(ranges)) then return 'order' end
-
--- Work out every field's new value.
-
-local touched_ids, is_touched, deferred_ids = {}, {}, {}
-for i = 1, #changes do
-  local change = changes[i]
-  if new_values[change.merge] then
-    change.values = new_values[change.merge](key[change.part], change.fields, change.values)
-  end
-  if change.part == 'classes' then
-    local names = name_classes(change)
-    if not names then return 'classes' end
-    changes[#changes + 1] = names
-  elseif change.part == 'deferred_ids' then
-    deferred_ids = change.fields
-  elseif change.part == 'learned' or change.part == 'served' then
-    -- An export or a rebuild learns from `id_times` that a record has changed or gone.
-    for _, id in ipairs(change.fields) do
-      if not is_touched[id] then touched_ids[#touched_ids + 1], is_touched[id] = id, true end
-    end
-  end
-end
+local labels, counts, names = count_classes()
+if not labels then return 'classes' end
 
 -- Write. Once a script has written, Redis lets it finish even at maxmemory, and XACK needs none.
 
-if options.slice and options.slice.stop then ranges = {} end
-acknowledge(#ranges > 0 and entries or {})
-if options.slice then note_slice(progress, options.slice) end
-for _, change in ipairs(changes) do
-  (write[change.merge or ''] or write_hash)(key[change.part], change.fields, change.values)
+acknowledge(stop == 0 and entries or {})
+if slicer then progress.slices, slices[entries[1]] = slices, stop > 0 and stop or nil end
+if stop == 0 then
+  for _, range in ipairs(ranges) do table.insert(progress.done, range) end
+elseif #call('XCLAIM', key.events, 'trainers', slicer, 0, entries[1], 'JUSTID') == 0 then
+  call('HINCRBY', key.stats, 'lost_trainers', 1) -- the claim tells other trainers that it is being worked on
 end
+write_hash(key.classes, labels, counts)
+write_hash(key.names, labels, names)
+write_hash(key.memory, parameters.fields, parameters.values)
+for name, amount in pairs(options.stats) do call('HINCRBY', key.stats, name, whole(amount)) end
+if #unscored > 0 then unscore() end
+add_outcomes(key.window, outcomes[1])
+add_outcomes(key.served_window, outcomes[2])
+write_deferred()
+write_ids()
+if #history.fields > 0 then write_history(history.fields, history.values) end
+if #history_edits.fields > 0 then edit_history(history_edits.fields, history_edits.values) end
 local position = delta and log_change('delta', delta)
-if options.erases and position then call('HSET', key.meta, 'erased', position) end
-if #touched_ids > 0 then touch_ids(touched_ids) end
-update_queue(touched_ids)
-update_queue(deferred_ids)
+if options.stats.forgotten and position then call('HSET', key.meta, 'erased', position) end -- so a fold is due
 if options.unknown_fields then note_unknown_fields() end
 trace_rejections(next_list())
 while cursor < #ARGV do
   call('XADD', key.dead, 'MAXLEN', options.dead_letters, '*', unpack(next_list()))
 end
-for _, range in ipairs(ranges) do table.insert(progress.done, range) end
 save_progress(key.events, 'trainers', progress)
 if options.max_ids then note_deferred_span() end
 return 'ok'

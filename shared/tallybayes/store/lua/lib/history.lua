@@ -1,5 +1,5 @@
--- The history's merge rules, and its trimming. history/records.py has the form of a record.
--- uses     clock
+-- Writing and trimming the history. rows/history.py has the form of a record.
+-- uses     clock, hashes
 -- KEYS     history, history_times, history_stats
 -- options  history_us, max_history
 
@@ -33,34 +33,28 @@ local function trim_history(records, bytes)
 end
 
 -- Stamps the records with the time, and moves them to the end of the index.
-local function write_history(target, names, records)
-  local now, rows, bytes, stamped, scored = now_us(), 0, 0, {}, {}
+local function write_history(names, records)
+  local now, rows, bytes, scored = now_us(), 0, 0, {}
   local first = math.max(now, (call('ZRANGE', key.history_times, -1, -1, 'WITHSCORES')[2] or 0) + 1)
   local stamp = whole(now) .. ' '
-  in_steps(names, function(...)
-    for _, old in ipairs(call('HMGET', target, ...)) do rows = rows - rows_in(old) end
-  end)
-  for i, name in ipairs(names) do
-    stamped[2 * i - 1], stamped[2 * i] = name, stamp .. records[i]
-    scored[2 * i - 1], scored[2 * i] = whole(first + i - 1), name
-    rows, bytes = rows + string.match(records[i], '^%d+'), bytes + #records[i]
+  for i, old in ipairs(read_hash(key.history, names)) do
+    rows, bytes = rows + string.match(records[i], '^%d+') - rows_in(old), bytes + #records[i]
+    records[i], scored[2 * i - 1], scored[2 * i] = stamp .. records[i], whole(first + i - 1), names[i]
   end
-  call_with('HSET', target, stamped)
+  write_hash(key.history, names, records)
   call_with('ZADD', key.history_times, scored)
   call('HINCRBY', key.history_stats, 'rows', whole(rows))
   trim_history(#names, bytes)
 end
 
 -- Rewrites records where they are in the index, unless they have been trimmed meanwhile.
-local function edit_history(target, names, records)
+local function edit_history(names, records)
   local rows = 0
-  for i, name in ipairs(names) do
-    local old = call('HGET', target, name)
-    if old then
-      call('HSET', target, name, records[i])
-      rows = rows + rows_in(records[i]) - rows_in(old)
-    end
+  for i, old in ipairs(read_hash(key.history, names)) do
+    records[i] = old and records[i]
+    rows = rows + rows_in(records[i]) - rows_in(old)
   end
+  write_hash(key.history, names, records)
   call('HINCRBY', key.history_stats, 'rows', whole(rows))
   call('HINCRBY', key.history_stats, 'edits', 1)
 end
