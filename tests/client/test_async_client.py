@@ -137,7 +137,7 @@ def test_a_write_whose_reply_is_lost_is_not_sent_again(real_rig):
     add = ("XADD", store.key("events"), "*", "a", 1)
 
     async def main():
-        channel = AsyncChannel(store, AsyncTransport(store.database.address))
+        channel = AsyncChannel(store, AsyncTransport(store.database))
         lost = asyncio.create_task(channel.pipeline([("CLIENT", "REPLY", "OFF"), add]))
         await reaches(rig, "events", 1)
         errors = await asyncio.gather(lost, channel.run(add), return_exceptions=True)

@@ -12,6 +12,7 @@ from tallybayes import AsyncClient, Timeout
 from tallybayes.client import core
 from tallybayes.store import commit
 from tallybayes.store.database import REJECTIONS
+from tallybayes.wire.entries import Payload
 
 WITH_IDS = {**COLOR, "id_field": "id"}
 NO_LABEL = {"color": "red"}
@@ -58,7 +59,7 @@ def test_under_the_producers_acl_with_deferred_labels(start_redis):
 
 def test_an_entry_that_fails_whole_counts_each_of_its_rows(real_rig):
     rig = real_rig(COLOR)
-    core.run_blocking(rig.client._publisher.send(("_json", "[{},{},{"), rows=3))
+    core.run_blocking(rig.client._publisher.send(Payload([b"_json", b"[{},{},{"], rows=3)))
     rig.drain()
     assert [row[:2] for row in rig.client.wait()] == [(n, "malformed") for n in range(3)]
 

@@ -233,7 +233,7 @@ def test_the_dockerfile_replayed_gives_a_working_command(tmp_path):
     shutil.rmtree(context)
     (command,) = json.loads(instructions("ENTRYPOINT")[0])
     assert "Next" in run(prefix / "bin" / command, "demo", "--seconds", "0", cwd=tmp_path)
-    run(prefix / "bin/python", "-c", "import tallybayes_worker.http.app", cwd=tmp_path)
+    run(prefix / "bin/python", "-c", "import tallybayes_worker.http.server", cwd=tmp_path)
     page = {file.name for file in ROOT.glob("worker/*/http/static/*")}
     assert {file.name for file in prefix.glob("lib/*/*/*/http/static/*")} == page != set()
     assert instructions("USER") == ["10001:10001"]

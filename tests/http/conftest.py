@@ -6,7 +6,7 @@ from typing import NamedTuple
 import pytest
 
 from tallybayes_worker.http.access import HttpSettings
-from tallybayes_worker.http.app import HttpServer
+from tallybayes_worker.http.server import HttpServer
 
 
 class Reply(NamedTuple):

@@ -5,6 +5,8 @@ import gzip
 import json
 import posixpath
 import re
+import socket
+import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import quote
@@ -16,7 +18,8 @@ from support.data import COLOR, T
 from support.rig import until
 from tallybayes.client import core
 from tallybayes.store import catalog, commit
-from tallybayes_worker.http.schemas import MAX_BODY
+from tallybayes_worker.http import server
+from tallybayes_worker.http.bodies import MAX_BODY
 from tallybayes_worker.runtime.local_redis import free_port
 
 SPEC = {"label": "y", **COLOR, "id_field": "id"}
@@ -146,6 +149,54 @@ def test_a_body_is_read_though_the_client_offers_http_2(call, real_rig):
     assert call("POST", f"{real_rig(SPEC).model}/events", T, **offer) == (202, {"sent": 4})
 
 
+@pytest.mark.parametrize("framing", ["Content-Length: {size}", "Transfer-Encoding: chunked"])
+@pytest.mark.parametrize("piece", [7, 10_000])
+def test_requests_that_offer_http_2_may_follow_one_another(call, real_rig, framing, piece):
+    body = json.dumps(T)
+    content = f"{len(body):x}\r\n{body}\r\n0\r\n\r\n" if "chunked" in framing else body
+    head = (
+        f"POST /v1/models/{real_rig(SPEC).model}/events HTTP/1.1\r\nHost: localhost\r\n"
+        f"Upgrade: h2c\r\n{framing.format(size=len(body))}\r\nConnection: Upgrade"
+    )
+    sent = f"{head}\r\n\r\n{content}{head}, close\r\n\r\n{content}".encode()
+    pieces = [sent[at : at + piece] for at in range(0, len(sent), piece)]
+    assert until_closed(call, *pieces).count(b'{"sent":4}') == 2
+
+
+def until_closed(call, *pieces):
+    """All that the front says on a connection that sends those bytes."""
+    with socket.create_connection(("127.0.0.1", call.port), timeout=20) as connection:
+        for piece in pieces:
+            connection.sendall(piece)
+            time.sleep(0.001)
+        return connection.makefile("rb").read()
+
+
+HEALTH = b"GET /healthz HTTP/1.1\r\nHost: localhost\r\n"
+
+
+@pytest.mark.parametrize(
+    ("sent", "responses"), [([], 0), ([HEALTH], 0), ([HEALTH + b"\r\n", HEALTH, b"A: b\r\n"], 1)]
+)
+def test_a_client_that_never_ends_its_headers_is_dropped(start_front, monkeypatch, sent, responses):
+    monkeypatch.setattr(server, "_IDLE_S", 1)
+    assert until_closed(start_front(), *sent).count(b"200 OK") == responses
+
+
+def test_a_slow_answer_is_not_taken_for_an_idle_client(start_front, real_rig, monkeypatch):
+    monkeypatch.setattr(server, "_IDLE_S", 1)
+    assert start_front(timeout=1.5)("POST", f"{real_rig(SPEC).model}/predict", T[0]).status == 504
+
+
+@pytest.mark.parametrize(
+    "sent",
+    [(HEALTH + b"A: ").ljust(2**16 + 1, b"b"), b"CONNECT / HTTP/1.1\r\n\r\n", b"?\r\n"],
+    ids=len,
+)
+def test_endless_or_senseless_headers_are_refused(call, sent):
+    assert until_closed(call, sent).startswith(b"HTTP/1.1 400")
+
+
 def test_a_body_may_be_gzipped(call, real_rig):
     path, packed = f"{real_rig(SPEC).model}/events", gzip.compress(json.dumps(T).encode())
     assert call("POST", path, packed, Content_Encoding="gzip") == (202, {"sent": 4})
@@ -189,6 +240,10 @@ def test_an_upload_that_stalls_gets_a_timeout(start_front, real_rig):
         ("DELETE", "/ids?id=", None, 422, "id is empty"),
         ("DELETE", "/ids", None, 400, "id: Field required"),
         ("DELETE", "?confirm=another", None, 400, "to delete the whole model"),
+        ("GET", "?%FF=1", None, 400, "is no parameter"),
+        ("GET", "?model=m", None, 400, "'model' is no parameter"),
+        ("GET", "%FF", None, 404, "no model name"),
+        ("GET", "/review?cursor=%FF", None, 400, "cursor"),
         ("GET", "?top=1", None, 400, "'top' is no parameter"),
         ("PUT", "", {"label": "y"}, 422, "features"),
         ("PUT", "%20x", SPEC, 400, "no model name"),

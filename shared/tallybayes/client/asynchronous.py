@@ -8,7 +8,7 @@ import asyncio
 import copy
 from collections.abc import Callable, Coroutine, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 from typing import Any, TypeVar
@@ -16,17 +16,12 @@ from typing import Any, TypeVar
 import redis
 from redis.asyncio.client import Pipeline
 
-from tallybayes.client.core import (
-    LEAST_BLOCK_S,
-    Caller,
-    Channel,
-    RequestOptions,
-)
+from tallybayes.client.core import LEAST_BLOCK_S, Caller, Channel, RequestOptions
 from tallybayes.data.schema import Features, as_row
 from tallybayes.errors import Unavailable
 from tallybayes.learning.prediction import Prediction
 from tallybayes.store.connection import Address, Command, Node
-from tallybayes.store.database import Store
+from tallybayes.store.database import Database, Store
 from tallybayes.wire import codec
 
 T = TypeVar("T")
@@ -77,20 +72,16 @@ class _Batch:
         self.task = asyncio.create_task(send(self.rows))
 
 
+@dataclass
 class AsyncChannel(Channel):
-    def __init__(self, store: Store, transport: "AsyncTransport") -> None:
-        super().__init__(store)
-        self.transport = transport
-        self._key = store.key("meta")
+    transport: "AsyncTransport"
 
     async def pipeline(self, commands: Sequence[Command]) -> list[Any]:
-        server = await self.transport.locate(self._key)
+        server = await self.transport.locate(self.store)
         return await self._resolve(commands, await server.share(commands))
 
-    async def pop(
-        self, before: list[Command], key: str, block_s: float, waited_s: float
-    ) -> list[Any]:
-        if (server := await self.transport.locate(self._key)).spare_connections > 0:
+    async def pop(self, before: list[Command], key: str, block_s: float, waited_s: float) -> Any:
+        if (server := await self.transport.locate(self.store)).spare_connections > 0:
             commands = [*before, ("BLPOP", key, block_s)]
             return await self._resolve(commands, await server.block(commands, block_s), True)
         # No connection is free to wait on, so look now, and again in a while.
@@ -113,7 +104,10 @@ class AsyncChannel(Channel):
         self.transport.start(work)
 
     async def in_thread(self, work: Callable[[Store], T]) -> T:
-        return await self.transport.in_thread(lambda: work(self.store))
+        return await self.transport.in_thread(work, self.store)
+
+    async def close(self) -> None:
+        await self.transport.close()
 
     async def _resolve(
         self, commands: Sequence[Command], replies: list[Any], blocks: bool = False
@@ -123,7 +117,7 @@ class AsyncChannel(Channel):
             # BLPOP must not wait on the shared connection. Its caller will pop again.
             again = resend.commands[:-1] if blocks else resend.commands
             with resend.noting_doubt():
-                server = await self.transport.locate(self._key)
+                server = await self.transport.locate(self.store)
                 replies[resend.places] = await server.share(again) + [None] * blocks
         return replies
 
@@ -131,16 +125,17 @@ class AsyncChannel(Channel):
 class AsyncTransport:
     """The connections of a client and those made from it. For one event loop at a time."""
 
-    def __init__(self, address: Address) -> None:
-        self._address = address
+    def __init__(self, database: Database) -> None:
+        self._database, self._address = database, database.address
         self._threads = ThreadPoolExecutor(_THREADS, "tallybayes")
         self._loop: asyncio.AbstractEventLoop | None = None
         self._servers: dict[Node, _Server] = {}
         self._lookup: asyncio.Future[Node] | None = None
         self._tasks: set[asyncio.Task[Any]] = set()  # the loop holds them only weakly
 
-    async def locate(self, key: str) -> "_Server":
-        """The server of that key. Callers share one lookup, and go on in the order they came."""
+    async def locate(self, store: Store) -> "_Server":
+        """The model's server. Callers share one lookup, and go on in the order they came."""
+        key = store.key("meta")
         if (loop := asyncio.get_running_loop()) is not self._loop:
             self._loop, self._servers, self._lookup = loop, {}, None
         while self._lookup or not (node := self._address.recall(key)):
@@ -158,9 +153,9 @@ class AsyncTransport:
         task.add_done_callback(self._end_task)
         return task
 
-    async def in_thread(self, work: Callable[[], T]) -> T:
+    async def in_thread(self, work: Callable[..., T], *arguments: Any) -> T:
         """Run code that uses the synchronous transport."""
-        return await asyncio.get_running_loop().run_in_executor(self._threads, work)
+        return await asyncio.get_running_loop().run_in_executor(self._threads, work, *arguments)
 
     def reconnect(self) -> None:
         for server in self._servers.values():
@@ -173,6 +168,7 @@ class AsyncTransport:
                 await asyncio.wait(self._tasks)
             for server in list(self._servers.values()):
                 await server.close()
+        self._database.close()
 
     def _end_lookup(self, lookup: asyncio.Future[Node]) -> None:
         self._lookup = None

@@ -1,18 +1,20 @@
 """The two clients. Each method is written once, for `AsyncClient`; `Client` runs it blocking."""
 
 import copy
-from abc import ABC, abstractmethod
+import math
 from collections.abc import Callable, Coroutine, Mapping
-from functools import cached_property, partial, wraps
+from dataclasses import replace
+from functools import partial, wraps
+from numbers import Real
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from tallybayes.client import core
 from tallybayes.client.asynchronous import AsyncChannel, AsyncTransport, BatchingCaller
-from tallybayes.client.core import Caller, Channel, RejectedRows, RequestOptions, check_number
+from tallybayes.client.core import Caller, Channel, RejectedRows, RequestOptions, one_row
 from tallybayes.data.schema import Features, Table, with_label
-from tallybayes.errors import SpecError
+from tallybayes.errors import InputError, SpecError
 from tallybayes.learning.prediction import Prediction, Predictions, check_top
-from tallybayes.spec import Spec
+from tallybayes.spec import LABEL_ALIAS, Spec
 from tallybayes.store import catalog
 from tallybayes.store.database import PREFIX, Store
 from tallybayes.store.review import PAGE, QueuePage, StoredId, read_id, read_queue
@@ -25,7 +27,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
-class BaseClient(ABC):
+class BaseClient:
     def __init__(
         self,
         url: str,
@@ -35,38 +37,37 @@ class BaseClient(ABC):
         prefix: str = PREFIX,
         max_backlog: int = core.MAX_BACKLOG,
     ) -> None:
-        self.timeout = check_number("timeout", timeout, least=0)
-        self._max_backlog = check_number("max_backlog", max_backlog, least=1)
+        self.timeout = _check_number("timeout", timeout, least=0)
+        self._max_backlog = _check_number("max_backlog", max_backlog, least=1)
         self._is_borrowing = False  # another client's connections
-        self._bind(Store.open(url, model, prefix))
+        self._bind(self._open(Store.open(url, model, prefix)))
 
     def for_model(self, name: str) -> Self:
         """A client for another model, on this one's connections. It needs no closing."""
         other = copy.copy(self)
         other._is_borrowing = True
-        other._bind(Store(self._store.database, name))
+        other._bind(replace(self._channel, store=Store(self._store.database, name)))
         return other
 
-    def _bind(self, store: Store) -> None:
-        self._store = store
-        self._spec: Spec | None = None  # as last read
-        self._channel, self._caller = self._connect()
-        self._publisher = core.Publisher(self._channel, self._max_backlog)
+    def _open(self, store: Store) -> Channel:
+        return Channel(store)
 
-    @abstractmethod
-    def _connect(self) -> tuple[Channel, Caller]: ...
+    def _bind(self, channel: Channel) -> None:
+        self._channel, self._store = channel, channel.store
+        self._spec: Spec | None = None  # as last read
+        self._publisher = core.Publisher(channel, self._max_backlog)
+        caller = BatchingCaller if isinstance(channel, AsyncChannel) else Caller
+        self._caller = caller(channel, self._max_backlog)
 
     async def _id_field(self) -> str:
         if not (self._spec and self._spec.id_field):
-            self._spec = await core.read_spec(self._channel)
-        if not self._spec:
-            raise self._store.absent()
+            self._spec = await self._channel.existing_spec()
         return id_field(self._spec, self._store.model)
 
     def _options(
         self, explain: bool, timeout: float | None, top: int | None, keep: bool, context: str | None
     ) -> RequestOptions:
-        timeout = self.timeout if timeout is None else check_number("timeout", timeout)
+        timeout = self.timeout if timeout is None else _check_number("timeout", timeout)
         context = None if context is None else check_context(context)
         return RequestOptions(bool(explain), timeout, check_top(top), bool(keep), context)
 
@@ -77,6 +78,9 @@ class AsyncClient(BaseClient):
     However many calls wait, it needs only a few connections, and no wait holds up another call.
     """
 
+    def _open(self, store: Store) -> Channel:
+        return AsyncChannel(store, AsyncTransport(store.database))
+
     async def __aenter__(self) -> Self:
         return self
 
@@ -85,8 +89,7 @@ class AsyncClient(BaseClient):
 
     async def close(self) -> None:
         if not self._is_borrowing:
-            await self._transport.close()
-            self._store.database.close()
+            await self._channel.close()
 
     async def create(self, spec: Spec | Mapping[str, Any]) -> bool:
         """Create the model. Returns False if it exists with this spec; another spec is an error."""
@@ -111,8 +114,7 @@ class AsyncClient(BaseClient):
 
     async def learn(self, x: Features, y: object = None) -> None:
         """Send one event. Without `y`, the label is in the row."""
-        row = x if y is None else with_label(x, y)
-        await self._publisher.send(("_msgpack", core.one_row(row)))
+        await self._publisher.send(one_row(x if y is None else with_label(x, y)))
 
     async def learn_many(self, rows: Table) -> int:
         """Send rows, tuples, a dict of columns or a DataFrame, labels included.
@@ -120,20 +122,20 @@ class AsyncClient(BaseClient):
         Returns how many rows went. If it stops early, `PublishError` says how many arrived.
         """
         bulk = core.Bulk(self._publisher)
-        await bulk.send(core.check_table(rows))
+        await bulk.send(_check_table(rows))
         return bulk.sent
 
     async def label(self, id: str | int, label: object) -> None:
         """Give the truth for an id that was predicted or learned. A second label corrects."""
-        await self._publisher.send(core.label_fields(await self._id_field(), id, label))
+        await self._publisher.send(one_row({await self._id_field(): id, LABEL_ALIAS: label}))
 
     async def forget(self, id: str | int) -> None:
         """Take out the row learned under that id, and erase it."""
-        await self._publisher.send(core.op_fields("forget", await self._id_field(), id))
+        await self._publisher.send(one_row({await self._id_field(): id}, "forget"))
 
     async def withdraw(self, id: str | int) -> None:
         """Take back the label of an id. Its row stays, and waits in the review queue."""
-        await self._publisher.send(core.op_fields("withdraw", await self._id_field(), id))
+        await self._publisher.send(one_row({await self._id_field(): id}, "withdraw"))
 
     async def review(
         self, limit: int = PAGE, *, cursor: str | None = None, reviewer: str | None = None
@@ -150,6 +152,7 @@ class AsyncClient(BaseClient):
 
         With no `timeout`, it waits for as long as the trainers make progress, and 30 s more.
         """
+        timeout = None if timeout is None else _check_number("timeout", timeout)
         return await self._publisher.wait(timeout)
 
     async def predict(
@@ -181,15 +184,7 @@ class AsyncClient(BaseClient):
     ) -> Predictions:
         """Classify rows, tuples, a dict of columns or a DataFrame, in order."""
         options = self._options(explain, timeout, top, keep, context)
-        return await self._caller.predict_many(rows, options)
-
-    def _connect(self) -> tuple[Channel, Caller]:
-        channel = AsyncChannel(self._store, self._transport)
-        return channel, BatchingCaller(channel, self._max_backlog)
-
-    @cached_property
-    def _transport(self) -> AsyncTransport:
-        return AsyncTransport(self._store.database.address)
+        return await self._caller.predict_many(_check_table(rows), options)
 
 
 def _blocking(
@@ -212,6 +207,7 @@ class Client(BaseClient):
     rows wait for a trainer. No write is ever retried unseen: see `Unavailable.in_doubt`.
     """
 
+    close = _blocking(AsyncClient.close)
     create = _blocking(AsyncClient.create)
     update = _blocking(AsyncClient.update)
     status = _blocking(AsyncClient.status)
@@ -233,13 +229,22 @@ class Client(BaseClient):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def close(self) -> None:
-        if not self._is_borrowing:
-            self._store.database.close()
 
-    def _connect(self) -> tuple[Channel, Caller]:
-        channel = Channel(self._store)
-        return channel, Caller(channel, self._max_backlog)
+# What a caller passes is checked, so that a slip is an error and never a silent no-op.
+
+
+def _check_number(name: str, value: Any, least: float = -math.inf) -> float:
+    if not (isinstance(value, Real) and float(value) >= least):  # which NaN is not
+        wanted = "a number" if least == -math.inf else f"a number, {least:g} or more"
+        raise InputError(f"{name} must be {wanted}, and is {quote(value)}")
+    return float(value)
+
+
+def _check_table(rows: Table) -> Table:
+    if isinstance(rows, str | bytes) or not hasattr(rows, "__iter__"):
+        advice = "pass rows, a dict of columns or a DataFrame"
+        raise InputError(f"{quote(rows)} is no table: {advice}", "malformed")
+    return rows
 
 
 def _as_spec(spec: Spec | Mapping[str, Any]) -> Spec:

@@ -143,6 +143,9 @@ class Message:
         more = self.has_more or stop < len(rows)
         return replace(self, rows=part, first_row=self.first_row + start, has_more=more)
 
+    def each_row(self) -> Iterator[Any]:
+        return map(self.rows.__getitem__, range(len(self.rows)))
+
     def sent_row(self, at: int) -> Any:
         """That row as its sender wrote it."""
         row = self.rows[at]
@@ -333,12 +336,15 @@ _WORTH_PACKING = 32  # rows
 
 
 class Payload(NamedTuple):
-    data: bytes
-    rows: int
+    """Some rows, as the fields of the entry that holds them."""
+
+    fields: list[bytes]
+    rows: int = 1
 
 
-def payloads(table: Table, max_rows: int, max_text: int = _TEXT_BYTES) -> Iterator[Payload]:
+def payloads(table: Table | Frame, max_rows: int, max_text: int = _TEXT_BYTES) -> Iterator[Payload]:
     """The table as msgpack, in order: packed frames wherever its rows have the same fields."""
+    table = table.columns if isinstance(table, Frame) else table
     if (by_position := getattr(table, "iloc", None)) is not None:
         # A DataFrame is encoded a part at a time, so that the workers can start at once.
         for start in range(0, len(by_position[:]), max_rows):
@@ -362,7 +368,7 @@ def _from_rows(rows: Sequence[Any], max_text: int) -> Iterator[Payload]:
     # A lone scalar would make the array read as one tuple, and not as a bad row.
     data = codec.pack([[row] if np.isscalar(row) or row is None else row for row in rows])
     if len(data) <= max_text or len(rows) == 1:
-        yield Payload(data, len(rows))
+        yield Payload([b"_msgpack", data], len(rows))
         return
     for start, stop in _spans(len(rows), len(data) / max_text):
         yield from _from_rows(rows[start:stop], max_text)
@@ -380,7 +386,7 @@ def _from_frame(frame: Frame, max_rows: int, max_text: int) -> Iterator[Payload]
             yield from _from_frame(_part(frame, start, stop), max_rows, max_text)
     elif len(frame):
         columns = {name: pack_column(column) for name, column in frame.columns.items()}
-        yield Payload(codec.pack({"_columns": columns}), len(frame))
+        yield Payload([b"_msgpack", codec.pack({"_columns": columns})], len(frame))
 
 
 def _spans(rows: int, parts: float) -> Iterator[tuple[int, int]]:

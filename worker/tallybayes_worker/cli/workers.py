@@ -22,7 +22,7 @@ from tallybayes_worker.runtime.scheduler import Selection
 from tallybayes_worker.runtime.settings import Settings
 
 if TYPE_CHECKING:
-    from tallybayes_worker.http.app import HttpServer
+    from tallybayes_worker.http.server import HttpServer
 
 
 @dataclass
@@ -130,7 +130,7 @@ def _run(
 def http_server(url: str, port: int, **settings: str) -> "HttpServer":
     try:
         from tallybayes_worker.http.access import HttpSettings
-        from tallybayes_worker.http.app import HttpServer
+        from tallybayes_worker.http.server import HttpServer
     except ModuleNotFoundError:
         raise SetupError("HTTP needs the http extra: pip install 'tallybayes[http]'") from None
     return HttpServer(url, HttpSettings.load(**settings), port)

@@ -7,13 +7,11 @@ from enum import IntEnum
 from functools import lru_cache
 from typing import Annotated
 
-from fastapi.requests import HTTPConnection
-from fastapi.security import HTTPBearer
 from pydantic import AfterValidator, Field, SecretStr
 
 from tallybayes.client.core import MAX_BACKLOG
 from tallybayes.errors import SetupError
-from tallybayes_worker.http.schemas import HttpError
+from tallybayes_worker.http.bodies import HttpError
 from tallybayes_worker.runtime.settings import Seconds, Settings
 
 
@@ -70,17 +68,6 @@ class Access:
             raise HttpError(401, "the bearer token is wrong")
         if max(levels) < needed:
             raise HttpError(403, _REFUSALS[needed])
-
-
-class Permission(HTTPBearer):
-    """What a route depends on to be guarded. It also puts the token in `/openapi.json`."""
-
-    def __init__(self, level: Level = Level.PLAIN) -> None:
-        super().__init__(scheme_name="token", description="Needed once the front has one.")
-        self._level = level
-
-    async def __call__(self, request: HTTPConnection) -> None:
-        request.app.state.access.check(dict(request.scope["headers"]), self._level)
 
 
 def _matches(given: bytes, token: SecretStr | None) -> bool:

@@ -9,43 +9,27 @@ from typing import Any, TypeVar
 
 from fastapi import Response
 
+from tallybayes.client import core
 from tallybayes.client.asynchronous import AsyncChannel, AsyncTransport, BatchingCaller
-from tallybayes.client.core import (
-    ROWS_FOR_ANY_SPEC,
-    Fields,
-    RequestOptions,
-    RowCounter,
-    SentEntries,
-    entry_rows,
-    model_names,
-    read_backlog,
-    read_spec,
-    share_out,
-)
+from tallybayes.client.core import ROWS_FOR_ANY_SPEC, RequestOptions
 from tallybayes.data.schema import Frame
-from tallybayes.errors import (
-    InputError,
-    SetupError,
-    TallybayesError,
-    Timeout,
-    Unavailable,
-)
+from tallybayes.errors import InputError, SetupError, TallybayesError, Timeout, Unavailable
 from tallybayes.learning.prediction import Prediction
 from tallybayes.spec import Spec
 from tallybayes.store import catalog
 from tallybayes.store.database import Database, Store
 from tallybayes.store.status import Listing
-from tallybayes.wire.entries import Decoder, Message, Position, payloads, position
+from tallybayes.wire.entries import Decoder, Message, Payload, payloads
 from tallybayes.wire.replies import TOO_LARGE
 from tallybayes_worker.http.access import HttpSettings
-from tallybayes_worker.http.schemas import MAX_BODY, HttpError, reply, to_json
+from tallybayes_worker.http.bodies import MAX_BODY, HttpError, reply, to_json
 
 T = TypeVar("T")
-Entry = tuple[Fields, int]  # with its number of rows
 Body = bytes | AsyncIterator[bytes]  # JSON, in pieces if it may be too large to hold
 
 _FRESH_S = 0.25  # for how long a look at the spec or the backlog is trusted
 _QUICK_BYTES = 50_000  # a larger body is worked on in a thread, so that others are served meanwhile
+_MOST_BYTES = 4 * MAX_BODY  # of a body's copies, since each of several models gets one
 _MOST_GATEWAYS = 10_000
 _RESCAN_S = 60.0
 
@@ -56,17 +40,13 @@ class Front:
     def __init__(self, url: str, settings: HttpSettings) -> None:
         self.settings = settings
         self._database = Database(url, settings.prefix)
-        self._transport = AsyncTransport(self._database.address)
+        self.transport = AsyncTransport(self._database)
         self._gateways: dict[str, Gateway] = {}
         self._scanned, self._scan_at = set[str](), 0.0
 
-    async def close(self) -> None:
-        await self._transport.close()
-        self._database.close()
-
     def channel(self, model: str, status_if_invalid: int = 404) -> AsyncChannel:
         try:
-            return AsyncChannel(Store(self._database, model), self._transport)
+            return AsyncChannel(Store(self._database, model), self.transport)
         except SetupError as error:
             raise HttpError(status_if_invalid, str(error)) from None
 
@@ -74,23 +54,19 @@ class Front:
         """Only models that exist get one."""
         if not (gateway := self._gateways.get(model)):
             channel = self.channel(model)
-            if not (spec := await read_spec(channel)):
-                raise channel.store.absent()
+            gateway = Gateway(channel, await channel.existing_spec(), self.settings)
             if len(self._gateways) >= _MOST_GATEWAYS:
                 del self._gateways[next(iter(self._gateways))]
-            return self._gateways.setdefault(model, Gateway(channel, spec, self.settings))
-        if not gateway.is_fresh:
-            await gateway.refresh()
+            return self._gateways.setdefault(model, gateway)
+        if time.monotonic() > gateway.spec_read_at + _FRESH_S:
+            gateway.adopt(await gateway.channel.existing_spec())
         return gateway
 
     def drop_gateway(self, model: str) -> None:
         self._gateways.pop(model, None)
 
-    async def listing(self, search: str, after: str, limit: int | None) -> tuple[list[Any], int]:
-        """A page of the models whose names hold that text, and how many of those there are."""
-        return await self._transport.in_thread(lambda: self._listing(search, after, limit))
-
-    def _listing(self, search: str, after: str, limit: int | None) -> tuple[list[Any], int]:
+    def listing(self, search: str, after: str, limit: int | None) -> tuple[list[Any], int]:
+        """A page of the models whose names hold that text, and how many do. It blocks."""
         # Only a scan of every key finds the models that are not registered, so it is seldom done.
         if time.monotonic() >= self._scan_at:
             self._scanned = catalog.scan_all(self._database).models
@@ -112,29 +88,18 @@ async def work_on(body: bytes, job: Callable[[], T]) -> T:
     return job() if len(body) <= _QUICK_BYTES else await asyncio.to_thread(job)
 
 
-def _joined(answers: Sequence[Prediction]) -> bytes:
-    return b",".join(to_json(answer.to_dict()) for answer in answers)
-
-
 class Gateway:
     def __init__(self, channel: AsyncChannel, spec: Spec, settings: HttpSettings) -> None:
-        self.channel = channel
-        self._caller = BatchingCaller(channel, settings.http_max_backlog)
-        self._settings = settings
-        self._counter = RowCounter(channel, settings.http_max_backlog)
+        self.channel, self.model = channel, channel.store.model
+        self._max_backlog, self._timeout = settings.http_max_backlog, settings.http_timeout
+        self._caller = BatchingCaller(channel, self._max_backlog)
+        self._counter = core.RowCounter(channel, self._max_backlog)
         self._waiting = 0  # rows: those counted at the last look, and those let in since
         self._counted_at = -_FRESH_S
-        self._adopt(spec)
+        self.adopt(spec)
 
-    @property
-    def is_fresh(self) -> bool:
-        return time.monotonic() < self._read_at + _FRESH_S
-
-    async def refresh(self) -> None:
-        """Read the spec again, or raise if the model is gone."""
-        if not (spec := await read_spec(self.channel)):
-            raise self.channel.store.absent()
-        self._adopt(spec)
+    def adopt(self, spec: Spec) -> None:
+        self.spec, self.spec_read_at, self._decoder = spec, time.monotonic(), Decoder(spec)
 
     def decode(self, body: bytes) -> Message:
         """Read a body as a worker would read that payload."""
@@ -151,9 +116,9 @@ class Gateway:
             if message.shape == "row":
                 answer = await self._caller.predict(message.rows[0], options)
                 return 422 if answer.error else 200, to_json(answer.to_dict())
-            answers = await self._caller.forward(body, options)
+            answers = await self._caller.forward(Payload([b"_json", body]), options)
         except Timeout:
-            await self.refresh()  # the model may have been deleted since the last look
+            await self.channel.existing_spec()  # it may have been deleted since the last look
             raise
         # Several rows get an array, unless they were refused as a whole.
         if answers.startswith(b"["):
@@ -164,75 +129,58 @@ class Gateway:
 
     async def _in_parts(self, message: Message, options: RequestOptions) -> AsyncIterator[bytes]:
         """The HTTP status has been sent, so a failure becomes the reply of the remaining rows."""
-        places, failure = range(len(message.rows)), None
-        for start in places[::ROWS_FOR_ANY_SPEC]:
-            rows = [message.rows[at] for at in places[start : start + ROWS_FOR_ANY_SPEC]]
+        failure = None
+        for start in range(0, len(message.rows), ROWS_FOR_ANY_SPEC):
+            rows = list(message.between(start, start + ROWS_FOR_ANY_SPEC).each_row())
             if not failure:
                 try:
                     answers = await self._caller.predict_few(rows, options)
                 except TallybayesError as error:
                     failure = Prediction("error", error=str(error))
+            replies = map(Prediction.to_dict, [failure] * len(rows) if failure else answers)
             yield b"," if start else b"["
-            yield await asyncio.to_thread(_joined, [failure] * len(rows) if failure else answers)
+            yield await asyncio.to_thread(b",".join, map(to_json, replies))
         yield b"]"
 
-    def entries(self, rows: Sequence[Any] | Frame) -> list[Entry]:
-        size = entry_rows(self.spec, self._settings.http_max_backlog)
-        parts = payloads(rows.columns if isinstance(rows, Frame) else rows, size)
-        return [(("_msgpack", part.data), part.rows) for part in parts]
+    def payloads(self, rows: Sequence[Any] | Frame) -> list[Payload]:
+        return list(payloads(rows, core.entry_rows(self.spec, self._max_backlog)))
 
-    async def send(self, entries: Sequence[Entry], wait: bool) -> dict[str, Any]:
-        """Add entries in order. A failure says how many rows went before it."""
-        sent, rows, in_flight = SentEntries(), 0, 0
+    async def send(self, parts: Sequence[Payload], wait: bool) -> dict[str, Any]:
+        """Add events in order. A failure says how many rows went before it."""
+        # If the model has just been deleted, nothing must be left behind.
+        publisher, in_flight = core.Publisher(self.channel, makes_stream=False), 0
         try:
-            await self._admit(sum(size for _, size in entries))
-            for fields, size in entries:
-                in_flight = size
-                sent.add(await self._add(fields, size), size)
-                rows, in_flight = rows + size, 0
-            if not wait:
-                return {"sent": rows}
-            rejected = await sent.wait(self.channel, self._settings.http_timeout, while_moving=True)
-            caveat = {"incomplete": True} if rejected.incomplete else {}
-            return {"sent": rows, "rejected": [row._asdict() for row in rejected], **caveat}
+            await self._admit(sum(part.rows for part in parts))
+            for part in parts:
+                in_flight = part.rows
+                self._counter.add(await publisher.send(part), part.rows)
+            report, in_flight = dict[str, Any](sent=publisher.sent), 0
+            if wait:
+                rejected = await publisher.wait(None, stall_s=self._timeout)
+                report["rejected"] = [row._asdict() for row in rejected]
+                report |= {"incomplete": True} if rejected.incomplete else {}
+            return report
         except TallybayesError as error:
             in_doubt = in_flight if isinstance(error, Unavailable) and error.in_doubt else 0
-            raise HttpError.of(error, sent=rows, in_doubt=in_doubt) from None
-
-    def _adopt(self, spec: Spec) -> None:
-        self.spec, self._decoder, self._read_at = spec, Decoder(spec), time.monotonic()
+            raise HttpError.of(error, self.model, sent=publisher.sent, in_doubt=in_doubt) from None
 
     async def _admit(self, rows: int) -> None:
         if not rows:
             return
-        limit = self._settings.http_max_backlog
+        limit = self._max_backlog
         if self._waiting + rows > limit or time.monotonic() > self._counted_at + _FRESH_S:
-            self._waiting = await self._counter.rows_in(await read_backlog(self.channel), self.spec)
+            self._waiting = await self._counter.rows_in(await self.channel.backlog(), self.spec)
             self._counted_at = time.monotonic()
         if self._waiting and self._waiting + rows > limit:
             raise HttpError(
                 429,
-                f"about {self._waiting:,} rows wait for a trainer of {self.channel.store.model}, "
+                f"about {self._waiting:,} rows wait for a trainer of {self.model}, "
                 f"and {rows:,} more would pass the limit of {limit:,}; none was sent",
-                sent=0,
-                in_doubt=0,
             )
         self._waiting += rows
 
-    async def _add(self, fields: Fields, rows: int) -> Position:
-        store = self.channel.store
-        # NOMKSTREAM: if the model has just been deleted, nothing must be left behind.
-        added = await self.channel.run(("XADD", store.key("events"), "NOMKSTREAM", "*", *fields))
-        if not added:
-            raise store.absent()
-        self._counter.add(entry := position(added), rows)
-        return entry
-
 
 # One call to several models, as in `/v1/models/team,urgency/predict`. They work at once.
-
-
-_MOST_BYTES = 4 * MAX_BODY  # of a body's copies, since each model gets one
 
 
 async def predict_several(
@@ -244,8 +192,8 @@ async def predict_several(
         try:
             return await (await front.gateway(model)).predict(body, options)
         except TallybayesError as error:
-            status, failure = _failure(error, model)
-            return status, to_json(failure)
+            failure = _failure(error, model)
+            return failure["http_status"], to_json(failure)
 
     names = _names(models, body)
     statuses, answers = zip(*await asyncio.gather(*map(ask, names)), strict=True)
@@ -259,21 +207,37 @@ async def predict_several(
     raise HttpError(statuses[0], failures[names[0]]["error"], models=failures)
 
 
-async def send_to_several(front: Front, models: str, body: bytes, wait: bool) -> Response:
+async def send_to_several(front: Front, models: str, body: bytes, wait: bool) -> dict[str, Any]:
     """It fails if any model does, so that no caller takes rows for sent that were not."""
-    names, gateways = _names(models, body), []
+
+    def share_out() -> tuple[list[list[int]], list[list[Payload]]]:
+        """For each model, its rows' positions in the body; and for each, those rows."""
+        rows = list(gateways[0].decode(body).each_row())
+        shares = core.share_out(rows, [gateway.spec for gateway in gateways])
+        takers = zip(gateways, shares, strict=True)
+        return shares, [gateway.payloads([rows[at] for at in share]) for gateway, share in takers]
+
+    async def send(gateway: Gateway, positions: list[int], parts: list[Payload]) -> dict[str, Any]:
+        try:
+            report = await gateway.send(parts, wait)
+        except TallybayesError as error:
+            return _failure(error, gateway.model)
+        for rejection in report.get("rejected", ()):
+            rejection["row"] = positions[rejection["row"]]
+        return report
+
+    names, gateways = _names(models, body), list[Gateway]()
     for model in names:  # a misspelt name must stop the call before anything is sent
         try:
             gateways.append(await front.gateway(model))
         except TallybayesError as error:
-            raise HttpError.for_model(error, model) from None
-    shares = await work_on(body, lambda: _shares(gateways, body))
-    sending = (_send(g, *share, wait) for g, share in zip(gateways, shares, strict=True))
+            raise HttpError.of(error, model) from None
+    sending = map(send, gateways, *await work_on(body, share_out))
     reports = dict(zip(names, await asyncio.gather(*sending), strict=True))
     for report in reports.values():
         if "error" in report:
             raise HttpError(report["http_status"], report["error"], models=reports)
-    return reply(reports, 200 if wait else 202)
+    return reports
 
 
 async def _by_name(names: list[str], bodies: Sequence[Body]) -> AsyncIterator[bytes]:
@@ -288,38 +252,13 @@ async def _by_name(names: list[str], bodies: Sequence[Body]) -> AsyncIterator[by
 
 
 def _names(models: str, body: bytes) -> list[str]:
-    names = model_names(models)
+    names = core.model_names(models)
     if len(body) > (most := _MOST_BYTES // len(names)):
-        raise HttpError(
-            413, f"for {len(names)} models, the limit of a body is {most:,} bytes; send it in parts"
-        )
+        cause = f"for {len(names)} models, the limit of a body is {most:,} bytes; send it in parts"
+        raise HttpError(413, cause)
     return names
 
 
-def _shares(gateways: list[Gateway], body: bytes) -> list[tuple[list[int], list[Entry]]]:
-    """For each model, its rows' positions in the body, and those rows as entries."""
-    decoded = gateways[0].decode(body).rows
-    rows = [decoded[at] for at in range(len(decoded))]
-    shares = share_out(rows, [gateway.spec for gateway in gateways])
-    return [
-        (positions, gateway.entries([rows[at] for at in positions]))
-        for gateway, positions in zip(gateways, shares, strict=True)
-    ]
-
-
-async def _send(
-    gateway: Gateway, positions: list[int], entries: list[Entry], wait: bool
-) -> dict[str, Any]:
-    try:
-        report = await gateway.send(entries, wait)
-    except TallybayesError as error:
-        return _failure(error, gateway.channel.store.model)[1]
-    for rejection in report.get("rejected", ()):
-        rejection["row"] = positions[rejection["row"]]
-    return report
-
-
-def _failure(error: TallybayesError, model: str) -> tuple[int, dict[str, Any]]:
-    found = HttpError.for_model(error, model)
-    cause = {"status": "error", "error": str(found), "http_status": found.status}
-    return found.status, cause | found.details
+def _failure(error: TallybayesError, model: str) -> dict[str, Any]:
+    found = HttpError.of(error, model)
+    return {"status": "error", "error": str(found), "http_status": found.status, **found.details}

@@ -1,354 +1,298 @@
-"""The `/v1` routes. A route's docstring is its description in `/openapi.json`."""
+"""The `/v1` routes. `/openapi.json` is made from their signatures and docstrings."""
 
-from collections.abc import Callable, Coroutine
+import re
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from functools import partial
-from typing import Annotated, Any, cast
-from urllib.parse import parse_qsl, unquote_to_bytes
+from inspect import signature
+from typing import Annotated, Any
+from urllib.parse import parse_qsl
 
-from fastapi import APIRouter, Depends, Path, Query, Request, Response
-from fastapi.exceptions import RequestValidationError
+from fastapi import Body, Depends, Request, Response
 from fastapi.routing import APIRoute
-from starlette.convertors import PathConvertor, register_url_convertor
+from fastapi.security import HTTPBearer
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
+from starlette.types import Receive, Scope
 
-from tallybayes.client.asynchronous import AsyncChannel
-from tallybayes.client.core import (
-    RequestOptions,
-    label_fields,
-    op_fields,
-    read_spec,
-)
-from tallybayes.errors import NoSuchModel, SetupError, SpecError, TallybayesError
+from tallybayes.client.core import RequestOptions, one_row
+from tallybayes.errors import NoSuchModel, SetupError, SpecError
 from tallybayes.factory import fit_spec
-from tallybayes.spec import Spec, changes
+from tallybayes.spec import LABEL_ALIAS, Spec, changes
 from tallybayes.store import catalog
 from tallybayes.store.database import Store, read_meta
 from tallybayes.store.replica import Replica
-from tallybayes.store.review import QueuePage, StoredId, read_id, read_queue
+from tallybayes.store.review import PAGE, QueuePage, StoredId, read_id, read_queue
 from tallybayes.store.rows import id_field
 from tallybayes.store.status import ModelStatus, read_accuracy
 from tallybayes.store.streams import newest_letters
 from tallybayes.values import quote, to_name, to_text
 from tallybayes.wire.codec import parse_json
 from tallybayes_worker.http import schemas
-from tallybayes_worker.http.access import Level, Permission
-from tallybayes_worker.http.gateway import (
-    Entry,
-    Front,
-    Gateway,
-    predict_several,
-    send_to_several,
-    work_on,
-)
-from tallybayes_worker.http.schemas import HttpError, read_body, reply
-from tallybayes_worker.runtime.faults import log, where_raised
+from tallybayes_worker.http.access import Level
+from tallybayes_worker.http.bodies import HttpError, read_body, reply
+from tallybayes_worker.http.gateway import Front, predict_several, send_to_several, work_on
+from tallybayes_worker.http.schemas import Count, Cursor, Id, Limit, Name, Names, Wait
+
+Endpoint = Callable[..., Awaitable[Response]]
+
+_TOKEN = Depends(HTTPBearer(scheme_name="token", description="Needed once the front has one."))
+_OK = {200: "Successful Response"}
+_SENT = {202: "Redis has the rows", 200: "With `wait`: the rows are stored"}
+_CREATED = {201: "It is new", 200: "It exists with this spec"}
 
 
-class _AnyText(PathConvertor):
-    regex = r"[\s\S]*"  # an id may hold slashes and line breaks
+class Call(Request):
+    """A request, with the front that serves it."""
+
+    def __init__(self, front: Front, scope: Scope, receive: Receive) -> None:
+        super().__init__(scope, receive)
+        self.front, self.raw_headers = front, dict(scope["headers"])
+
+    async def body(self) -> bytes:
+        stall_s = max(self.front.settings.http_timeout, 1)
+        return await read_body(self.raw_headers, self.receive, stall_s)
+
+    async def json_object(self, example: str) -> dict[str, Any]:
+        if not isinstance(found := parse_json(await self.body()), dict):
+            raise HttpError(422, f"the body must be a JSON object, such as {example}")
+        return found
 
 
-class _Route(APIRoute):
-    """Answers every failure as an object with its cause."""
+class Route(APIRoute):
+    """Its endpoint takes the `Call`, then the parameters of the path, then those of the query."""
 
-    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
-        handle = super().get_route_handler()
+    def __init__(self, method: str, path: str, run: Endpoint, needs: Level, **docs: Any) -> None:
+        super().__init__(f"/v1/models{path}", run, methods=[method], **docs)
+        self.method, self.run, self.needs = method, run, needs
+        self.path_regex = re.compile(self.path_regex.pattern, re.DOTALL)  # an id may hold newlines
+        fields: Any = {
+            name: (each.annotation, ... if each.default is each.empty else each.default)
+            for name, each in signature(run).parameters.items()
+            if name not in ("call", *self.param_convertors)
+        }
+        # A misspelt parameter is refused, as it would change nothing unseen.
+        self._query: type[BaseModel] = create_model(
+            "Query", __config__=ConfigDict(extra="forbid"), **fields
+        )
 
-        async def respond(request: Request) -> Response:
-            try:
-                return await handle(request)
-            except RequestValidationError as error:
-                return HttpError(400, _parameter_fault(error.errors()[0])).response()
-            except TallybayesError as error:
-                return HttpError.for_model(error, request.path_params.get("model", "")).response()
-            except Exception as error:  # its message is kept out of the log, as it may quote a row
-                log.error("%s %s failed: %s", request.method, self.path_format, where_raised(error))
-                return HttpError(500, "the front failed; its log says where").response()
-
-        return respond
-
-
-register_url_convertor("any_text", _AnyText())
-
-router = APIRouter(
-    prefix="/v1/models",
-    route_class=_Route,
-    dependencies=[Depends(Permission())],
-    responses={"default": {"model": schemas.Error, "description": "An error"}},
-    generate_unique_id_function=lambda route: route.name,
-)
-
-Name = Annotated[str, Path(description="The model's name.")]
-Names = Annotated[str, Path(description="A model's name, or several with commas between.")]
-Id = Annotated[str, Path(description="A value of the model's id_field, percent-encoded.")]
-NoQuery = Annotated[schemas.Parameters, Query()]
-EventQuery = Annotated[schemas.EventParameters, Query()]
-IdQuery = Annotated[schemas.IdParameters, Query()]
-PageQuery = Annotated[schemas.PageParameters, Query()]
-
-_REVIEW = [Depends(Permission(Level.REVIEW))]
-_ADMIN = [Depends(Permission(Level.ADMIN))]
+    def read_query(self, call: Call) -> dict[str, Any]:
+        text = call.scope["query_string"].decode(errors="surrogateescape")
+        given = parse_qsl(text, keep_blank_values=True, errors="surrogateescape") if text else []
+        try:
+            return vars(self._query.model_validate(dict(given)))
+        except ValidationError as error:
+            fault = error.errors()[0]
+        name = fault["loc"][0] if fault["loc"] else fault["input"]  # a name that is not UTF-8
+        if name not in self._query.model_fields:
+            cause = f"{quote(name)} is no parameter of this route; /openapi.json lists them"
+            raise HttpError(400, cause)
+        raise HttpError(400, f"{name}: {fault['msg'].removeprefix('Value error, ')}")
 
 
-def _sends(report: Any = schemas.Sent) -> dict[str, Any]:
-    """The responses of a route that sends events."""
-    stored = {"model": report, "description": "With `wait`: the rows are stored"}
-    return {"status_code": 202, "response_model": report, "responses": {200: stored}}
+ROUTES: list[Route] = []
 
 
-@router.post(
-    "/{model}/predict",
-    response_model=schemas.Answers | dict[str, schemas.Answers | schemas.Failure],
-    openapi_extra=schemas.ROWS_BODY,
-)
+def route(
+    method: str,
+    path: str,
+    response: Any,
+    statuses: Mapping[int, str] = _OK,
+    body: Any = None,
+    needs: Level = Level.PLAIN,
+) -> Callable[[Endpoint], Endpoint]:
+    """Adds a route. One whose path ends in an id gets a twin, which takes the id in its query."""
+
+    def takes_body(content: Annotated[body, Body()]) -> None:
+        """Never run: it only puts the body in the document, as endpoints read their own."""
+
+    responses: dict[int | str, Any] = {
+        code: {"model": response, "description": text} for code, text in statuses.items()
+    }
+    docs = {
+        "status_code": next(iter(statuses)),
+        "responses": {**responses, "default": {"model": schemas.Error, "description": "An error"}},
+        "dependencies": [_TOKEN, Depends(takes_body)] if body else [_TOKEN],
+        "generate_unique_id_function": lambda route: route.name,
+    }
+
+    def add(run: Endpoint) -> Endpoint:
+        ROUTES.append(Route(method, path.replace("{id}", "{id:path}"), run, needs, **docs))
+        if path.endswith("/{id}"):
+            about = f"{run.__doc__} It takes any id, even `.` or `..`, which a path cannot hold."
+            twin = docs | {"name": f"{run.__name__}_by_query", "description": about}
+            ROUTES.append(Route(method, path.removesuffix("/{id}"), run, needs, **twin))
+        return run
+
+    return add
+
+
+# Asking and teaching.
+
+_ANSWERS = schemas.Answers | dict[str, schemas.Answers | schemas.Failure]
+
+
+@route("POST", "/{model}/predict", _ANSWERS, body=schemas.Rows)
 async def predict(
-    request: Request, model: Names, query: Annotated[schemas.PredictParameters, Query()]
+    call: Call,
+    model: Names,
+    explain: schemas.Explain = False,
+    top: schemas.Top = None,
+    keep: schemas.Keep = True,
 ) -> Response:
     """Classify a row, or an array of rows. Several models respond in an object, by name."""
-    front, body = _front(request), await _body(request)
-    options = RequestOptions(query.explain, front.settings.http_timeout, query.top, query.keep)
+    front, body = call.front, await call.body()
+    options = RequestOptions(explain, front.settings.http_timeout, top, keep)
     if "," in model:
         return await predict_several(front, model, body, options)
     status, answer = await (await front.gateway(model)).predict(body, options)
     return reply(answer, status)
 
 
-@router.post(
-    "/{model}/events",
-    **_sends(schemas.Sent | dict[str, schemas.Sent]),
-    openapi_extra=schemas.ROWS_BODY,
-)
-async def send_events(request: Request, model: Names, query: EventQuery) -> Response:
+@route("POST", "/{model}/events", schemas.Sent | dict[str, schemas.Sent], _SENT, schemas.Rows)
+async def send_events(call: Call, model: Names, wait: Wait = False) -> Response:
     """Teach a labelled row, or an array. Of several models, each gets the rows with its label."""
-    body = await _body(request)
+    body = await call.body()
     if "," in model:
-        return await send_to_several(_front(request), model, body, query.wait)
-    gateway = await _front(request).gateway(model)
-    entries = await work_on(body, lambda: gateway.entries(gateway.decode(body).rows))
-    return await _send(gateway, entries, query.wait)
+        return _sent(await send_to_several(call.front, model, body, wait), wait)
+    gateway = await call.front.gateway(model)
+    parts = await work_on(body, lambda: gateway.payloads(gateway.decode(body).rows))
+    return _sent(await gateway.send(parts, wait), wait)
 
 
-@router.put("/{model}/ids/{id:any_text}", **_sends(), openapi_extra=schemas.LABEL_BODY)
-async def label(request: Request, model: Name, id: Id, query: EventQuery) -> Response:
+@route("PUT", "/{model}/ids/{id}", schemas.Sent, _SENT, schemas.LabelBody)
+async def label(call: Call, model: Name, id: Id, wait: Wait = False) -> Response:
     """Give or correct the label of an id."""
-    fields = await _json_object(request, '{"label": "billing"}')
-    gateway = await _front(request).gateway(model)
+    fields = await call.json_object('{"label": "billing"}')
+    gateway = await call.front.gateway(model)
     if fields.keys() != {"label"} or not (
         (isinstance(fields["label"], list) and gateway.spec.multilabel) or to_name(fields["label"])
     ):
         raise HttpError(422, 'the body must hold a label and no more: {"label": "billing"}')
-    event = label_fields(id_field(gateway.spec, model), _exact_id(request), fields["label"])
-    return await _send(gateway, [(event, 1)], query.wait)
+    row = {id_field(gateway.spec, model): _checked(id), LABEL_ALIAS: fields["label"]}
+    return _sent(await gateway.send([one_row(row)], wait), wait)
 
 
-@router.delete("/{model}/ids/{id:any_text}", **_sends())
-async def forget(request: Request, model: Name, id: Id, query: EventQuery) -> Response:
+@route("DELETE", "/{model}/ids/{id}", schemas.Sent, _SENT)
+async def forget(call: Call, model: Name, id: Id, wait: Wait = False) -> Response:
     """Take the row of an id out of the model, and erase it."""
-    return await _send_op(request, model, "forget", query.wait)
+    return await _send_op(call, model, "forget", id, wait)
 
 
-@router.put("/{model}/ids", **_sends(), openapi_extra=schemas.LABEL_BODY)
-async def label_by_query(request: Request, model: Name, query: IdQuery) -> Response:
-    """Give or correct the label of any id, even `.` or `..`, which a path cannot hold."""
-    return await label(request, model, query.id, query)
-
-
-@router.delete("/{model}/ids", **_sends())
-async def forget_by_query(request: Request, model: Name, query: IdQuery) -> Response:
-    """Erase the row of any id, even `.` or `..`, which a path cannot hold."""
-    return await forget(request, model, query.id, query)
-
-
-@router.delete("/{model}/labels/{id:any_text}", **_sends())
-async def withdraw(request: Request, model: Name, id: Id, query: EventQuery) -> Response:
+@route("DELETE", "/{model}/labels/{id}", schemas.Sent, _SENT)
+async def withdraw(call: Call, model: Name, id: Id, wait: Wait = False) -> Response:
     """Take back the label of an id. Its row stays, and waits in the review queue."""
-    return await _send_op(request, model, "withdraw", query.wait)
+    return await _send_op(call, model, "withdraw", id, wait)
 
 
-@router.delete("/{model}/labels", **_sends())
-async def withdraw_by_query(request: Request, model: Name, query: IdQuery) -> Response:
-    """Take back the label of any id, even `.` or `..`, which a path cannot hold."""
-    return await _send_op(request, model, "withdraw", query.wait)
+async def _send_op(call: Call, model: str, op: str, id: str, wait: bool) -> Response:
+    gateway = await call.front.gateway(model)
+    event = one_row({id_field(gateway.spec, model): _checked(id)}, op)
+    return _sent(await gateway.send([event], wait), wait)
 
 
-@router.get("/{model}/ids/{id:any_text}", response_model=StoredId, dependencies=_REVIEW)
-async def get_id(request: Request, model: Name, id: Id, _: NoQuery) -> Response:
-    """An id's row, its label, and the answer that was served."""
-    id = _exact_id(request)
-    if not (found := await _front(request).channel(model).in_thread(partial(read_id, id=id))):
-        raise HttpError(404, f"the model {model} holds nothing for the id {quote(id)}")
-    return reply(found)
+def _sent(report: dict[str, Any], wait: bool) -> Response:
+    return reply(report, 200 if wait else 202)
 
 
-@router.get("/{model}/ids", response_model=StoredId, dependencies=_REVIEW)
-async def get_id_by_query(
-    request: Request, model: Name, query: Annotated[schemas.AnyId, Query()]
-) -> Response:
-    """The same for any id, even `.` or `..`, which a path cannot hold."""
-    return await get_id(request, model, query.id, query)
-
-
-@router.get("/{model}/review", response_model=QueuePage, dependencies=_REVIEW)
-async def review(request: Request, model: Name, query: PageQuery) -> Response:
-    """The rows that wait for a label, oldest first."""
-    return await _read(request, model, partial(read_queue, **dict(query)))
-
-
-@router.post("/{model}/review", response_model=QueuePage, dependencies=_REVIEW)
-async def reserve(
-    request: Request, model: Name, query: Annotated[schemas.ReserveParameters, Query()]
-) -> Response:
-    """Reserve the oldest rows that no other reviewer has, in place of this one's earlier rows."""
-    return await _read(request, model, partial(read_queue, **dict(query)))
-
-
-@router.get("/{model}/dead", response_model=schemas.DeadLetters, dependencies=_REVIEW)
-async def dead(request: Request, model: Name, query: PageQuery) -> Response:
-    """The rows that a trainer rejected, newest first."""
-    return await _read(request, model, partial(newest_letters, **dict(query)))
-
-
-@router.get("/{model}/inspect", response_model=dict[str, Any], dependencies=_REVIEW)
-async def inspect(
-    request: Request, model: Name, query: Annotated[schemas.InspectParameters, Query()]
-) -> Response:
-    """What the model has learned, as `tallybayes inspect --json` prints it."""
-
-    def describe(store: Store) -> dict[str, Any]:
-        classifier = Replica.load(store).classifier
-        return {"model": model, **classifier.describe(query.top), "spec": classifier.spec.stored()}
-
-    return await _read(request, model, describe)
-
-
-@router.get("/{model}/spec", response_model=schemas.ModelSpec)
-async def get_spec(request: Request, model: Name, _: NoQuery) -> Response:
-    """The model's spec, with every setting."""
-    return await _read(request, model, lambda store: read_meta(store).spec.stored())
-
-
-@router.get("/{model}/accuracy", response_model=schemas.Accuracy)
-async def accuracy(request: Request, model: Name, _: NoQuery) -> Response:
-    """The test-then-train accuracy of successive parts of the window, oldest first."""
-    return await _read(request, model, read_accuracy)
-
-
-@router.put(
-    "/{model}",
-    status_code=201,
-    response_model=schemas.Created,
-    responses={200: {"model": schemas.Created, "description": "It exists with this spec"}},
-    dependencies=_ADMIN,
-    openapi_extra=schemas.SPEC_BODY,
-)
-async def create(request: Request, model: Name, _: NoQuery) -> Response:
-    """Create a model. If it exists with another spec, the response is 409."""
-    fields = await _json_object(request, '{"label": "team", "features": {"subject": "text"}}')
-    channel = _front(request).channel(model, status_if_invalid=400)
-    stored, is_new = await channel.in_thread(lambda store: _create(store, Spec.of(fields)))
-    _front(request).drop_gateway(model)
-    report = {"model": model, "created": is_new, "spec": stored.stored()}
-    return reply(report, 201 if is_new else 200)
-
-
-@router.patch(
-    "/{model}",
-    response_model=schemas.Updated,
-    dependencies=_ADMIN,
-    openapi_extra=schemas.SETTINGS_BODY,
-)
-async def update(
-    request: Request, model: Name, query: Annotated[schemas.UpdateParameters, Query()]
-) -> Response:
-    """Change some settings. If that would delete anything stored, the response is 409."""
-    settings = await _json_object(request, '{"min_confidence": 0.8}')
-    change = partial(changes.with_settings, settings=settings)
-    run = partial(catalog.update, spec=change, yes=query.confirm == model)
-    try:
-        found = await _front(request).channel(model).in_thread(run)
-    except catalog.WouldDelete as refusal:
-        why = f"under this spec {', and '.join(refusal.losses)}; to go ahead, add ?confirm={model}"
-        raise HttpError(409, why, losses=refusal.losses) from None
-    _front(request).drop_gateway(model)
-    return reply({"model": model, "changes": found})
-
-
-@router.get("/{model}", response_model=schemas.Status)
-async def status(request: Request, model: Name, _: NoQuery) -> Response:
-    """A model's counts, accuracy and backlog."""
-    return await _read(request, model, lambda store: ModelStatus.read(store).to_dict())
-
-
-@router.delete("/{model}", response_model=schemas.Deleted, dependencies=_ADMIN)
-async def delete(
-    request: Request, model: Name, query: Annotated[schemas.DeleteParameters, Query()]
-) -> Response:
-    """Remove a model, with all that it has learned."""
-    channel = _front(request).channel(model)
-    # Clients turn DELETE /v1/models/M/ids/.. into this very request before they send it.
-    if query.confirm != model and (query.confirm or await _keeps_ids(channel)):
-        raise HttpError(
-            400,
-            f"to delete the whole model, add ?confirm={model}; "
-            f"to forget an id such as '..', DELETE /v1/models/{model}/ids?id=..",
-        )
-    await channel.in_thread(catalog.delete)
-    _front(request).drop_gateway(model)
-    return reply({"model": model, "deleted": True})
-
-
-@router.get("", response_model=list[schemas.Status | schemas.Unreadable])
-async def list_models(
-    request: Request, query: Annotated[schemas.ListParameters, Query()]
-) -> Response:
-    """The models' statuses, by name. The header `X-Total-Count` says how many match `search`."""
-    models, total = await _front(request).listing(**dict(query))
-    return reply(models, headers={"X-Total-Count": str(total)})
-
-
-def _front(request: Request) -> Front:
-    return cast(Front, request.app.state.front)
-
-
-async def _body(request: Request) -> bytes:
-    return await read_body(request, stall_s=max(_front(request).settings.http_timeout, 1))
-
-
-async def _json_object(request: Request, example: str) -> dict[str, Any]:
-    if not isinstance(found := parse_json(await _body(request)), dict):
-        raise HttpError(422, f"the body must be a JSON object, such as {example}")
-    return found
-
-
-def _exact_id(request: Request) -> str:
-    """From the URL as it was sent: the usual decoding would make one id of all bad bytes."""
-    if "id" in request.path_params:
-        raw = unquote_to_bytes(request.scope["raw_path"]).split(b"/", 5)[5]
-    else:
-        query = request.scope["query_string"].decode("latin-1")
-        raw = dict(parse_qsl(query, True, encoding="latin-1"))["id"].encode("latin-1")
-    if not (id := to_text(raw)).strip():
+def _checked(id: str) -> str:
+    if not to_text(id).strip():
         raise HttpError(422, "the id is empty")
     return id
 
 
-async def _keeps_ids(channel: AsyncChannel) -> bool:
-    spec = await read_spec(channel)
-    return bool(spec and spec.id_field)
+# Reading users' rows.
 
 
-async def _send(gateway: Gateway, entries: list[Entry], wait: bool) -> Response:
-    return reply(await gateway.send(entries, wait), 200 if wait else 202)
+@route("GET", "/{model}/ids/{id}", StoredId, needs=Level.REVIEW)
+async def get_id(call: Call, model: Name, id: Id) -> Response:
+    """An id's row, its label, and the answer that was served."""
+    if not (found := await call.front.channel(model).in_thread(partial(read_id, id=_checked(id)))):
+        raise HttpError(404, f"the model {model} holds nothing for the id {quote(id)}")
+    return reply(found)
 
 
-async def _send_op(request: Request, model: str, op: str, wait: bool) -> Response:
-    gateway = await _front(request).gateway(model)
-    event = op_fields(op, id_field(gateway.spec, model), _exact_id(request))
-    return await _send(gateway, [(event, 1)], wait)
+@route("GET", "/{model}/review", QueuePage, needs=Level.REVIEW)
+async def review(call: Call, model: Name, limit: Limit = PAGE, cursor: Cursor = None) -> Response:
+    """The rows that wait for a label, oldest first."""
+    return await _read(call, model, lambda store: read_queue(store, limit, cursor))
 
 
-async def _read(request: Request, model: str, read: Callable[[Store], object]) -> Response:
-    return await _front(request).channel(model).in_thread(lambda store: reply(read(store)))
+@route("POST", "/{model}/review", QueuePage, needs=Level.REVIEW)
+async def reserve(
+    call: Call,
+    model: Name,
+    reviewer: Annotated[str, Field(min_length=1, max_length=64, description="A name of its own.")],
+    limit: Limit = PAGE,
+    cursor: Cursor = None,
+    id: Annotated[str | None, Field(min_length=1, description="Only this row, if free.")] = None,
+) -> Response:
+    """Reserve the oldest rows that no other reviewer has, in place of this one's earlier rows."""
+    return await _read(call, model, lambda store: read_queue(store, limit, cursor, reviewer, id))
+
+
+@route("GET", "/{model}/dead", schemas.DeadLetters, needs=Level.REVIEW)
+async def dead(call: Call, model: Name, limit: Limit = PAGE, cursor: Cursor = None) -> Response:
+    """The rows that a trainer rejected, newest first."""
+    return await _read(call, model, lambda store: newest_letters(store, limit, cursor))
+
+
+@route("GET", "/{model}/inspect", dict[str, Any], needs=Level.REVIEW)
+async def inspect(call: Call, model: Name, top: schemas.TopValues = 20) -> Response:
+    """What the model has learned, as `tallybayes inspect --json` prints it."""
+
+    def describe(store: Store) -> dict[str, Any]:
+        classifier = Replica.load(store).classifier
+        return {"model": model, **classifier.describe(top), "spec": classifier.spec.stored()}
+
+    return await _read(call, model, describe)
+
+
+async def _read(call: Call, model: str, read: Callable[[Store], object]) -> Response:
+    return await call.front.channel(model).in_thread(lambda store: reply(read(store)))
+
+
+# Looking after models.
+
+
+@route("GET", "", list[schemas.Status | schemas.Unreadable])
+async def list_models(
+    call: Call,
+    search: Annotated[str, Field(description="Only the names that hold this, in any case.")] = "",
+    after: Annotated[str, Field(description="Only the names that sort after this one.")] = "",
+    limit: Annotated[Count | None, Field(description="The most models to give.")] = None,
+) -> Response:
+    """The models' statuses, by name. The header `X-Total-Count` says how many match `search`."""
+    models, total = await call.front.transport.in_thread(call.front.listing, search, after, limit)
+    return reply(models, headers={"X-Total-Count": str(total)})
+
+
+@route("GET", "/{model}", schemas.Status)
+async def status(call: Call, model: Name) -> Response:
+    """A model's counts, accuracy and backlog."""
+    return await _read(call, model, lambda store: ModelStatus.read(store).to_dict())
+
+
+@route("GET", "/{model}/spec", schemas.ModelSpec)
+async def get_spec(call: Call, model: Name) -> Response:
+    """The model's spec, with every setting."""
+    return await _read(call, model, lambda store: read_meta(store).spec.stored())
+
+
+@route("GET", "/{model}/accuracy", schemas.Accuracy)
+async def accuracy(call: Call, model: Name) -> Response:
+    """The test-then-train accuracy of successive parts of the window, oldest first."""
+    return await _read(call, model, read_accuracy)
+
+
+@route("PUT", "/{model}", schemas.Created, _CREATED, schemas.ModelSpec, Level.ADMIN)
+async def create(call: Call, model: Name) -> Response:
+    """Create a model. If it exists with another spec, the response is 409."""
+    fields = await call.json_object('{"label": "team", "features": {"subject": "text"}}')
+    channel = call.front.channel(model, status_if_invalid=400)
+    stored, is_new = await channel.in_thread(lambda store: _create(store, Spec.of(fields)))
+    call.front.drop_gateway(model)
+    report = {"model": model, "created": is_new, "spec": stored.stored()}
+    return reply(report, 201 if is_new else 200)
 
 
 def _create(store: Store, spec: Spec) -> tuple[Spec, bool]:
@@ -368,8 +312,32 @@ def _create(store: Store, spec: Spec) -> tuple[Spec, bool]:
         raise
 
 
-def _parameter_fault(fault: dict[str, Any]) -> str:
-    name = fault["loc"][1]
-    if fault["type"] == "extra_forbidden":
-        return f"{quote(name)} is no parameter of this route; /openapi.json lists them"
-    return f"{name}: {fault['msg'].removeprefix('Value error, ')}"
+@route("PATCH", "/{model}", schemas.Updated, body=schemas.Settings, needs=Level.ADMIN)
+async def update(call: Call, model: Name, confirm: schemas.Confirm = None) -> Response:
+    """Change some settings. If that would delete anything stored, it needs `confirm`."""
+    settings = await call.json_object('{"min_confidence": 0.8}')
+    change = partial(changes.with_settings, settings=settings)
+    run = partial(catalog.update, spec=change, yes=confirm == model)
+    try:
+        found = await call.front.channel(model).in_thread(run)
+    except catalog.WouldDelete as refusal:
+        why = f"under this spec {', and '.join(refusal.losses)}; to go ahead, add ?confirm={model}"
+        raise HttpError(409, why, losses=refusal.losses) from None
+    call.front.drop_gateway(model)
+    return reply({"model": model, "changes": found})
+
+
+@route("DELETE", "/{model}", schemas.Deleted, needs=Level.ADMIN)
+async def delete(call: Call, model: Name, confirm: schemas.Confirm = None) -> Response:
+    """Remove a model, with all that it has learned. One with an id_field needs `confirm`."""
+    channel = call.front.channel(model)
+    # Clients turn DELETE /v1/models/M/ids/.. into this very request before they send it.
+    if confirm != model and (confirm or ((spec := await channel.spec()) and spec.id_field)):
+        raise HttpError(
+            400,
+            f"to delete the whole model, add ?confirm={model}; "
+            f"to forget an id such as '..', DELETE /v1/models/{model}/ids?id=..",
+        )
+    await channel.in_thread(catalog.delete)
+    call.front.drop_gateway(model)
+    return reply({"model": model, "deleted": True})
