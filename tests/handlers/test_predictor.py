@@ -7,7 +7,7 @@ import pytest
 from support.data import COLOR, T
 from support.mishaps import before_finishing
 from support.rig import entry_at
-from support.simulation import SteppingClock
+from support.simulation import stepping_clock
 from tallybayes.learning.classifier import OnlineClassifier
 from tallybayes_worker.handlers import predictor
 from tallybayes_worker.handlers.predictor import Predictor
@@ -94,7 +94,7 @@ def turns_until_answered(worker, rig, token):
 def test_other_models_are_answered_in_the_middle_of_a_large_request(real_rig, rows, explain):
     # A millisecond passes at each look at this clock, so a turn is forty steps long.
     large, small, shared = with_a_neighbour(
-        real_rig, clock=SteppingClock(), tuning={"answer_slice_s": 0.04}, reclaim_after=0
+        real_rig, tuning={"clock": stepping_clock(), "answer_slice_s": 0.04}, reclaim_after=0
     )
     asked = {"_json": json.dumps([*notes(rows - 1), {"size": "bad"}]), "_explain": explain}
     expected = large.ask_raw(**asked)

@@ -139,14 +139,14 @@ def test_a_slice_that_fails_is_replayed_without_the_others(real_rig, monkeypatch
     rig.send(rows)
     rig.trainer.step()
     assert 0 < (learned := rig.status["events"]) < 3000
-    work_out = Trainer._work_out
+    fit = Trainer._fit
 
-    def failing(self, messages, due):
+    def failing(self, messages):
         if any(type(row) is dict and row["color"] != "1" for m in messages for row in m.rows):
             raise RuntimeError("a bug")
-        return work_out(self, messages, due)
+        return fit(self, messages)
 
-    monkeypatch.setattr(Trainer, "_work_out", failing)
+    monkeypatch.setattr(Trainer, "_fit", failing)
     rig.trainer.step()
     monkeypatch.undo()
     rig.drain()

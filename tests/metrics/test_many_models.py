@@ -14,9 +14,9 @@ from tallybayes_worker.handlers.predictor import Predictor
 from tallybayes_worker.handlers.trainer import Trainer
 from tallybayes_worker.metrics.endpoint import WorkerCollector
 from tallybayes_worker.runtime.local_redis import free_port
-from tallybayes_worker.runtime.process import Discovery
-from tallybayes_worker.runtime.scheduler import Scheduler, Selection
-from tallybayes_worker.runtime.settings import Clock, Settings
+from tallybayes_worker.runtime.scheduler import Scheduler
+from tallybayes_worker.runtime.selection import Selection
+from tallybayes_worker.runtime.settings import Settings
 
 OVERVIEW_SERIES = 40  # at most, for each model without details
 
@@ -31,7 +31,7 @@ class Fleet:
             Scheduler(role, Database(url), selection, Settings.load(), EAGER)
             for role in (Trainer, Predictor)
         ]
-        self.discovery = Discovery(self.workers[0].database, selection, EAGER, Clock())
+        self.find_all = lambda: selection.find_all(self.workers[0].database)
         self.collector = WorkerCollector(self.workers, detailed_models=2)
 
     def teach(self, name, rows=T):
@@ -63,7 +63,7 @@ def fleet(start_redis):
     for name in ("named", "t1", "t2", "t3", "other"):
         fleet.client.for_model(name).create(SPEC)
     fleet.client.for_model("typo").learn(T[0])
-    fleet.discovery.find_all()
+    fleet.find_all()
     fleet.step()
     return fleet
 
@@ -100,7 +100,7 @@ def test_a_model_in_use_keeps_its_details_until_it_goes(fleet):
     fleet.teach("t3")
     assert fleet.detailed() == {"named", "t2"}
     fleet.client.for_model("t2").delete()
-    fleet.discovery.find_all()
+    fleet.find_all()
     fleet.step()
     assert fleet.detailed() == {"named", "t3"}
     assert not any(key[0] == "t2" for key in fleet.scrape())

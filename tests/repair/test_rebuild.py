@@ -9,6 +9,7 @@ from tallybayes.repair.rebuild import Rebuild
 from tallybayes.store import catalog
 from tallybayes_worker.handlers.predictor import Predictor
 from tallybayes_worker.handlers.trainer import Trainer
+from tallybayes_worker.runtime.handle import LOADING
 
 KEPT = COLOR | {"history": "1h"}
 AS_TEXT = {"features": {"color": {"kind": "text", "ngrams": 2}}, "id_field": "id"}
@@ -142,9 +143,9 @@ def test_the_old_model_answers_while_a_large_new_one_loads(real_rig, repair):
     until(lambda: rig.trainer.step() or rig.call("ZCARD", "segments") > 20)
     rig.drain()
     assert rig.ask({"id": 1, "color": "shade 0"})["label"] == "A"
-    assert predictor.model.is_loading
+    assert predictor.model.state in LOADING
     rig.learn({"id": 1, "y": "A"})
     rig.assert_holds([*rows, rows[0]])
-    while predictor.model.is_loading:
+    while predictor.model.state in LOADING:
         predictor.step()
     assert rig.ask({"color": "shade 0"})["events"] == 601

@@ -8,7 +8,6 @@ from tallybayes.learning.classifier import ModelUpdate
 from tallybayes.store.commit import Commit
 from tallybayes.store.replica import Replica
 from tallybayes_worker.handlers.trainer import Trainer
-from tallybayes_worker.runtime.handler import Outcome
 
 
 def test_trimming_waits_for_every_group(rig):
@@ -111,8 +110,9 @@ def test_predictions_keeps_the_newest_replies_and_all_that_a_group_has_not_ackno
 
 def test_a_model_that_keeps_asking_to_wait_is_visited_all_the_same(real_rig):
     class Waiting(Trainer):
-        def handle(self, others_wait):
-            return Outcome(retry_in=60)
+        def handle(self):
+            self.rest(60)
+            return 0
 
     rig = real_rig(COLOR)
     trainer = rig.worker(Waiting)

@@ -8,7 +8,7 @@ LARGE = {**T[0], "padding": "x" * 2**20}
 
 
 def safe_count(rig, count=1000):
-    return rig.store.link.run(reader.safe_count(rig.trainer.model.consumer, count))
+    return rig.store.link.run(reader.safe_count(rig.trainer.model, count))
 
 
 def test_all_that_a_short_stream_holds_may_be_read(real_rig):

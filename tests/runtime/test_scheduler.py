@@ -5,6 +5,7 @@ import json
 import threading
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
@@ -16,9 +17,9 @@ from tallybayes.store.database import Database, Store
 from tallybayes.store.status import ModelStatus
 from tallybayes_worker.handlers.predictor import Predictor
 from tallybayes_worker.handlers.trainer import Trainer
-from tallybayes_worker.runtime.process import Discovery
-from tallybayes_worker.runtime.scheduler import Selection
-from tallybayes_worker.runtime.settings import Clock, Settings, Tuning
+from tallybayes_worker.runtime.handle import LOADING
+from tallybayes_worker.runtime.selection import Selection
+from tallybayes_worker.runtime.settings import Settings, Tuning
 
 QUICK = Tuning(
     block_s=0.02,
@@ -57,8 +58,9 @@ class Fleet:
     def serving(self, *wanted, **settings):
         selection, stop = Selection(wanted), threading.Event()
         workers = [self.worker(role, selection, **settings) for role in (Trainer, Predictor)]
-        loops = [*workers, Discovery(self.database, selection, QUICK, Clock())]
-        threads = [threading.Thread(target=loop.run, args=[stop]) for loop in loops]
+        loops = [worker.run for worker in workers]
+        loops.append(partial(selection.keep_finding, self.database, QUICK))
+        threads = [threading.Thread(target=loop, args=[stop]) for loop in loops]
         for thread in threads:
             thread.start()
         try:
@@ -159,7 +161,7 @@ def test_others_are_answered_while_a_large_model_loads(fleet):
         store.link.call("XADD", store.key("requests"), "*", "color", "red")
     while not small.link.call("EXISTS", small.key("predictions")):
         predictor.step()
-    assert predictor.models["large"].is_loading
+    assert predictor.models["large"].state in LOADING
 
 
 def test_a_backlog_in_one_model_does_not_starve_another(fleet):
@@ -214,7 +216,7 @@ def test_draining_every_model(fleet):
         fleet.create(name)
         fleet.client(name).learn_many(T)
     trainer = fleet.worker(Trainer, selection := Selection(["*"]))
-    Discovery(fleet.database, selection, QUICK, Clock()).find_all()
+    selection.find_all(fleet.database)
     trainer.run(threading.Event(), drain=True)
     assert [fleet.status(name)["events"] for name in "ab"] == [4, 4]
 

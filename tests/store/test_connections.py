@@ -15,7 +15,8 @@ from tallybayes_worker.handlers.predictor import Predictor
 from tallybayes_worker.handlers.trainer import Trainer
 from tallybayes_worker.runtime.faults import log
 from tallybayes_worker.runtime.local_redis import free_port
-from tallybayes_worker.runtime.scheduler import Scheduler, Selection
+from tallybayes_worker.runtime.scheduler import Scheduler
+from tallybayes_worker.runtime.selection import Selection
 
 
 @pytest.fixture

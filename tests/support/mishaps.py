@@ -11,7 +11,7 @@ def take_and_die(rig, stream="events", group="trainers"):
 
 def before_finishing(worker, action):
     """Once, let something happen between working out a batch and carrying it out."""
-    handler = worker.handler
+    handler = worker.model
 
     def finish(work):
         del handler.finish
@@ -28,6 +28,12 @@ def intercepted(exchange):
         def exchange(self, node, commands, overdue_s=None):
             real = super().exchange
             return exchange(lambda some: real(node, some, overdue_s), commands)
+
+        def start(self, node, command):
+            if "BLOCK" in command:
+                return super().start(node, command)
+            replies = self.exchange(node, [command])
+            return lambda _seconds: replies
 
     return Intercepted
 

@@ -21,8 +21,9 @@ from tallybayes.store.status import ModelStatus
 from tallybayes.store.streams import Backlog
 from tallybayes_worker.handlers.predictor import Predictor
 from tallybayes_worker.handlers.trainer import Trainer
-from tallybayes_worker.runtime.scheduler import Scheduler, Selection
-from tallybayes_worker.runtime.settings import Clock, Settings, Tuning
+from tallybayes_worker.runtime.scheduler import Scheduler
+from tallybayes_worker.runtime.selection import Selection
+from tallybayes_worker.runtime.settings import Settings, Tuning
 
 
 def until(condition, seconds=30):
@@ -98,10 +99,6 @@ class Worker(Scheduler):
         return next(iter(self.models.values()))
 
     @property
-    def handler(self):
-        return self.handlers[self.model.store.model]
-
-    @property
     def meters(self):
         return self.model.meters
 
@@ -122,7 +119,7 @@ class Rig:
     def create(self, spec):
         self.spec = catalog.create(self.store, as_spec(spec))[0]
 
-    def worker(self, role, transport=Transport, tuning=None, clock=None, models=(), **settings):
+    def worker(self, role, transport=Transport, tuning=None, models=(), **settings):
         database = Database(self.url, transport=transport, patience_s=0)
         self._links.append(database)
         tuning, settings = (
@@ -130,7 +127,7 @@ class Rig:
             self.settings.model_copy(update=settings),
         )
         selection = Selection(models or [self.model])
-        return Worker(role, database, selection, settings, tuning, clock or Clock())
+        return Worker(role, database, selection, settings, tuning)
 
     def close(self):
         with suppress(NoSuchModel, Unavailable):
@@ -161,7 +158,7 @@ class Rig:
     def drain(self, worker=None):
         worker = worker or self.trainer
         deadline = time.monotonic() + 60
-        while worker.step() or Backlog.read(self.store, worker.handler.stream).oldest:
+        while worker.step() or Backlog.read(self.store, worker.model.stream).oldest:
             assert time.monotonic() < deadline
             assert not worker.model.paused
 

@@ -11,7 +11,6 @@ from tallybayes.store.connection import name_of
 from tallybayes.store.streams import Backlog
 from tallybayes_worker.handlers.predictor import Predictor
 from tallybayes_worker.handlers.trainer import Trainer
-from tallybayes_worker.runtime.settings import Clock
 
 # Checkpoints are as frequent, and segments as small, as they can be.
 FOLDS = {"log_bytes": 8000, "log_grace_s": 0, "segment_bytes": 1500, "segments_per_turn": 1}
@@ -37,14 +36,9 @@ class Crash(BaseException):
     pass
 
 
-class SteppingClock(Clock):
+def stepping_clock():
     """A millisecond passes at each look, so that a run depends on its seed alone."""
-
-    def __init__(self):
-        self._looks = itertools.count(1)
-
-    def now(self):
-        return next(self._looks) / 1000
+    return itertools.count(0.001, 0.001).__next__
 
 
 class Simulation:
@@ -99,9 +93,8 @@ class Simulation:
     def _start(self, role):
         # With no idle time needed, a claim depends on the seed and not on the clock.
         batch, transport = self.random.choice([1, 3, 20]), intercepted(self._exchange)
-        return self.rig.worker(
-            role, transport, TUNING, SteppingClock(), batch=batch, reclaim_after=0
-        )
+        tuning = TUNING | {"clock": stepping_clock()}
+        return self.rig.worker(role, transport, tuning, batch=batch, reclaim_after=0)
 
     def _exchange(self, send, commands):
         commands, roll = (

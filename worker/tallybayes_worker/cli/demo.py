@@ -43,7 +43,7 @@ from tallybayes_worker.evaluation.trial import sample_of
 from tallybayes_worker.handlers.predictor import Predictor
 from tallybayes_worker.handlers.trainer import Trainer
 from tallybayes_worker.runtime import faults, local_redis, process
-from tallybayes_worker.runtime.scheduler import Selection
+from tallybayes_worker.runtime.selection import Selection
 from tallybayes_worker.runtime.settings import Settings
 from tallybayes_worker.tables.reader import Rejects, TableFile, chunks, open_table
 

@@ -22,7 +22,7 @@ from tallybayes_worker.cli.terminal import (
     show_rows,
     table,
 )
-from tallybayes_worker.runtime.scheduler import Selection
+from tallybayes_worker.runtime.selection import Selection
 
 T = TypeVar("T")
 Models = Annotated[

@@ -18,7 +18,7 @@ from tallybayes_worker.handlers.trainer import Trainer
 from tallybayes_worker.metrics.endpoint import serving
 from tallybayes_worker.runtime import faults, local_redis, process
 from tallybayes_worker.runtime.faults import log
-from tallybayes_worker.runtime.scheduler import Selection
+from tallybayes_worker.runtime.selection import Selection
 from tallybayes_worker.runtime.settings import Settings
 
 if TYPE_CHECKING:

@@ -2,8 +2,9 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from tallybayes.data.schema import Schema
 from tallybayes.learning.cutoff import CheckWindow, waiting_since_ns
@@ -31,60 +32,52 @@ _REQUESTS_PAGE = 2000
 _MOST_IDS = 200_000  # of waiting requests; past this, every later id is taken to be waiting
 
 
-@dataclass(frozen=True)
-class Due:
+class Due(NamedTuple):
     """Why some messages are events, though they are not the stream's next entries."""
 
-    retried: Mapping[tuple[bytes, int], DeferredEvent] = field(
-        default_factory=dict
-    )  # by entry and row
+    retried: Sequence[DeferredEvent] = ()  # one for each message
     by_default: bool = False
 
 
+@dataclass
 class DueEvents:
-    """`learn` commits the first of some events, and says how many of them took effect."""
+    model: ModelHandle
+    learn: Callable[[list[Message], Due], int]  # commits the first; says how many took effect
+    commit: Callable[[Commit], str]
+    deferred: int = 0  # events, as far as is known
+    defaults_due: bool = False
 
-    def __init__(
-        self,
-        model: ModelHandle,
-        learn: Callable[[list[Message], Due], int],
-        commit: Callable[[Commit], str],
-    ) -> None:
-        self.requests = WaitingRequests(model.store)
-        self.deferred = 0  # events, as far as is known
-        self.defaults_due = False
-        self._model, self._learn, self._commit = model, learn, commit
+    def __post_init__(self) -> None:
+        self.requests = WaitingRequests(self.model.store)
         self._retry_at, self._backoff = 0.0, Backoff(0.005, 0.25)
 
-    @property
     def due_at(self) -> float:
         return 0.0 if self.defaults_due else self._retry_at if self.deferred else math.inf
 
     def run(self, spec: Spec) -> int:
         """At most one commit. Returns how many events it dealt with."""
-        if self.deferred and self._model.clock.now() >= self._retry_at:
+        if self.deferred and self.model.now() >= self._retry_at:
             return self._retry_deferred(spec)
         return self._give_defaults(spec) if self.defaults_due else 0
 
     def checks_are_due(self) -> bool:
         """Whether the checks of early labels have waited for `default_after`."""
-        replica = self._model.replica
+        replica = self.model.replica
         if not (replica and (after := replica.classifier.spec.default_after)):
             return False
         served_ms = waiting_since_ns(replica.classifier.parameters) / 1e6
-        return served_ms + 1000 * seconds(after) < self._model.now_ms
+        return served_ms + 1000 * seconds(after) < self.model.now_ms
 
     def _retry_deferred(self, spec: Spec) -> int:
-        model, progress, done = self._model, self.requests.progress, 0
+        model, progress, done = self.model, self.requests.progress, 0
         self.requests.refresh(spec)
         if events := oldest_deferred(model.store, _PAGE, _PAGE_BYTES):
-            retried = {(event.entry, event.row): event for event in events}
-            done = self._learn([event.as_message() for event in events], Due(retried))
+            done = self.learn([event.as_message() for event in events], Due(events))
         else:
             self.deferred = 0
         if done or progress != self.requests.progress:
             self._backoff.reset()
-        self._retry_at = model.clock.now() + (0 if done else self._backoff.delay())
+        self._retry_at = model.now() + (0 if done else self._backoff.delay())
         return done
 
     def _give_defaults(self, spec: Spec) -> int:
@@ -92,23 +85,23 @@ class DueEvents:
         if not spec.default_after:
             return 0
         # A label that was sent in time may still be among the unlearned events.
-        events = Backlog.read(self._model.store, "events")
+        events = Backlog.read(self.model.store, "events")
         now_ms = (events.oldest and sent_ms(events.oldest, events.now_ms)) or events.now_ms
         until_ms = now_ms - 1000 * seconds(spec.default_after)
-        ids, more = ids_due(self._model.store, until_ms, _PAGE)
+        ids, more = ids_due(self.model.store, until_ms, _PAGE)
         if not ids and not more:
             return self._release_checks(spec, until_ms)
         rows = [{spec.id_field: id, LABEL_ALIAS: spec.default_label} for id in ids]
         message = Message(b"%d-0" % events.now_ms, [], rows, shape="array")
-        done = self._learn([message], Due(by_default=True)) if rows else 0
+        done = self.learn([message], Due(by_default=True)) if rows else 0
         self.defaults_due = more or done < len(rows) or self.checks_are_due()
         return done
 
     def _release_checks(self, spec: Spec, until_ms: float) -> int:
-        window, change = CheckWindow(spec, self._model.classifier.parameters), Commit()
+        window, change = CheckWindow(spec, self.model.classifier.parameters), Commit()
         window.release(int(until_ms) * 10**6)
         change.update.added.parameters = window.cells()
-        return int(bool(change.update.added.parameters) and self._commit(change) == "ok")
+        return int(bool(change.update.added.parameters) and self.commit(change) == "ok")
 
 
 class WaitingRequests:

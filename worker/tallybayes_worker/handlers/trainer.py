@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate, takewhile
+from typing import Any
 
 import numpy as np
 
@@ -38,9 +39,9 @@ from tallybayes.wire.dead_letters import DeadLetter, TracedRejection, pack_row
 from tallybayes.wire.entries import Entry, Message, position, raw_columns, sent_ms
 from tallybayes_worker.handlers.due import Due, DueEvents, WaitingRequests
 from tallybayes_worker.runtime.faults import log
-from tallybayes_worker.runtime.handle import ModelHandle, ReadState
-from tallybayes_worker.runtime.handler import Handler, Outcome
-from tallybayes_worker.runtime.reader import ReadAhead
+from tallybayes_worker.runtime.handle import CURRENT, ReadState
+from tallybayes_worker.runtime.handler import Handler
+from tallybayes_worker.runtime.reader import reading_ahead
 
 # What a row is taken to cost before it is parsed, in cells.
 _VALUE_CELLS = 0.2
@@ -50,6 +51,7 @@ _EMBEDDING_CELLS = 500
 _STORED_CELLS = 0.25  # for each byte of an id's records, which may have to be parsed
 _SLACK = 1.5  # a batch is worked out again only if it is this far over its size
 _LONGEST_BATCH_S = 1.0
+_SHARED_BATCH_S = 0.1  # the same in a worker of several models
 _FEWEST_ROWS = 100  # when it is the clock that cuts, since some of a batch's time is fixed
 _REQUESTS_ARE_RECENT_MS = 10_000
 _LOOK_AT_REQUESTS_S = 0.1
@@ -123,8 +125,7 @@ class TrainingBatch:
         """Fill in the commit, for a model with ids."""
         change, by_default = self.commit, bool(due and due.by_default)
         records = self._read_records(store, layout, now_ms)
-        known = (due.retried.get((m.id, m.first_row)) for m in self.messages) if due else ()
-        retried = list(filter(None, known))
+        retried = due.retried[: len(self.messages)] if due else ()
         times = [event.sent_ms for event in retried] or [
             sent_ms(message.id, now_ms) or int(now_ms) for message in self.messages
         ]
@@ -210,226 +211,137 @@ class TrainingBatch:
         return [(at, row - starts[at]) for at, row in zip(owners, rows, strict=True)]
 
 
-class Trainer(Handler[TrainingBatch]):
+class Trainer(Handler):
     role = "trainer"
     stream = "events"
-    batch_s = 0.1
+    most_rows: int = limits.ENTRY_ROWS  # going by the last batches
 
-    def __init__(self, model: ModelHandle) -> None:
-        super().__init__(model)
-        self._target_cells = model.tuning.commit_cells
-        self._target_at = self._report_at = self._started = 0.0
-        self._most_rows: int = limits.ENTRY_ROWS  # in a batch, going by the last ones
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._target_cells = self.tuning.commit_cells
+        self._target_at = self._report_at = 0.0
         self._slices: dict[bytes, int] = {}  # as `read_slices` gives them, as far as is known
         self._blocker = b"", "", 0.0  # another trainer's entry that must go first, and since when
         self._fold_until = 0  # the log's position
         self._is_held = False
-        self._read_ahead = ReadAhead(model)
-        self._due = DueEvents(model, self._learn_due, self._commit)
+        self._due = DueEvents(self, self._learn_due, self._commit)
 
     def new_schema(self, spec: Spec, parent: Parent | None) -> ChildSchema:
-        self._layout = Layout(spec, ENCODERS.embed_if_loaded)
-        return ChildSchema(
-            spec, parent, labelled=True, limits=NO_LIMITS, embed=ENCODERS.embed_if_loaded
-        )
+        embed = ENCODERS.embed_if_loaded
+        return ChildSchema(spec, parent, labelled=True, limits=NO_LIMITS, embed=embed)
 
-    def handle(self, others_wait: bool) -> Outcome:
-        """While a repair holds the model, work out nothing, as it could not be committed."""
-        store = self.model.store
-        self._is_held = self._is_held and bool(store.link.call("EXISTS", store.key("hold")))
-        return (
-            Outcome(0, self.model.tuning.held_poll_s)
-            if self._is_held
-            else super().handle(others_wait)
-        )
-
-    def ready(self, entries: list[Entry]) -> int:
-        """Where order matters, wait until every earlier entry is committed, or claim them."""
-        model = self.model
+    def handle(self) -> int:
+        """Do what is due, then a batch. While a repair holds the model, neither could be stored."""
+        if self._is_held and self.store.link.call("EXISTS", self.store.key("hold")):
+            self.rest(self.tuning.held_poll_s)
+            return 0
+        self._is_held, buffer = False, self.buffer
+        done = self._run_due()
+        if not buffer.entries or self.state not in CURRENT:
+            return done
         self._choose_commit_size()
-        if not in_stream_order(model.classifier.spec):
-            return len(entries)
-        assert model.replica
-        first, reads = entries[0][0], [model.consumer.pending(), *model.replica.poll()]
-        (_, oldest, _, holders), *changes = model.store.link.pipeline(reads)
-        model.follow(*changes)
-        if oldest == first:
-            if not model.is_current:
-                return 0
-            return len(entries) if len(holders) == 1 else self._unbroken(entries)
-        if not oldest or position(oldest) > position(first):
-            model.recover()
-        elif self._has_stalled(oldest):
-            model.claim_oldest()
-        return 0
+        entries = buffer.entries[: buffer.batch_size]
+        if in_stream_order(self.classifier.spec):
+            if not (entries := self._next_in_order(entries)):
+                self.rest(self.tuning.poll_s)
+                return done
+            self.adopt_spec()
+        return self.next_batch(len(entries))
 
-    def cut(self, messages: list[Message]) -> list[Message]:
-        """An entry that is committed in part goes alone, from where it was left."""
-        first, self._started = messages[0], self.model.clock.now()
-        if first.id in self.model.buffer.suspects:  # its tries must be of the right slice
-            self._slices = read_slices(self.model.store)
-        if start := self._slices.get(first.id):
-            return [first.between(start, start + self._most_rows)]
-        if self._slices:
-            messages = list(takewhile(lambda message: message.id not in self._slices, messages))
-        return _first_rows(messages, self._most_rows)
+    # A batch.
+
+    def carry_out(self, messages: list[Message]) -> int:
+        started, messages = self.now(), self._cut(messages)
+        with reading_ahead(self, len(messages)):
+            batch = self.isolate(self.prepare, messages)
+        done = self.finish(batch)
+        self._choose_rows(batch, self.now() - started)
+        return done
 
     def prepare(self, messages: list[Message]) -> TrainingBatch:
         if messages[0].error and (messages[0].first_row or messages[0].has_more):
             messages = [self._fail_rows(messages[0])]
         batch = self._fit(messages)
         batch.commit.unknown_fields = batch.unknown_fields  # here, as a deferred event comes twice
-        first, name = batch.messages[0], self.model.consumer.name
+        first = batch.messages[0]
         if first.first_row or first.has_more:
             stop = first.first_row + len(first.rows) if first.has_more else None
-            batch.commit.slice = Slice(first.first_row, stop, name)
+            batch.commit.slice = Slice(first.first_row, stop, self.consumer.name)
         return batch
 
-    def finish(self, work: TrainingBatch) -> Outcome:
-        verdict = self._commit(work.commit)
-        if verdict == "ok":
-            self._measure(work)
-            self._choose_rows(work)
-            if not ((part := work.commit.slice) and part.stop):
-                self._slices.pop(work.commit.entries[0], None)
-                return Outcome(len(work.messages))
-            self._slices[work.commit.entries[0]] = part.stop
-        elif verdict == "slice":
-            self._slices = read_slices(self.model.store)
-        elif verdict == "pending":
-            self.model.recover()
-        elif verdict == "order":
-            self.model.claim_oldest()
-        return Outcome()
+    def finish(self, batch: TrainingBatch) -> int:
+        change, entries = batch.commit, self.buffer.entries
+        if self.buffer.state is not ReadState.RECOVERING:
+            change.pending = Pending(self.consumer.name, len(entries), entries[-1][0].decode())
+        match self._commit(change):
+            case "ok" if change.slice and change.slice.stop:
+                self._measure(batch)
+                self._slices[change.entries[0]] = change.slice.stop
+            case "ok":
+                self._measure(batch)
+                self._slices.pop(change.entries[0], None)
+                self.buffer.drop(len(change.entries))
+                return len(change.entries)
+            case "slice":
+                self._slices = read_slices(self.store)
+            case "pending":
+                self.recover()
+            case "order":
+                self._claim_oldest()
+        return 0
 
-    def right_size(self, work: TrainingBatch) -> float:
-        return len(work.messages) / work.load
-
-    def on_visit(self, report: MaintenanceReport) -> None:
-        self._due.deferred = report.deferred
-        self._due.defaults_due = bool(report.defaults_due) or self._due.checks_are_due()
-        self._fold_until = self._fold_until or report.fold_until
-
-    @property
-    def due_at(self) -> float:
-        return 0.0 if self._fold_until else self._due.due_at
-
-    def run_due(self) -> Outcome:
-        if surplus := self.model.classifier.overflow():
-            self._commit(
-                Commit(
-                    update=ModelUpdate(removed=surplus),
-                    stats=Counter(pruned=len(surplus)),
-                    prunes=True,
-                )
-            )
-            return Outcome(1)
-        self._fold()
-        return Outcome(self._due.run(self.schema.spec))
+    def _cut(self, messages: list[Message]) -> list[Message]:
+        """An entry that is committed in part goes alone, from where it was left."""
+        first = messages[0]
+        if first.id in self.buffer.suspects:  # its tries must be of the right slice
+            self._slices = read_slices(self.store)
+        if start := self._slices.get(first.id):
+            return [first.between(start, start + self.most_rows)]
+        if self._slices:
+            messages = list(takewhile(lambda message: message.id not in self._slices, messages))
+        return _first_rows(messages, self.most_rows)
 
     def _fit(self, messages: list[Message], due: Due | None = None) -> TrainingBatch:
         """The batch of as many of the first rows as make one commit."""
+        layout, requests = self.layout, self._due.requests
         while True:
             try:
-                return self._work_out(messages, due)
+                batch = TrainingBatch(messages, self.schema, self.classifier, self._target_cells)
+                if not layout.spec.id_field:
+                    batch.learn(layout)
+                    return batch
+                if not due and batch.needs_requests:
+                    requests.refresh(layout.spec)
+                batch.settle(layout, self.store, requests, self.now_ms, due)
+                return batch
             except TooHeavy as heavy:
-                messages = _first_rows(messages, heavy.rows)
-
-    def _work_out(self, messages: list[Message], due: Due | None) -> TrainingBatch:
-        model, layout, requests = self.model, self._layout, self._due.requests
-        batch = TrainingBatch(messages, self.schema, model.classifier, self._target_cells)
-        if not layout.spec.id_field:
-            batch.learn(layout)
-            return batch
-        if not due and batch.needs_requests:
-            requests.refresh(layout.spec)
-        batch.settle(layout, model.store, requests, model.now_ms, due)
-        return batch
+                self.most_rows, messages = heavy.rows, _first_rows(messages, heavy.rows)
 
     def _fail_rows(self, failed: Message) -> Message:
         """A slice fails row by row: a dead letter of its whole entry would replay the others."""
-        entry = self.model.buffer.decoder.decode((failed.id, failed.fields))
+        entry = self.buffer.decoder.decode((failed.id, failed.fields))
         if entry.error or not failed.error:  # since its first slice, the spec has changed
             reason = f"{failed.error}; its first {failed.first_row:,} rows had taken effect"
             return replace(failed, error=InputError(reason, "malformed"), has_more=False)
-        part = entry.between(failed.first_row, failed.first_row + self._most_rows)
+        part = entry.between(failed.first_row, failed.first_row + self.most_rows)
         rows = [InvalidRow(part.rows[at], failed.error) for at in range(len(part.rows))]
         return replace(part, rows=rows)
 
-    def _choose_rows(self, last: TrainingBatch) -> None:
-        """A batch that was not full is no reason to take fewer."""
-        most_s = self.batch_s if self.shares_worker else _LONGEST_BATCH_S
-        in_time = len(last) * most_s / max(self.model.clock.now() - self._started, 1e-6)
-        rows = min(len(last) / last.load, max(in_time, _FEWEST_ROWS), limits.ENTRY_ROWS)
-        self._most_rows = max(int(rows), 1 if rows < len(last) else self._most_rows)
-
     def _commit(self, change: Commit) -> str:
-        model, done, started = self.model, len(change.entries), self.model.clock.now()
-        assert model.replica
-        if done and model.buffer.state is not ReadState.RECOVERING:
-            entries = model.buffer.entries
-            change.pending = Pending(model.consumer.name, len(entries), entries[-1][0].decode())
-        commands = [change.command(model.store, model.replica)]
-        commands += self._read_ahead.commands(0 if change.slice and change.slice.stop else done)
-        reply, *read = model.store.link.pipeline(commands)
-        if read:
-            self._read_ahead.receive(*read)
-        model.committed()
-        model.meters.seconds.observe(model.changed_at - started)
-        verdict: str = reply.decode()
+        assert self.replica
+        started = self.now()
+        verdict: str = self.store.link.run(change.command(self.store, self.replica)).decode()
+        self.changed_at, self._is_held = self.now(), verdict == "held"
+        self.fall_behind()
+        self.meters.seconds.observe(self.changed_at - started)
         if verdict == "ok":
             self._due.deferred += len(change.deferred) - len(change.released)
         else:
-            model.meters.refusals[verdict] += 1
-        self._is_held = verdict == "held"
+            self.meters.refusals[verdict] += 1
         return verdict
 
-    def _fold(self) -> None:
-        """Bring a few segments of the checkpoint up to date, if that is due."""
-        replica, tuning = self.model.replica, self.model.tuning
-        for _ in range(tuning.segments_per_turn if self._fold_until else 0):
-            if not (replica and replica.fold(self._fold_until, tuning.segment_bytes)):
-                self._fold_until = 0
-                return
-
-    def _learn_due(self, messages: list[Message], due: Due) -> int:
-        batch = self.isolation.prepare(messages, partial(self._fit, due=due))
-        batch.commit.entries = []
-        done = len(batch.commit.released or batch.commit.consumed)
-        if not done or self._commit(batch.commit) != "ok":
-            return 0
-        self._measure(batch)
-        return done
-
-    def _choose_commit_size(self) -> None:
-        """Small commits while requests are coming, so that no answer waits long for one."""
-        model, tuning = self.model, self.model.tuning
-        if model.clock.now() < self._target_at:
-            return
-        self._target_at = model.clock.now() + _LOOK_AT_REQUESTS_S
-        requests = Backlog.read(model.store, "requests")
-        quiet = (
-            requests.now_ms - (sent_ms(requests.last_read, requests.now_ms) or 0)
-            > _REQUESTS_ARE_RECENT_MS
-        )
-        self._target_cells = tuning.commit_cells if quiet else tuning.commit_cells_beside_requests
-
-    def _unbroken(self, entries: list[Entry]) -> int:
-        """How many of them come before the first that another trainer holds."""
-        pairs = zip(entries, self.model.consumer.oldest_pending(len(entries)), strict=False)
-        return sum(1 for _ in takewhile(lambda pair: pair[0][0] == pair[1], pairs))
-
-    def _has_stalled(self, oldest: bytes) -> bool:
-        model, now = self.model, self.model.clock.now()
-        assert model.replica
-        if (oldest, model.replica.head) != self._blocker[:2]:  # a slice moves only the head
-            self._blocker = oldest, model.replica.head, now
-        return now - self._blocker[2] >= min(
-            model.tuning.turn_patience_s, model.settings.reclaim_after
-        )
-
     def _measure(self, batch: TrainingBatch) -> None:
-        model, meters, stats = self.model, self.model.meters, batch.commit.stats
+        meters, stats = self.meters, batch.commit.stats
         meters.correct += stats["correct"]
         meters.outcomes["learned"] += stats["scored"]
         for outcome in ("duplicate", "corrected", "withdrawn", "forgotten", "rejected"):
@@ -437,16 +349,100 @@ class Trainer(Handler[TrainingBatch]):
         meters.letters.update(batch.kinds)
         meters.count_rows(batch.rows.where(batch.rows.has_features))
         meters.unseen.update(batch.commit.update.unseen)
-        meters.ignored += sum(
-            [len(message.ignored_fields) for message in batch.messages if not message.first_row]
-        )
-        if batch.kinds and model.clock.now() > self._report_at:
-            self._report_at = model.clock.now() + _REPORT_EVERY_S
-            log.warning(
-                "rejected so far: %d; `tallybayes dead %s` gives the reasons",
-                meters.outcomes["rejected"],
-                model.store.model,
-            )
+        ignored = [m.ignored_fields for m in batch.messages if m.ignored_fields and not m.first_row]
+        meters.ignored += sum(map(len, ignored))
+        if batch.kinds and self.now() > self._report_at:
+            self._report_at = self.now() + _REPORT_EVERY_S
+            advice = f"`tallybayes dead {self.name}` gives the reasons"
+            log.warning("rejected so far: %d; %s", meters.outcomes["rejected"], advice)
+
+    # The size of a batch.
+
+    def _choose_commit_size(self) -> None:
+        """Small commits while requests are coming, so that no answer waits long for one."""
+        if self.now() < self._target_at:
+            return
+        self._target_at, tuning = self.now() + _LOOK_AT_REQUESTS_S, self.tuning
+        requests = Backlog.read(self.store, "requests")
+        last_ms = sent_ms(requests.last_read, requests.now_ms) or 0
+        quiet = requests.now_ms - last_ms > _REQUESTS_ARE_RECENT_MS
+        self._target_cells = tuning.commit_cells if quiet else tuning.commit_cells_beside_requests
+
+    def _choose_rows(self, last: TrainingBatch, taken_s: float) -> None:
+        """A batch that was not full is no reason to take fewer."""
+        most_s = _SHARED_BATCH_S if self.shares_worker else _LONGEST_BATCH_S
+        in_time = len(last) * most_s / max(taken_s, 1e-6)
+        fewest = len(last) / len(last.messages) if self.others_wait else _FEWEST_ROWS
+        rows = min(len(last) / last.load, max(in_time, min(fewest, _FEWEST_ROWS)))
+        self.most_rows = max(int(rows), 1 if rows < len(last) else self.most_rows)
+
+    # Where order matters.
+
+    def _next_in_order(self, entries: list[Entry]) -> list[Entry]:
+        """Those that may be committed now: none until every earlier entry is, or is claimed."""
+        assert self.replica
+        first, reads = entries[0][0], [self.consumer.pending(), *self.replica.poll()]
+        (_, oldest, _, holders), *changes = self.store.link.pipeline(reads)
+        self.follow(*changes)
+        if oldest == first and self.state in CURRENT:
+            if len(holders) == 1:
+                return entries
+            pairs = zip(entries, self.consumer.oldest_pending(len(entries)), strict=False)
+            return [entry for entry, _ in takewhile(lambda pair: pair[0][0] == pair[1], pairs)]
+        if not oldest or position(oldest) > position(first):
+            self.recover()
+        elif oldest != first and self._has_stalled(oldest):
+            self._claim_oldest()
+        return []
+
+    def _has_stalled(self, oldest: bytes) -> bool:
+        head, now = self.replica.head if self.replica else "", self.now()
+        if (oldest, head) != self._blocker[:2]:  # a slice moves only the head
+            self._blocker = oldest, head, now
+        patience_s = min(self.tuning.turn_patience_s, self.settings.reclaim_after)
+        return now - self._blocker[2] >= patience_s
+
+    def _claim_oldest(self) -> None:
+        """Take the oldest pending entries, whoever has them. The commit makes that safe."""
+        self.store.link.run(self.visit(reclaim_ms=0, claim=self.settings.batch))
+        self.recover()
+
+    # Work that no entry asks for.
+
+    def visited(self, reply: Any, next_in_s: float) -> MaintenanceReport:
+        report = super().visited(reply, next_in_s)
+        self._due.deferred = report.deferred
+        self._due.defaults_due = bool(report.defaults_due) or self._due.checks_are_due()
+        self._fold_until = self._fold_until or report.fold_until
+        return report
+
+    def due_at(self) -> float:
+        return 0.0 if self._fold_until else self._due.due_at()
+
+    def _run_due(self) -> int:
+        if surplus := self.classifier.overflow():
+            stats = Counter(pruned=len(surplus))
+            self._commit(Commit(update=ModelUpdate(removed=surplus), stats=stats, prunes=True))
+            return 1
+        self._fold()
+        return self._due.run(self.schema.spec)
+
+    def _fold(self) -> None:
+        """Bring a few segments of the checkpoint up to date, if that is due."""
+        replica, tuning = self.replica, self.tuning
+        for _ in range(tuning.segments_per_turn if self._fold_until else 0):
+            if not (replica and replica.fold(self._fold_until, tuning.segment_bytes)):
+                self._fold_until = 0
+                return
+
+    def _learn_due(self, messages: list[Message], due: Due) -> int:
+        batch = self.isolate(partial(self._fit, due=due), messages)
+        batch.commit.entries = []
+        done = len(batch.commit.released or batch.commit.consumed)
+        if not done or self._commit(batch.commit) != "ok":
+            return 0
+        self._measure(batch)
+        return done
 
 
 def _first_rows(messages: list[Message], rows: int) -> list[Message]:

@@ -8,7 +8,7 @@ import traceback
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from tallybayes.errors import NoSuchModel, Unavailable
+from tallybayes.errors import NoSuchModel, TallybayesError, Unavailable
 from tallybayes_worker.runtime.settings import Tuning
 
 OUTAGES = (Unavailable, NoSuchModel)
@@ -34,6 +34,10 @@ def where_raised(error: BaseException) -> str:
     frames = traceback.extract_tb(error.__traceback__)[-3:]
     places = [f"{frame.filename.rpartition('/')[2]}:{frame.lineno}" for frame in frames]
     return f"{type(error).__name__} at {' > '.join(places)}"
+
+
+def describe(error: Exception) -> str:
+    return str(error) if isinstance(error, TallybayesError) else where_raised(error)
 
 
 @dataclass

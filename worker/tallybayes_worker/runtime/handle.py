@@ -1,23 +1,27 @@
 """What a worker keeps for one model in one role: its entries, its replica, and its state."""
 
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
 from enum import Enum, auto
-from itertools import takewhile
-from typing import Any
+from itertools import chain, takewhile
+from typing import Any, ClassVar
 
+from tallybayes.errors import NoSuchModel, SetupError, TallybayesError
 from tallybayes.learning.classifier import OnlineClassifier
 from tallybayes.spec import FORMAT, Spec
 from tallybayes.store.catalog import refuse_beside_old_workers
 from tallybayes.store.connection import Command
 from tallybayes.store.database import Meta, read_meta
 from tallybayes.store.replica import Freshness, Replica
-from tallybayes.store.streams import GroupConsumer, MaintenanceReport
+from tallybayes.store.streams import GroupConsumer, MaintenanceReport, Stream
 from tallybayes.wire.entries import Entry, Message, UniformDecoder
-from tallybayes_worker.runtime.faults import Backoff
+from tallybayes_worker.runtime.faults import OUTAGES, Backoff, OutageLog, describe, log
 from tallybayes_worker.runtime.meters import Meters
 from tallybayes_worker.runtime.parents import Parents
-from tallybayes_worker.runtime.settings import Clock, Settings, Tuning
+from tallybayes_worker.runtime.selection import Selection
+from tallybayes_worker.runtime.settings import Settings, Tuning
 
 _BATCH_ROWS = 14_000
 _BATCH_VALUES = 1_000_000  # rows times features
@@ -31,72 +35,51 @@ class ReadState(Enum):
     CAUGHT_UP = auto()  # the next entry can be blocked for
 
 
+@dataclass
 class EntryBuffer:
     """The entries that have been read and not yet dealt with, and how to cut them into batches."""
 
-    def __init__(self, first_batch: int, max_batch: int) -> None:
-        self.state = ReadState.RECOVERING
-        self.entries: list[Entry] = []
-        self.suspects: Collection[bytes] = ()  # delivered so often that each must go alone
-        self.batch_size, self.max_batch = min(first_batch, max_batch), max_batch
-        self.is_closed = False  # the worker is stopping, so it reads no more
-        self._messages: list[Message] = []  # of the first entries
-
-    @property
-    def is_behind(self) -> bool:
-        return self.state is ReadState.BEHIND
+    batch_size: int  # entries, going by the last batches
+    max_batch: int = 1  # the scheduler sets it
+    state: ReadState = ReadState.RECOVERING
+    entries: list[Entry] = field(default_factory=list)
+    suspects: Collection[bytes] = ()  # delivered so often that each must go alone
+    is_closed: bool = False  # the worker is stopping, so it reads no more
+    _decoded: list[Message] = field(default_factory=list)  # the first entries
 
     def configure(self, spec: Spec, requests: bool) -> None:
-        self.decoder = UniformDecoder(spec, requests)
+        self.decoder, self._decoded = UniformDecoder(spec, requests), []
         self._max_rows = min(_BATCH_VALUES // len(spec.features), _BATCH_ROWS)
-        self._messages = []
 
-    def resize(self, wanted: float) -> None:
-        self.batch_size = max(int(min(wanted, self.max_batch)), 1)
-
-    def room(self, done: int = 0) -> int:
-        """How many entries to read, to have two batches at hand after the first `done`."""
-        if self.is_closed or not self.is_behind:
-            return 0
-        return max(2 * self.batch_size - len(self.entries) + done, 0)
-
-    def add(self, entries: Sequence[Entry], more: object) -> None:
-        """Take what a read has given. Recovery ends only once none of its entries is left."""
-        self.entries += entries
-        if self.state is not ReadState.RECOVERING:
-            self.state = ReadState.BEHIND if more else ReadState.CAUGHT_UP
-        elif not entries:
-            self.state = ReadState.BEHIND
-
-    def batch(self, count: int) -> tuple[list[Message], float]:
-        """As many of the first entries as fit in a batch, and how many such entries would."""
-        messages, decoder = self._messages, self.decoder
-        rows = size = 0
-        for message in messages[:count]:
-            rows, size = rows + len(message.rows), size + message.size
-        entries = self.entries[len(messages) : count]
+    def batch(self, count: int, most_rows: float) -> list[Message]:
+        """The first entries, up to the one that fills a batch. They decide the next one's size."""
+        decoded, decoder, most_rows = self._decoded, self.decoder, min(most_rows, self._max_rows)
+        entries = self.entries[len(decoded) : count]
         if self.suspects:
             entries = list(takewhile(lambda entry: entry[0] not in self.suspects, entries))
-        if rows < self._max_rows and size < _BATCH_BYTES:
-            for message in decoder.decode_run(entries) or map(decoder.decode, entries):
-                messages.append(message)
-                rows, size = rows + len(message.rows), size + message.size
-                if rows >= self._max_rows or size >= _BATCH_BYTES:
-                    break
-        batch = messages[:count]
-        return batch, len(batch) / max(rows / self._max_rows, size / _BATCH_BYTES, 1e-9)
+        fresh = decoder.decode_run(entries) or map(decoder.decode, entries)
+        batch, rows, size = [], 0, 0
+        for message in chain(decoded[:count], fresh):
+            batch.append(message)
+            rows, size = rows + len(message.rows), size + message.size
+            if rows >= most_rows or size >= _BATCH_BYTES:
+                break
+        decoded[: len(batch)] = batch
+        would_fit = int(len(batch) / max(rows / most_rows, size / _BATCH_BYTES, 1e-9)) or 1
+        # A small batch is no reason to ask for less.
+        self.batch_size = min(max(8 * len(batch), self.batch_size), would_fit, self.max_batch)
+        return batch
 
     def drop(self, done: int) -> None:
-        del self.entries[:done], self._messages[:done]
+        del self.entries[:done], self._decoded[:done]
 
     def recover(self) -> None:
         """Let go of everything, and read again what Redis has pending for this consumer."""
-        self.entries, self._messages, self.suspects = [], [], ()
-        self.state = ReadState.RECOVERING
+        self.state, self.entries, self._decoded, self.suspects = ReadState.RECOVERING, [], [], ()
 
 
 class ModelState(Enum):
-    """Where a model stands in a worker. Only the handle's methods change it.
+    """Where a model stands in a worker. Only the methods of `ModelHandle` change it.
 
     WAITING, PAUSED ─visit─▶ UNLOADED ─load─▶ LOADING ─▶ LIVE ◀─follow, receive─▶ BEHIND
 
@@ -113,31 +96,34 @@ class ModelState(Enum):
     SLICING = auto()  # one batch is taking several turns, so the replica must not move
 
 
-_SET_ASIDE = (ModelState.WAITING, ModelState.PAUSED)
-_LOADING = (ModelState.LOADING, ModelState.STANDING_IN)
-_CURRENT = (ModelState.LIVE, ModelState.STANDING_IN, ModelState.SLICING)
+SET_ASIDE = (ModelState.WAITING, ModelState.PAUSED)
+LOADING = (ModelState.LOADING, ModelState.STANDING_IN)
+CURRENT = (ModelState.LIVE, ModelState.STANDING_IN, ModelState.SLICING)  # the replica may be used
 
 
+@dataclass(eq=False)
 class ModelHandle:
-    """One model in one role.
+    """One model in one role. Its subclasses do that role's work.
 
     After any fault it lets go of its entries, and reads again those that Redis has pending for it.
     So nothing depends on whether a command whose reply was lost had run.
     """
 
-    def __init__(
-        self,
-        consumer: GroupConsumer,
-        settings: Settings,
-        tuning: Tuning,
-        clock: Clock,
-        parents: Parents,
-    ) -> None:
-        self.parents = parents
-        self.consumer, self.store = consumer, consumer.store
-        self.settings, self.tuning, self.clock = settings, tuning, clock
+    role: ClassVar[str]
+    stream: ClassVar[Stream]
+
+    consumer: GroupConsumer
+    selection: Selection  # the rest are shared with the scheduler's other models
+    settings: Settings
+    tuning: Tuning
+    parents: Parents
+    outages: OutageLog
+
+    def __post_init__(self) -> None:
+        self.store, self.now = self.consumer.store, self.tuning.clock
+        self.name = self.store.model
         self.meters = Meters()
-        self.buffer = EntryBuffer(tuning.first_batch, settings.batch)
+        self.buffer = EntryBuffer(min(self.tuning.first_batch, self.settings.batch))
         self.outbox: list[Command] = []  # sent ahead of the next read, in its round trip
 
         self.state = ModelState.WAITING
@@ -150,9 +136,12 @@ class ModelHandle:
         self.paused = ""  # the reason
         self._failures = 0
 
-        self.resume_at = self.visit_at = 0.0
+        self.resume_at, self.visit_at = math.inf, 0.0  # of its turns, and its maintenance
         self.used_at = self.changed_at = -math.inf  # when entries came; when the log moved
         self._clock_offset_ms = 0.0
+
+    def __str__(self) -> str:
+        return f"the {self.role} of {self.name}"
 
     @property
     def classifier(self) -> OnlineClassifier:
@@ -162,24 +151,16 @@ class ModelHandle:
     @property
     def now_ms(self) -> float:
         """By Redis's clock, which is the one in entry ids."""
-        return self.clock.now() * 1000 + self._clock_offset_ms
-
-    @property
-    def is_set_aside(self) -> bool:
-        return self.state in _SET_ASIDE
-
-    @property
-    def is_loading(self) -> bool:
-        return self.state in _LOADING
-
-    @property
-    def is_current(self) -> bool:
-        """Whether its replica may be used for the entries at hand."""
-        return self.state in _CURRENT
+        return self.now() * 1000 + self._clock_offset_ms
 
     @property
     def is_caught_up(self) -> bool:
         return self.buffer.state is ReadState.CAUGHT_UP and not self.buffer.entries
+
+    @property
+    def is_gone(self) -> bool:
+        """A model that was found by a pattern, and then deleted, is not waited for."""
+        return isinstance(self.outage, NoSuchModel) and self.name not in self.selection.names
 
     def is_following(self, now: float) -> bool:
         """Whether its log is moving. The replica is then kept up to date between entries."""
@@ -209,7 +190,7 @@ class ModelHandle:
             "dead_after_ms": int(tuning.dead_after_s * 1000),
             "log_bytes": 0 if is_full else tuning.log_bytes,
             # A short log makes loading quick, and an idle trainer has the time to fold it.
-            "log_share": 0.5 if self.is_following(self.clock.now()) else 0.05,
+            "log_share": 0.5 if self.is_following(self.now()) else 0.05,
             "log_grace_ms": int(tuning.log_grace_s * 1000),
             "erase_after_ms": int(tuning.erase_after_s * 1000),
         }
@@ -219,7 +200,7 @@ class ModelHandle:
         if reply is None:
             self.meta = None
             raise self.store.absent()
-        report, now = MaintenanceReport(*reply), self.clock.now()
+        report, now = MaintenanceReport(*reply), self.now()
         self._clock_offset_ms = report.now_ms - now * 1000
         self.visit_at = now + (0 if report.claimed > 100 else next_in_s)
         if self.meta and self.meta.revision != report.revision.decode():
@@ -229,31 +210,34 @@ class ModelHandle:
         self.nbytes = self.classifier.nbytes if self.replica else 0
         if report.claimed or report.mended:
             self.recover()
-        if self.is_set_aside:
+        if self.state in SET_ASIDE:
             self.state = ModelState.BEHIND if self.replica else ModelState.UNLOADED
+            self.resume_at = 0.0
         return report
 
     # Entries.
 
-    def receive(self, entries: list[Entry], more: object) -> None:
-        self.buffer.add(entries, more)
+    def receive(self, read: tuple[list[Entry], object], pending: list[Any] | None = None) -> None:
+        """Take a read's entries, and whether more may be waiting.
+
+        A recovery also lists what is `pending`. It ends only once none of its entries is left.
+        """
+        (entries, more), buffer = read, self.buffer
+        buffer.entries += entries
+        if buffer.state is not ReadState.RECOVERING:
+            buffer.state = ReadState.BEHIND if more else ReadState.CAUGHT_UP
+        elif not entries:
+            buffer.state = ReadState.BEHIND
+        if pending is not None:
+            most = self.tuning.suspect_deliveries
+            buffer.suspects = {entry for entry, _, _, times in pending if times > most}
         if entries:
-            self.used_at = self.clock.now()
-            if self.state is ModelState.LIVE:
-                self.state = ModelState.BEHIND
+            self.used_at = self.now()
+            self.fall_behind()
 
     def recover(self) -> None:
         self.buffer.recover()
         self.end_slices()
-
-    def claim_oldest(self) -> None:
-        """Take the oldest pending entries, whoever has them. The commit makes that safe."""
-        self.store.link.run(self.visit(reclaim_ms=0, claim=self.settings.batch))
-        self.recover()
-
-    def take_outbox(self) -> list[Command]:
-        commands, self.outbox = self.outbox, []
-        return commands
 
     def begin_slices(self) -> None:
         self.state = ModelState.SLICING
@@ -266,13 +250,13 @@ class ModelHandle:
 
     def load(self) -> None:
         """Go on loading the replica, for one slice of time."""
-        now = self.clock.now()
+        now = self.now()
         if self._loading is None:
             replica = Replica(self.store)
             self._loading = replica, replica.loading(), now + self.tuning.stand_in_after_s
         (replica, pages, stand_in_at), deadline = self._loading, now + self.tuning.load_slice_s
         for _ in pages:
-            if (now := self.clock.now()) > deadline:
+            if (now := self.now()) > deadline:
                 stands_in = self.replica and now >= stand_in_at
                 self.state = ModelState.STANDING_IN if stands_in else ModelState.LOADING
                 return
@@ -282,8 +266,12 @@ class ModelHandle:
 
     def unload(self) -> None:
         self.replica = self._loading = None
-        if not self.is_set_aside:
+        if self.state not in SET_ASIDE:
             self.state = ModelState.UNLOADED
+
+    def fall_behind(self) -> None:
+        if self.state is ModelState.LIVE:
+            self.state = ModelState.BEHIND
 
     def follow(self, head: bytes | None, log: Any) -> None:
         """Take the replies to the replica's `poll`."""
@@ -291,60 +279,59 @@ class ModelHandle:
         if self._loading:
             return
         if log:
-            self.changed_at = self.clock.now()
+            self.changed_at = self.now()
         freshness = self.replica.follow(head, log)
         self.state = ModelState.LIVE if freshness is Freshness.CURRENT else ModelState.BEHIND
         if freshness is Freshness.BROKEN:
-            if not self._may_stand_in(self.replica):
+            # After a repair, a large model's answers must not stop while it loads.
+            succeeds = "HGET", self.store.key("meta"), "succeeds"
+            revision = self.replica.revision.encode()
+            if self.stream != "requests" or self.store.link.call(*succeeds) != revision:
                 self.unload()
             self.load()
 
-    def committed(self) -> None:
-        """A commit was sent, so the log has moved."""
-        self.changed_at = self.clock.now()
-        if self.state is ModelState.LIVE:
-            self.state = ModelState.BEHIND
+    # Faults, by who must act.
 
-    def _may_stand_in(self, replica: Replica) -> bool:
-        """After a repair, a large model's answers must not stop for as long as it takes to load."""
-        if self.consumer.stream != "requests":
-            return False
-        succeeds = self.store.link.call("HGET", self.store.key("meta"), "succeeds")
-        return bool(succeeds == replica.revision.encode())
+    def fail(self, error: Exception) -> None:
+        """Time mends an outage. Anything else is for us or the operator, so the model is paused."""
+        tuning = self.tuning
+        self.reset()
+        if isinstance(error, OUTAGES):
+            self.outage = error.with_traceback(None)
+            backoff = Backoff(tuning.first_backoff_s, tuning.longest_backoff_s, self._failures)
+            if isinstance(error, NoSuchModel):
+                self.unload()
+            if not self.is_gone:
+                self.outages.waiting(str(self), error)
+        elif isinstance(error, SetupError) and self.selection.is_one_model:
+            raise error  # nothing else depends on this worker, and its supervisor should know
+        else:
+            backoff = Backoff(tuning.first_pause_s, tuning.longest_pause_s, self._failures)
+            self._pause(describe(error))
+        self.visit_at, self._failures = self.now() + backoff.delay(), backoff.failures
 
-    # Turns and faults.
-
-    def rest(self, seconds: float) -> None:
-        """Take no turn for that long. Maintenance visits go on."""
-        self.resume_at = self.clock.now() + seconds
-
-    def wait_out(self, outage: Exception) -> None:
-        self.outage = outage.with_traceback(None)
-        self._back_off(
-            ModelState.WAITING, self.tuning.first_backoff_s, self.tuning.longest_backoff_s
-        )
-
-    def pause(self, reason: str) -> None:
-        self.outage, self.paused = None, reason
-        self._back_off(ModelState.PAUSED, self.tuning.first_pause_s, self.tuning.longest_pause_s)
-        self.unload()
-        self.buffer.resize(min(self.buffer.batch_size, self.tuning.first_batch))
-
-    def succeeded(self, made_progress: bool) -> None:
+    def succeed(self, made_progress: bool) -> None:
         """A turn went well. That ends an outage, but only progress ends a pause."""
         self.outage = None
+        self.outages.resumed(str(self))
         if self.paused and made_progress:
+            log.info("%s is no longer paused", self)
             self.paused = ""
             self.outbox.append(self.consumer.resume())
         if not self.paused:
             self._failures = 0
 
-    def reset(self, state: ModelState = ModelState.WAITING) -> None:
+    def reset(self) -> None:
         """Forget whatever a fault or a stop has left in doubt."""
-        self.state, self.outbox, self._loading, self.visit_at = state, [], None, 0.0
+        self.state, self.outbox, self._loading = ModelState.WAITING, [], None
+        self.resume_at, self.visit_at = math.inf, 0.0
         self.buffer.recover()
 
-    def _back_off(self, state: ModelState, first_s: float, longest_s: float) -> None:
-        self.reset(state)
-        self.visit_at = self.clock.now() + Backoff(first_s, longest_s, self._failures).delay()
-        self._failures += 1
+    def _pause(self, reason: str) -> None:
+        if reason != self.paused:
+            log.error("%s is paused, and its entries wait: %s", self, reason)
+        self.state, self.replica, self.outage, self.paused = ModelState.PAUSED, None, None, reason
+        self.buffer.batch_size = min(self.buffer.batch_size, self.tuning.first_batch)
+        with suppress(TallybayesError):
+            lapses_in = int(2 * self.tuning.longest_pause_s) + 10
+            self.store.link.run(self.consumer.pause(reason, lapses_in))

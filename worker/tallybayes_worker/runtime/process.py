@@ -6,84 +6,23 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from contextlib import contextmanager, suppress
+from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
+from contextlib import contextmanager
 from functools import partial
 from itertools import chain
-from typing import Any
 
-from tallybayes.errors import TallybayesError, Unavailable
+from tallybayes.errors import Unavailable
 from tallybayes.spec import Spec
 from tallybayes.store import catalog
 from tallybayes.store.database import Database, Store, check_server, read_info
 from tallybayes_worker.runtime.faults import Backoff, OutageLog, log
 from tallybayes_worker.runtime.handler import Handler
-from tallybayes_worker.runtime.scheduler import Scheduler, Selection
-from tallybayes_worker.runtime.settings import Clock, Settings, Tuning
+from tallybayes_worker.runtime.scheduler import Scheduler
+from tallybayes_worker.runtime.selection import Selection
+from tallybayes_worker.runtime.settings import Settings, Tuning
 
 _SWITCH_S = 0.0005  # how long a busy trainer may keep the interpreter from the predictor
 _KEPT_BYTES = 16 * 2**20
-
-
-class Discovery:
-    """Keeps a selection up to date from the registry, and the registry from a paced scan."""
-
-    def __init__(
-        self, database: Database, selection: Selection, tuning: Tuning, clock: Clock
-    ) -> None:
-        self._database, self._selection = database, selection
-        self._tuning, self._clock = tuning, clock
-        self._registered: set[str] = set()
-        self._scanned: set[str] = set()  # found by a scan, but not in the registry
-
-    def find_all(self) -> None:
-        """Without pacing, for a worker that will exit once it has nothing to do."""
-        for _ in self._scan():
-            pass
-        self._refresh()
-
-    def run(self, stop: threading.Event) -> None:
-        tuning, now = self._tuning, self._clock.now
-        scan, refresh_at, scan_at = self._scan(), 0.0, 0.0
-        while not stop.is_set():
-            with suppress(Unavailable):  # the schedulers report it
-                if now() >= refresh_at:
-                    refresh_at = now() + tuning.discovery_s
-                    self._refresh()
-                if now() >= scan_at:
-                    scan_at = now() + tuning.scan_page_s
-                    if not next(scan, False):
-                        scan, scan_at = self._scan(), now() + tuning.scan_rest_s
-            self._clock.wait(stop, max(min(refresh_at, scan_at) - now(), tuning.scan_page_s))
-
-    def _refresh(self) -> None:
-        self._registered = catalog.registered(self._database)
-        self._scanned -= self._registered
-        selection, known = self._selection, self._registered | self._scanned
-        served = selection.models & known
-        models = selection.names | served | selection.matching(known - served)
-        if models != selection.models:
-            selection.models = models
-
-    def _scan(self) -> Iterator[bool]:
-        models, streams = set[str](), set[str]()
-        for page in catalog.scan(self._database):
-            for name in page.models - self._registered:
-                catalog.register(Store(self._database, name))
-                self._scanned.add(name)
-            models |= page.models
-            streams |= page.streams
-            yield True
-        self._scanned &= models
-        for name in self._registered - models:
-            store = Store(self._database, name)
-            with suppress(TallybayesError):
-                if not store.link.call("EXISTS", store.key("meta")):
-                    catalog.unregister(store)
-        orphans = self._selection.matching(streams - models - catalog.registered(self._database))
-        for name in sorted(orphans - self._selection.streams_without_model)[:10]:
-            log.warning("events wait for the model %s, which has not been created", name)
-        self._selection.streams_without_model = orphans
 
 
 def stop_on_signals() -> threading.Event:
@@ -108,15 +47,13 @@ def tune_memory() -> None:
 
 
 def new_schedulers(
-    handlers: Sequence[type[Handler[Any]]], url: str, selection: Selection, settings: Settings
+    roles: Sequence[type[Handler]], url: str, selection: Selection, settings: Settings
 ) -> list[Scheduler]:
-    """One for each role, with connections of its own."""
+    """One for each role, with its own connections and its share of the memory."""
+    shared = settings.model_copy(update={"replica_memory": settings.replica_memory // len(roles)})
     # No patience with a moving slot: that model backs off, and the others go on.
-    databases = [Database(url, settings.prefix, patience_s=0) for _ in handlers]
-    return [
-        Scheduler(handler, database, selection, settings, memory_share=1 / len(handlers))
-        for handler, database in zip(handlers, databases, strict=True)
-    ]
+    connect = partial(Database, url, settings.prefix, patience_s=0)
+    return [Scheduler(role, connect(), selection, shared) for role in roles]
 
 
 def get_ready(schedulers: Sequence[Scheduler], spec: Spec | None, stop: threading.Event) -> None:
@@ -151,15 +88,15 @@ def running(
     sys.setswitchinterval(_SWITCH_S)
     tune_memory()
     loops = [partial(scheduler.run, stop, drain) for scheduler in schedulers]
-    if (selection := schedulers[0].selection).patterns:
-        discovery = Discovery(schedulers[0].database, selection, Tuning(), Clock())
+    selection, database = schedulers[0].selection, schedulers[0].database
+    if selection.patterns:
         if drain:
-            discovery.find_all()
+            selection.find_all(database)
         else:
-            loops.append(partial(discovery.run, stop))
+            loops.append(partial(selection.keep_finding, database, Tuning(), stop))
         log.info("serving every model that matches %s", " or ".join(selection.patterns))
     with ThreadPoolExecutor(len(loops)) as threads:
-        jobs: list[Future[None]] = list(map(threads.submit, loops))
+        jobs = [threads.submit(loop) for loop in loops]
         try:
             yield lambda seconds: not wait(jobs, seconds, FIRST_COMPLETED).done
         finally:

@@ -1,8 +1,8 @@
 """A worker's settings, from `TALLYBAYES_*` variables and flags, and the constants that pace it."""
 
 import os
-import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -53,17 +53,11 @@ class Settings(BaseSettings):
             raise SetupError(f"TALLYBAYES_{str(problem['loc'][0]).upper()}: {cause}") from None
 
 
-class Clock:
-    def now(self) -> float:
-        return time.monotonic()
-
-    def wait(self, stop: threading.Event, seconds: float) -> None:
-        stop.wait(seconds)
-
-
 @dataclass(frozen=True)
 class Tuning:
-    """The constants that pace a worker. Tests pass in others, and a clock."""
+    """The constants that pace a worker. Tests pass in others."""
+
+    clock: Callable[[], float] = time.monotonic
 
     # Waiting.
     block_s: float = 0.25
