@@ -1,4 +1,4 @@
-"""Raw values to clean ones: a reader for each type of field, by the value and by the column."""
+"""Raw rows to clean ones: a `Schema` finds each field in a row, and a `Field` reads its values."""
 
 import math
 from abc import ABC, abstractmethod
@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain, repeat
-from operator import is_, itemgetter
+from itertools import repeat
 from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar, cast
 
 import numpy as np
@@ -15,11 +14,14 @@ import numpy as np
 from tallybayes import limits
 from tallybayes.data.columns import Batch, DictionaryColumn, Floats, Numbers, T
 from tallybayes.errors import InputError
-from tallybayes.limits import VALUE_CHARS
 from tallybayes.spec import LABEL_ALIAS, Spec
 from tallybayes.spec.changes import ClassRules, TagRules
 from tallybayes.values import fold, plain, to_name, to_number, to_tags, to_text
 
+Row = dict[Any, Any]
+# What a Python caller has: one row or tuple; and rows, a dict of columns or a DataFrame.
+Features = Mapping[str, Any] | Sequence[Any]
+Table = Iterable[Any] | Mapping[str, Iterable[Any]]
 RawColumn = list[Any] | DictionaryColumn[Any] | Numbers
 Rejections = dict[int, InputError]  # by row
 Embed = Callable[[Any, str], Floats]  # a text's vector, by the encoder in a feature's options
@@ -29,8 +31,7 @@ Clean = TypeVar("Clean")
 ARRAYS = (list, tuple, np.ndarray)
 
 _REMEMBERED = 200
-_TEXTUAL = {str, bytes}
-_NUMERIC = {int, float, type(None)}
+_EXACT = 2**53  # the largest integer that a float holds exactly
 
 
 class ColumnLimits(NamedTuple):
@@ -46,18 +47,15 @@ NO_LIMITS = ColumnLimits(math.inf, math.inf)  # for rows that are in memory alre
 class Field(ABC, Generic[Value, Clean]):
     """Reads one field. A value that it refuses is left missing, and its row is reported."""
 
-    of: ClassVar[Callable[..., Any]]  # builds the column from values that are clean already
-
-    # The schema sets both.
-    limits = ColumnLimits()
+    of: ClassVar[Callable[..., Any]] = DictionaryColumn.of  # builds a column of clean values
+    limits = ColumnLimits()  # the schema sets this and `embed`
     embed: Embed | None = None
     # What stands for a missing value, where that is counted too. A raw None is never counted: in
     # a stored row it says that the feature was disabled. So the schema puts "" for an absent field.
     when_missing: Value | None = None
 
     def __init__(self, name: str, spec: Spec) -> None:
-        self.name = name
-        self._case_sensitive = spec.case_sensitive
+        self.name, self._case_sensitive = name, spec.case_sensitive
         self._missing = {"", *map(spec.fold, spec.missing)}
 
     @abstractmethod
@@ -67,8 +65,8 @@ class Field(ABC, Generic[Value, Clean]):
         Refuse a value with `InputError`. Any other exception is reported as a bug in tallybayes.
         """
 
-    @abstractmethod
-    def column(self, raw: RawColumn, rejected: Rejections) -> Clean: ...
+    def column(self, raw: RawColumn, rejected: Rejections) -> Clean:
+        return cast(Clean, self._each_distinct(raw, rejected).map(lambda value: value))
 
     def value(self, raw: object) -> Value | None:
         try:
@@ -85,32 +83,16 @@ class Field(ABC, Generic[Value, Clean]):
         """One clean value as its column's `to_list` gives it: hashable, and fit for msgpack."""
         return value
 
-    def _each_distinct(
-        self, raw: RawColumn, rejected: Rejections
-    ) -> DictionaryColumn[Value | None]:
-        coded = distinct_values(raw)
-        values: list[Value | None] = []
-        errors: dict[int, InputError] = {}
-        for code, item in enumerate(coded.values):
-            try:
-                values.append(self.value(item))
-            except InputError as error:
-                values.append(None)
-                errors[code] = InputError(str(error), error.kind)  # without the traceback's frames
+    def _each_distinct(self, raw: RawColumn, rejected: Rejections) -> DictionaryColumn[Any]:
+        coded, errors = distinct_values(raw), Rejections()
+        values = _each(self.value, coded.values, None, errors)
         if errors:
             for row in np.flatnonzero(np.isin(coded.codes, list(errors))).tolist():
                 rejected.setdefault(row, errors[int(coded.codes[row])])
         return DictionaryColumn(values, coded.codes)
 
 
-class _DictionaryField(Field[str, DictionaryColumn[str]]):
-    of = DictionaryColumn.of
-
-    def column(self, raw: RawColumn, rejected: Rejections) -> DictionaryColumn[str]:
-        return self._each_distinct(raw, rejected).map(lambda value: value)
-
-
-class CategoryField(_DictionaryField):
+class CategoryField(Field[str, DictionaryColumn[str]]):
     """One category for each value. A subclass's `_convert` can start from this one's result."""
 
     def __init__(self, name: str, spec: Spec) -> None:
@@ -132,7 +114,7 @@ class CategoryField(_DictionaryField):
         return None if category in self._missing else category
 
 
-class LabelField(_DictionaryField):
+class LabelField(Field[str, DictionaryColumn[str]]):
     def __init__(self, name: str, spec: Spec) -> None:
         super().__init__(name, spec)
         self._present = ClassRules(spec).present
@@ -142,7 +124,7 @@ class LabelField(_DictionaryField):
         return None if fold(label, self._case_sensitive) in self._missing else self._present(label)
 
 
-class TagsField(_DictionaryField):
+class TagsField(Field[str, DictionaryColumn[str]]):
     """A set of tags as one label."""
 
     def __init__(self, name: str, spec: Spec) -> None:
@@ -156,7 +138,7 @@ class TagsField(_DictionaryField):
         return None if tags and not named else self._joined(named)
 
 
-class IdField(_DictionaryField):
+class IdField(Field[str, DictionaryColumn[str]]):
     def _convert(self, raw: object) -> str | None:
         return to_text(raw) or None
 
@@ -203,9 +185,9 @@ def distinct_values(raw: RawColumn) -> DictionaryColumn[Any]:
     with suppress(TypeError):  # an array or an object, which cannot be hashed
         coded: DictionaryColumn[Any] = DictionaryColumn.of(raw)
         # To Python, True is 1; to a model they differ.
-        if {*map(type, coded.values)} <= _TEXTUAL or not {bool, np.bool_} & {*map(type, raw)}:
+        if {*map(type, coded.values)} <= {str, bytes} or not {bool, np.bool_} & {*map(type, raw)}:
             return coded
-        typed: DictionaryColumn[Any] = DictionaryColumn.of([(type(item), item) for item in raw])
+        typed = DictionaryColumn[Any].of([(type(item), item) for item in raw])
         return DictionaryColumn([item for _, item in typed.values], typed.codes)
     return DictionaryColumn(raw, np.arange(len(raw)))
 
@@ -216,25 +198,13 @@ def _plain_numbers(raw: list[Any] | DictionaryColumn[Any]) -> Numbers | None:
         return None
     types = {*map(type, raw)}
     with suppress(ValueError, OverflowError):
-        if types <= _NUMERIC:
+        if types <= {int, float, type(None)}:
             return Numbers.of(raw)
         if types == {bytes} or types == {str}:
             joined = b"".join(raw).decode() if bytes in types else "".join(raw)
             if "_" not in joined and max(map(len, raw)) <= limits.VALUE_CHARS:
                 return Numbers(np.fromiter(map(float, raw), np.float64, len(raw)))
     return None
-
-
-# Rows, tuples and frames to a clean batch: which field is which.
-
-
-Row = dict[Any, Any]
-Values = dict[str, Any]  # one clean row's features, without the missing ones
-# What a Python caller has: one row or tuple; and rows, a dict of columns or a DataFrame.
-Features = Mapping[str, Any] | Sequence[Any]
-Table = Iterable[Any] | Mapping[str, Iterable[Any]]
-
-_EXACT = 2**53  # the largest integer that a float holds exactly
 
 
 @dataclass(frozen=True)
@@ -245,10 +215,8 @@ class Frame:
 
     def __post_init__(self) -> None:
         if len(lengths := {*map(len, self.columns.values())}) > 1:
-            raise InputError(
-                f"the columns have unequal lengths, from {min(lengths)} to {max(lengths)}",
-                "malformed",
-            )
+            reason = f"the columns have unequal lengths, from {min(lengths)} to {max(lengths)}"
+            raise InputError(reason, "malformed")
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values()), ()))
@@ -295,7 +263,7 @@ class InvalidRow:
 
 
 class CleanRow(NamedTuple):
-    values: Values
+    values: dict[str, Any]  # of the features, without the missing ones
     label: str | None
     id: str | None
     unknown: list[str]
@@ -314,8 +282,7 @@ class Schema:
         embed: Embed | None = None,
         more: Sequence[str] = (),  # fields that a subclass reads
     ) -> None:
-        self.spec = spec
-        self.labelled = labelled
+        self.spec, self.labelled = spec, labelled
         self.features: dict[str, Field[Any, Any]] = {
             name: feature.parser(name, spec) for name, feature in spec.features.items()
         }
@@ -330,11 +297,8 @@ class Schema:
         names = [*spec.features, *spec.extra_fields, *more, *last, *filter(None, [spec.id_field])]
         self._names = {spec.fold(name): name for name in names}
         self._names.update((LABEL_ALIAS, label) for label in last)
-        self._exact: dict[object, str] = {
-            spelling: name
-            for key, name in [*self._names.items(), *zip(names, names, strict=True)]
-            for spelling in (key, key.encode())
-        }
+        spellings = self._names | {name: name for name in names}
+        self._exact: Row = spellings | {key.encode(): name for key, name in spellings.items()}
         self._parents = {
             name[:dot] for name in self._names for dot, char in enumerate(name) if char == "."
         }
@@ -351,7 +315,7 @@ class Schema:
         """The cheap half of `parse`."""
         raw = self._from_frame(rows) if isinstance(rows, Frame) else self._from_rows(rows)
         if self._counting_missing:
-            raw.columns.update(self._with_empty_cells(raw.columns, raw.rows))
+            self._fill_absent(raw)
         return raw
 
     def clean(self, parts: Sequence[RawColumns]) -> Parsed:
@@ -388,28 +352,25 @@ class Schema:
                 known[name] = ""
         return known, unknown
 
-    def _with_empty_cells(self, columns: dict[str, RawColumn], rows: int) -> dict[str, RawColumn]:
-        """The features that count a missing value, with "" wherever they are absent."""
+    def _fill_absent(self, raw: RawColumns) -> None:
+        """Put "" wherever a feature that counts a missing value is absent."""
 
         def cells(name: str) -> list[Any]:
-            column = columns.get(name, [None] * rows)
+            column = raw.columns.get(name, [None] * raw.rows)
             return column if isinstance(column, list) else column.to_list()
 
-        late = [False] * rows
-        if self.labelled and self._id.name in columns:
+        late = [False] * raw.rows
+        if self.labelled and self._id.name in raw.columns:
             # An id with no values is a late label, and takes the features of its request. But if
             # every feature counts a missing value, a row with empty cells is a whole event.
             all_count = len(self._counting_missing) == len(self.enabled)
-            is_void = partial(is_, None) if all_count else _is_empty
+            is_void = (lambda cell: cell is None) if all_count else _is_empty
             found = zip(cells(self._id.name), *map(cells, self.enabled), strict=True)
             late = [not _is_empty(id) and all(map(is_void, values)) for id, *values in found]
-        return {
-            name: [
-                None if is_late else "" if cell is None else cell
-                for cell, is_late in zip(cells(name), late, strict=True)
-            ]
-            for name in self._counting_missing
-        }
+        for name in self._counting_missing:
+            filled = ("" if cell is None else cell for cell in cells(name))
+            pairs = zip(filled, late, strict=True)
+            raw.columns[name] = [None if is_late else cell for cell, is_late in pairs]
 
     def _clean(self, raw: RawColumns) -> Parsed:
         rejected = dict(raw.rejected)
@@ -446,18 +407,15 @@ class Schema:
             unknown = DictionaryColumn.repeat(None, len(rows))
         else:
             unknown = DictionaryColumn.of(list(map(tuple, rows))).map(partial(_unknown, known=keys))
-        return RawColumns(_pick(rows, keys), len(rows), unknown, rejected)
+        columns: Row = {name: list(map(dict.get, rows, repeat(key))) for key, name in keys.items()}
+        return RawColumns(columns, len(rows), unknown, rejected)
 
     def _plain_keys(self, keys: Iterable[object]) -> dict[object, str] | None:
         """The known keys with their fields, or None if one is nested or spelt in two ways."""
-        known = {}
-        for key in keys:
-            folded = self.spec.fold(_printable(key))
-            if folded in self._parents:
-                return None
-            if folded in self._names:
-                known[key] = self._names[folded]
-        return known if len({*known.values()}) == len(known) else None
+        folded = {key: self.spec.fold(_printable(key)) for key in keys}
+        known = {key: self._names[text] for key, text in folded.items() if text in self._names}
+        is_flat = self._parents.isdisjoint(folded.values())
+        return known if is_flat and len({*known.values()}) == len(known) else None
 
     def _as_row(self, row: object) -> Row:
         if isinstance(row, dict):
@@ -466,9 +424,8 @@ class Schema:
             if len(row) not in self._tuples:
                 names = self._tuples[max(self._tuples)]
                 wanted = ", ".join(names if len(names) < 9 else [*names[:4], "...", names[-1]])
-                raise InputError(
-                    f"a tuple needs {len(names)} values ({wanted}), not {len(row)}", "malformed"
-                )
+                reason = f"a tuple needs {len(names)} values ({wanted}), not {len(row)}"
+                raise InputError(reason, "malformed")
             return dict(zip(self._tuples[len(row)], row, strict=True))
         if isinstance(row, Mapping):
             return dict(row)
@@ -506,23 +463,14 @@ def _is_empty(cell: object) -> bool:
 
 
 def _each(read: Callable[[Any], T], rows: Sequence[Any], empty: T, rejected: Rejections) -> list[T]:
-    """A row that cannot be read is rejected, and `empty` keeps its place."""
+    """What cannot be read is rejected, and `empty` keeps its place."""
     found = [empty] * len(rows)
     for at, row in enumerate(rows):
         try:
             found[at] = read(row)
         except InputError as error:
-            rejected[at] = error
+            rejected[at] = InputError(str(error), error.kind)  # without the traceback's frames
     return found
-
-
-def _pick(rows: Sequence[Row], keys: dict[object, str]) -> dict[str, RawColumn]:
-    """The column under each key. Where every row has them all, one visit to each is quicker."""
-    if len(keys) > 1:
-        with suppress(KeyError):
-            flat = list(chain.from_iterable(map(itemgetter(*keys), rows)))
-            return {name: flat[at :: len(keys)] for at, name in enumerate(keys.values())}
-    return {name: list(map(dict.get, rows, repeat(key))) for key, name in keys.items()}
 
 
 def _unknown(keys: Iterable[object], known: Mapping[object, str]) -> tuple[str, ...] | None:
@@ -532,7 +480,7 @@ def _unknown(keys: Iterable[object], known: Mapping[object, str]) -> tuple[str, 
 
 def _printable(key: object) -> str:
     raw = key if isinstance(key, bytes) else str(key).encode(errors="replace")
-    return raw[: 4 * VALUE_CHARS].decode(errors="replace").strip()
+    return raw[: 4 * limits.VALUE_CHARS].decode(errors="replace").strip()
 
 
 def as_row(x: Any) -> dict[str, Any] | list[Any]:
@@ -567,9 +515,8 @@ def dict_of_columns(table: Any) -> dict[str, Any]:
 def as_column(name: object, values: Any) -> RawColumn:
     """Numbers as floats and strings as a dictionary, wherever that loses nothing."""
     if isinstance(values, str | bytes) or not hasattr(values, "__iter__"):
-        raise InputError(
-            f"the column {name!r} is a single value; for rows, pass a list of them", "malformed"
-        )
+        reason = f"the column {name!r} is a single value; for rows, pass a list of them"
+        raise InputError(reason, "malformed")
     dtype = getattr(values, "dtype", None)
     if isinstance(dtype, np.dtype) and dtype.kind in "iuf" and np.ndim(values) == 1:
         numbers = np.asarray(values, np.float64)

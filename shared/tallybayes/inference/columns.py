@@ -22,16 +22,7 @@ from tallybayes.adaptive import BINS
 from tallybayes.data.columns import Floats
 from tallybayes.data.schema import ARRAYS
 from tallybayes.errors import InputError
-from tallybayes.features.datetime import (
-    COMPACT_TIME,
-    NUMERIC_DATE,
-    PARTS,
-    TIME_OF_DAY,
-    Order,
-    on_some_day,
-    parse_date,
-    to_moment,
-)
+from tallybayes.features import datetime as times
 from tallybayes.features.numeric import fit_edges
 from tallybayes.features.tokens import tokenise
 from tallybayes.features.vector import MOST_DIMENSIONS
@@ -364,8 +355,9 @@ def _is_time(value: str) -> bool:
         low, high = _EPOCH_SECONDS
         return any(low <= float(value) / unit <= high for unit in (1, 1000))
     if re.fullmatch(r"(19|20)\d{6}(t?\d{6}.*)?", value):
-        return bool(parse_date(f"{value[:4]}-{value[4:6]}-{value[6:8]}") and _moment(value, "ymd"))
-    return bool(parse_date(on_some_day(value), "dmy") or parse_date(value, "mdy"))
+        day = times.parse_date(f"{value[:4]}-{value[4:6]}-{value[6:8]}")
+        return bool(day and _moment(value, "ymd"))
+    return bool(times.parse_date(times.on_some_day(value), "dmy") or times.parse_date(value, "mdy"))
 
 
 def _are_spreadsheet_dates(name: str, numbers: Floats) -> bool:
@@ -378,10 +370,10 @@ def _are_spreadsheet_dates(name: str, numbers: Floats) -> bool:
 
 
 def _judge_times(column: SampleColumn) -> Verdict:
-    if 2 * sum(bool(TIME_OF_DAY.fullmatch(value)) for value in column.counts) > len(column.counts):
+    if 2 * sum(map(bool, map(times.TIME_OF_DAY.fullmatch, column.counts))) > len(column.counts):
         return _judge_times_of_day(column)
     order, column = _order(column), _thinned(column) if any(column.labels) else column
-    if not order and any(map(NUMERIC_DATE.fullmatch, column.counts)):
+    if not order and any(map(times.NUMERIC_DATE.fullmatch, column.counts)):
         return _left_out(
             "it holds dates, and they do not settle whether the day or the month comes first; "
             'to use them, make it a datetime with order = "dmy" or "mdy"'
@@ -398,7 +390,7 @@ def _judge_times(column: SampleColumn) -> Verdict:
         part
         for part, days in _PERIOD_DAYS.items()
         if np.ptp(seconds) >= 2 * days * 86400
-        and gains.of_categories([*map(PARTS[part].token, moments)]) > CONVINCING
+        and gains.of_categories([*map(times.PARTS[part].token, moments)]) > CONVINCING
     ]
     if not parts:
         return _left_out("it holds dates, and no part of the calendar tells the classes apart")
@@ -410,7 +402,7 @@ def _judge_times(column: SampleColumn) -> Verdict:
 
 def _judge_times_of_day(column: SampleColumn) -> Verdict:
     """By the hour, unless the times repeat and each tells more than its hour does."""
-    parsed = {value: _moment(on_some_day(value), None) for value in column.counts}
+    parsed = {value: _moment(times.on_some_day(value), None) for value in column.counts}
     hours = [moment.hour if (moment := parsed[value]) else -1 for value in column.values]
     gain, codes = column.gains.of_categories(hours), _judge_codes(column)
     wholes = column.gains.of_categories(column.values) if codes.feature else 0
@@ -420,18 +412,18 @@ def _judge_times_of_day(column: SampleColumn) -> Verdict:
     return codes if codes.feature else _left_out("it holds times, whose hour tells nothing")
 
 
-def _order(column: SampleColumn) -> Order | None:
+def _order(column: SampleColumn) -> times.Order | None:
     """Where the day is, if the values show it: no month is over 12. A few typos are outvoted."""
-    if any(map(COMPACT_TIME.fullmatch, column.counts)):
+    if any(map(times.COMPACT_TIME.fullmatch, column.counts)):
         return "ymd"
-    dates = list(filter(None, map(NUMERIC_DATE.fullmatch, column.values)))
+    dates = list(filter(None, map(times.NUMERIC_DATE.fullmatch, column.values)))
     first, second = (sum(int(date[group]) > 12 for date in dates) for group in (1, 3))
     return "dmy" if first > 20 * second else "mdy" if second > 20 * first else None
 
 
-def _moment(value: str, order: Order | None) -> datetime | None:
+def _moment(value: str, order: times.Order | None) -> datetime | None:
     with suppress(InputError):
-        return to_moment(value, order=order).replace(tzinfo=None)
+        return times.to_moment(value, order=order).replace(tzinfo=None)
     return None
 
 
