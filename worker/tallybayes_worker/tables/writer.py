@@ -68,8 +68,7 @@ class AnswerWriter:
             values += [getattr(answer, name) for name in self._further]
         if self._as_json:
             added = {n: v for n, v in zip(self._added, values, strict=True) if v is not None}
-            finite = json.loads(json.dumps(row, default=str), parse_constant=lambda _: None)
-            print(json.dumps(finite | added, default=str), file=self._out)
+            print(_to_json(row | added), file=self._out)
         else:
             _write_csv(self._out, [*map(row.get, self._columns), *values])
             if len(self.left_out) < _LISTED:
@@ -110,6 +109,13 @@ def reviewed(records: list[Record], spec: Spec) -> list[Record]:
             row = {spec.id_field: unquote(key.removeprefix(_ID)), spec.label: label}
             kept.append(record._replace(row=row, original=None))
     return kept
+
+
+def _to_json(row: dict[str, Any]) -> str:
+    """JSON has no NaN or infinity, so they become null."""
+    if "NaN" in (text := json.dumps(row, default=str)) or "Infinity" in text:
+        return json.dumps(json.loads(text, parse_constant=lambda _: None))
+    return text
 
 
 def _write_csv(out: IO[str], values: list[Any]) -> None:
