@@ -8,8 +8,8 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterator
-from itertools import count, islice
-from typing import Any, NamedTuple
+from itertools import count
+from typing import Any
 
 from tallybayes.client.clients import Client
 from tallybayes.errors import PublishError, SpecError, Timeout
@@ -17,168 +17,121 @@ from tallybayes.spec import Spec
 from tallybayes.store.database import Store, read_meta
 from tallybayes_worker.runtime.faults import OUTAGES, Backoff, OutageLog
 
-SPEC = Spec.of(
-    {
-        "label": "team",
-        "features": {
-            "subject": "text",
-            "channel": "categorical",
-            "plan": "categorical",
-            "account_days": "gaussian",
-        },
-    }
-)
+Row = dict[str, Any]
+Step = tuple[str, list[Row]]  # a caption, and the rows to learn under it
 
+_KINDS = {"subject": "text", "channel": "categorical", "plan": "categorical"}
+SPEC = Spec.of({"label": "team", "features": _KINDS | {"account_days": "gaussian"}})
 ROWS = 2000
-Act = tuple[str, list[dict[str, Any]]]  # a caption, and the rows to learn under it
 
 _DRIFT_AT = 0.4  # of the run
 _SLOW_ROWS = 2000  # after the drift, spread over the rest of the run
 _TICK_S = 0.2  # of the feed
 _LABEL_TICKS = 5  # how late its labels come
 
-
-class _Team(NamedTuple):
-    share: int
-    complaints: str  # separated by bars; {} stands for one of the things
-    things: str
-    channels: tuple[int, int, int]
-    plans: tuple[int, int, int]
-    account_days: int  # the mean
-
-
+# What differs between the teams. Channels and plans are given as weights.
 _CHANNELS, _PLANS = ("email", "chat", "phone"), ("free", "team", "enterprise")
-_TEAMS = {
-    "billing": _Team(
-        30,
-        "charged twice for the {}|wrong amount on the {}|refund the {}|where is the {}"
-        "|VAT is missing from the {}|card declined for the {}",
-        "invoice|receipt|renewal|last payment|subscription|yearly plan",
-        (6, 2, 2),
-        (1, 5, 4),
-        400,
-    ),
-    "accounts": _Team(
-        28,
-        "cannot log in after changing my {}|forgot my {}|locked out, {} not accepted"
-        "|how do I reset the {}|someone else has my {}|never got the {}",
-        "password|email address|two-factor code|user name|sign-in link|invitation",
-        (3, 6, 1),
-        (5, 4, 1),
-        300,
-    ),
-    "engineering": _Team(
-        27,
-        "the {} is very slow|error 500 from the {}|the {} crashes|data lost in the {}"
-        "|timeouts in the {}|the {} shows a blank page",
-        "API|dashboard|mobile app|export|search|sync",
-        (3, 4, 3),
-        (3, 3, 4),
-        500,
-    ),
-    "sales": _Team(
-        15,
-        "quote for {}|is there a discount on {}|we would like {}|what is the price of {}"
-        "|can we try {}|a call about {}",
-        "more seats|the enterprise plan|a yearly plan|an upgrade|priority support|more storage",
-        (5, 1, 4),
-        (6, 3, 1),
-        90,
-    ),
+_SHARES = {"billing": 30, "accounts": 28, "engineering": 27, "sales": 15}
+_ACCOUNT_DAYS = {"billing": 400, "accounts": 300, "engineering": 500, "sales": 90}  # the mean
+_CHANNELS_AND_PLANS = {
+    "billing": ((6, 2, 2), (1, 5, 4)),
+    "accounts": ((3, 6, 1), (5, 4, 1)),
+    "engineering": ((3, 4, 3), (3, 3, 4)),
+    "sales": ((5, 1, 4), (6, 3, 1)),
 }
-_VAGUE = ("question about the {}", "problem with the {}", "help with the {}", "about the {}")
-_ANY_THING = ("account", "subscription", "plan", "new version", "email you sent")
+_COMPLAINTS = {  # separated by bars; {} stands for one of the things
+    "billing": "charged twice for the {}|wrong amount on the {}|refund the {}|where is the {}"
+    "|VAT is missing from the {}|card declined for the {}",
+    "accounts": "cannot log in after changing my {}|forgot my {}|locked out, {} not accepted"
+    "|how do I reset the {}|someone else has my {}|never got the {}",
+    "engineering": "the {} is very slow|error 500 from the {}|the {} crashes|data lost in the {}"
+    "|timeouts in the {}|the {} shows a blank page",
+    "sales": "quote for {}|is there a discount on {}|we would like {}|what is the price of {}"
+    "|can we try {}|a call about {}",
+    "vague": "question about the {}|problem with the {}|help with the {}|about the {}",
+}
+_THINGS = {
+    "billing": "invoice|receipt|renewal|last payment|subscription|yearly plan",
+    "accounts": "password|email address|two-factor code|user name|sign-in link|invitation",
+    "engineering": "API|dashboard|mobile app|export|search|sync",
+    "sales": "more seats|the enterprise plan|a yearly plan|an upgrade|priority support"
+    "|more storage",
+    "vague": "account|subscription|plan|new version|email you sent",
+}
 _OPENINGS = ("", "", "", "urgent: ", "hi, ", "again: ")
 _ENDINGS = ("", "", "", " since Monday", " today", ", please help")
 _SWAPPED = {"accounts": "engineering", "engineering": "accounts"}
 
 
-class Tickets:
-    """An endless stream. A drift is a reorganisation, in which two teams swap their work."""
-
-    def __init__(self, seed: int = 0) -> None:
-        self._chance, self._swapped = random.Random(seed), False
-
-    def __iter__(self) -> Iterator[dict[str, Any]]:
-        for team, ticket in _tickets(self._chance):
-            ticket["account_days"] = max(round(self._chance.gauss(team.account_days, 150)), 0)
-            if self._chance.random() < 0.05:
-                ticket["plan"] = None
-            label = ticket.pop("team")
-            yield ticket | {"team": _SWAPPED.get(label, label) if self._swapped else label}
-
-    def reorganise(self) -> None:
-        self._swapped = not self._swapped
+def _ticket(chance: random.Random) -> tuple[str, Row]:
+    """With the team that it is meant for. A few are labelled with another."""
+    (team,) = chance.choices(list(_SHARES), list(_SHARES.values()))
+    channels, plans = _CHANNELS_AND_PLANS[team]
+    (channel,), (plan,) = chance.choices(_CHANNELS, channels), chance.choices(_PLANS, plans)
+    label = chance.choice(list(_SHARES)) if chance.random() < 0.02 else team
+    # Some tickets are too vague for anyone to route by their words.
+    topic = "vague" if chance.random() < 0.2 else team
+    complaint, thing = (chance.choice(words[topic].split("|")) for words in (_COMPLAINTS, _THINGS))
+    subject = chance.choice(_OPENINGS) + complaint.format(thing) + chance.choice(_ENDINGS)
+    return team, {"subject": subject, "channel": channel, "plan": plan, "team": label}
 
 
 def sample_csv() -> str:
     """The file that the README and the tutorial start from. It is the same at every call."""
-    out = io.StringIO()
+    out, chance = io.StringIO(), random.Random(0)
     writer = csv.writer(out, lineterminator="\n")
     writer.writerow(["ticket", "subject", "channel", "plan", "team"])
-    for number, (_, ticket) in enumerate(islice(_tickets(random.Random(0)), ROWS), 1):
-        writer.writerow([f"T{number}", *ticket.values()])
+    writer.writerows([f"T{n}", *_ticket(chance)[1].values()] for n in range(1, ROWS + 1))
     return out.getvalue()
 
 
-def _tickets(chance: random.Random) -> Iterator[tuple[_Team, dict[str, Any]]]:
-    """Each with the team that it is meant for. A few are labelled with another."""
-    while True:
-        (name,) = chance.choices(list(_TEAMS), [team.share for team in _TEAMS.values()])
-        team = _TEAMS[name]
-        (channel,) = chance.choices(_CHANNELS, team.channels)
-        (plan,) = chance.choices(_PLANS, team.plans)
-        label = chance.choice(list(_TEAMS)) if chance.random() < 0.02 else name
-        subject = _subject(chance, team)
-        yield team, {"subject": subject, "channel": channel, "plan": plan, "team": label}
+class Tickets:
+    """An endless supply. A drift is a reorganisation, in which two teams swap their work."""
+
+    def __init__(self, seed: int = 0) -> None:
+        self._chance, self.swapped = random.Random(seed), False
+
+    def take(self, rows: int) -> list[Row]:
+        return [self._next() for _ in range(rows)]
+
+    def _next(self) -> Row:
+        team, ticket = _ticket(self._chance)
+        ticket["account_days"] = max(round(self._chance.gauss(_ACCOUNT_DAYS[team], 150)), 0)
+        if self._chance.random() < 0.05:
+            ticket["plan"] = None
+        label = ticket.pop("team")
+        return ticket | {"team": _SWAPPED.get(label, label) if self.swapped else label}
 
 
-def _subject(chance: random.Random, team: _Team) -> str:
-    """Some tickets are too vague for anyone to route by their words."""
-    if chance.random() < 0.2:
-        text = chance.choice(_VAGUE).format(chance.choice(_ANY_THING))
-    else:
-        complaint = chance.choice(team.complaints.split("|"))
-        text = complaint.format(chance.choice(team.things.split("|")))
-    return chance.choice(_OPENINGS) + text + chance.choice(_ENDINGS)
-
-
-def generated(seconds: float) -> Iterator[Act]:
+def generated(seconds: float) -> Iterator[Step]:
     """Flat out at first; then a drift, slowed down so that the recovery can be seen."""
     tickets, started, sent = Tickets(), time.monotonic(), 0
     while not sent or time.monotonic() < started + _DRIFT_AT * seconds:
-        yield "learning at full speed", list(islice(tickets, 2000))
+        yield "learning at full speed", tickets.take(2000)
         sent += 2000
     # Even on a slow machine, the rows before the drift outnumber those after it.
     slow_rows = min(_SLOW_ROWS, 2 * sent // 3)
-    tickets.reorganise()
-    drifted, steps = time.monotonic(), 25
+    tickets.swapped, drifted, steps = True, time.monotonic(), 25
+    pace = (started + 0.9 * seconds - drifted) / steps
     for step in range(steps):
-        pace = (started + 0.9 * seconds - drifted) / steps
         time.sleep(max(drifted + step * pace - time.monotonic(), 0))
-        rows = list(islice(tickets, slow_rows // steps))
-        yield "drift: the teams have swapped work (slowed down)", rows
+        yield "drift: the teams have swapped work (slowed down)", tickets.take(slow_rows // steps)
 
 
 class Feed:
     """Steady generated traffic that uses every part of the service, so that every panel moves."""
 
     def __init__(self, store: Store, client: Client, rate: int) -> None:
-        self._store = store
-        self._client = client
-        self._per_tick = max(round(rate * _TICK_S), 1)
-        self._tickets = Tickets(seed=time.time_ns())
-        self._random = random.Random(0)
+        self._store, self._client, self._per_tick = store, client, max(round(rate * _TICK_S), 1)
+        self._tickets, self._random = Tickets(seed=time.time_ns()), random.Random(0)
         self._ids = (f"{run}-{n}" for run in [secrets.token_hex(3)] for n in count())
-        self._answered: deque[list[dict[str, Any]]] = deque()
+        self._answered: deque[list[Row]] = deque()
         self._id_field = ""
 
     def run(self, stop: threading.Event, seconds: float, drift_every: float) -> None:
-        backoff, outages, started, drifts = Backoff(), OutageLog(), time.monotonic(), 0
+        backoff, outages, started = Backoff(), OutageLog(), time.monotonic()
         while not stop.is_set() and (elapsed := time.monotonic() - started) < seconds:
-            if elapsed // drift_every > drifts:
-                drifts += 1
-                self._tickets.reorganise()
+            self._tickets.swapped = elapsed // drift_every % 2 == 1
             try:
                 self._tick()
             except (*OUTAGES, Timeout, PublishError) as outage:
@@ -191,7 +144,7 @@ class Feed:
 
     def _tick(self) -> None:
         key = self._id_field = self._id_field or self._check_model()
-        tickets = [{**t, key: next(self._ids)} for t in islice(self._tickets, self._per_tick)]
+        tickets = [{**t, key: next(self._ids)} for t in self._tickets.take(self._per_tick)]
         if self._random.random() < 0.2:
             tickets[0]["channel"] = f"app {tickets[0][key]}"  # never seen before
             tickets[-1]["chanel"] = tickets[-1].pop("channel")

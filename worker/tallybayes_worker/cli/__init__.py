@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import is_dataclass
 from importlib import import_module
 from inspect import Parameter, Signature, signature
-from typing import Annotated, Any, NoReturn
+from types import NoneType
+from typing import Annotated, Any, NoReturn, get_args
 
 import typer
 
@@ -32,12 +33,12 @@ COMMANDS = {
     "classes": ("repairs", "List the classes, or rename, merge, retire or allow one."),
     "history": ("repairs", "Write out the rows that a model has learned."),
     "undo": ("repairs", "Take back what was learned in a span of time."),
-    "compare": ("repairs", "Replay the history under the live spec and under another."),
-    "rebuild": ("repairs", "Recount the history under a new spec, and swap the result in."),
+    "compare": ("evaluate", "Replay the history under the live spec and under another."),
+    "rebuild": ("models", "Recount the history under a new spec, and swap the result in."),
     "dead": ("events", "List rejected rows with their reasons, or send them again."),
     "export": ("models", "Copy a model to a file."),
     "import": ("models", "Create or replace a model from an export."),
-    "models": ("models", "List the models, with their events, accuracy, backlog and size."),
+    "models": ("reports", "List the models, with their events, accuracy, backlog and size."),
     "delete": ("models", "Remove a model and its streams."),
 }
 
@@ -68,12 +69,12 @@ def main() -> None:
 
 def _app(arguments: list[str]) -> typer.Typer:
     app = typer.Typer(
+        callback=_globals,
         add_completion=False,
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     )
-    app.callback()(_globals)
     for name, (module, summary) in COMMANDS.items():
         if name in arguments:
             run = getattr(import_module(f"{__name__}.{module}"), name.replace("import", "load"))
@@ -84,27 +85,31 @@ def _app(arguments: list[str]) -> typer.Typer:
 
 
 def _flat(command: Callable[..., None]) -> Callable[..., None]:
-    """A parameter whose type is a dataclass is a group of options: one for each field."""
+    """The command as typer must see it.
+
+    A parameter whose type is a dataclass is a group of options: one for each field.
+    A flag is off and an optional value is None unless given, so neither needs a default.
+    """
 
     def options(target: Any) -> Iterator[Parameter]:
         for parameter in signature(target).parameters.values():
             if is_dataclass(parameter.annotation):
                 yield from options(parameter.annotation)
             else:
-                yield parameter.replace(kind=Parameter.KEYWORD_ONLY)
+                kind = get_args(parameter.annotation)[0]
+                unset = None if NoneType in get_args(kind) else parameter.default
+                default = False if kind is bool else unset
+                yield parameter.replace(kind=Parameter.KEYWORD_ONLY, default=default)
 
-    def call(target: Any, given: dict[str, Any]) -> Any:
+    def call(target: Any = command, /, **given: Any) -> Any:
         arguments = {
-            name: call(p.annotation, given) if is_dataclass(p.annotation) else given[name]
+            name: call(p.annotation, **given) if is_dataclass(p.annotation) else given[name]
             for name, p in signature(target).parameters.items()
         }
         return target(**arguments)
 
-    def flat(**given: Any) -> None:
-        call(command, given)
-
-    flat.__signature__ = Signature(list(options(command)))  # type: ignore[attr-defined]
-    return flat
+    call.__signature__ = Signature(list(options(command)))  # type: ignore[attr-defined]
+    return call
 
 
 def _show_version(asked: bool) -> None:
@@ -129,7 +134,7 @@ def _globals(
 
 
 def _fail(message: str, code: int) -> NoReturn:
-    from tallybayes_worker.cli.terminal import printable
+    from tallybayes_worker.cli.terminal import note
 
-    print(f"error: {printable(message)}", file=sys.stderr)
+    note(f"error: {message}")
     sys.exit(code)

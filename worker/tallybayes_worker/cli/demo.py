@@ -8,13 +8,11 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, nullcontext, suppress
 from functools import partial
-from itertools import islice
-from typing import Annotated, Any
+from typing import Annotated
 
 from rich.console import Group
 from rich.live import Live
-from rich.table import Table
-from typer import Argument, BadParameter, Option
+from typer import BadParameter
 
 from tallybayes.client.clients import Client
 from tallybayes.learning.prediction import Prediction
@@ -23,89 +21,26 @@ from tallybayes.store import catalog
 from tallybayes.store.database import PREFIX, Store
 from tallybayes.store.status import ModelStatus
 from tallybayes_worker.cli import options as o
-from tallybayes_worker.cli.sources import SpecSource, check_columns
-from tallybayes_worker.cli.terminal import (
-    console,
-    emit,
-    note,
-    number,
-    percent,
-    probability_bars,
-    say,
-    show,
-    sparkline,
-    table,
-    text,
-)
+from tallybayes_worker.cli import sources, terminal
+from tallybayes_worker.cli.terminal import note, percent, say, text
 from tallybayes_worker.cli.workers import http_server
-from tallybayes_worker.demo import ROWS, SPEC, Act, Feed, Tickets, generated, sample_csv
+from tallybayes_worker.demo import ROWS, SPEC, Feed, Row, Step, Tickets, generated, sample_csv
 from tallybayes_worker.evaluation.trial import sample_of
 from tallybayes_worker.handlers.predictor import Predictor
 from tallybayes_worker.handlers.trainer import Trainer
 from tallybayes_worker.runtime import faults, local_redis, process
 from tallybayes_worker.runtime.selection import Selection
 from tallybayes_worker.runtime.settings import Settings
-from tallybayes_worker.tables.reader import Rejects, TableFile, chunks, open_table
+from tallybayes_worker.tables.reader import Rejects, TableFile, chunks
 
 _HISTORY = 16  # points; the board then fits in 80 columns
 _PRECISION = 0.95
-
-
-def demo(
-    file: Annotated[
-        str | None, Argument(metavar="[FILE]", help="Your own table, with --label or --spec.")
-    ] = None,
-    label: o.Label = None,
-    spec: o.SpecFile = None,
-    ignore: o.Ignore = None,
-    adaptive: o.Adaptive = False,
-    seconds: Annotated[float, Option(min=0, metavar="N", help="For about how long.")] = 14,
-    http_port: Annotated[
-        int | None,
-        Option("--http", min=0, max=65535, metavar="N", help="Serve the page; 0 is any free port."),
-    ] = None,
-    *,
-    layout: o.TableOptions,
-    as_json: o.Json = False,
-) -> None:
-    """With no file it streams generated support tickets to a plain and an adaptive model."""
-    if not file and (label or spec):
-        raise BadParameter("--label and --spec need a FILE")
-    tell, rejects = note if as_json else say, Rejects()
-    with ExitStack() as stack:
-        if file:
-            source = SpecSource(spec, label, ignore, adaptive)
-            rows = stack.enter_context(open_table(file, layout, source.wanted, note, passes=True))
-            specs, sampler = {"demo": source.spec(rows)}, partial(sample_of, rows)
-            check_columns(rows, rows, specs["demo"], labelled=True)
-        else:
-            plain = SPEC.but(window=300, precision=_PRECISION)
-            specs, sampler = {"plain": plain, "adaptive": plain.but(adaptive=True)}, None
-        url, kind = stack.enter_context(local_redis.throwaway())
-        tell(f"Streaming {file or 'generated support tickets'} through a throw-away {kind}.")
-        if not file:
-            tell(f"A model routes a ticket only if it expects to be {_PRECISION:.0%} right.")
-        if kind == "fakeredis":
-            advice = local_redis.HOW_TO_INSTALL
-            tell(f"No Redis is installed, so this is a slow stand-in; {advice}.")
-        lanes, page = _start(stack, url, specs, sampler), ""
-        if http_port is not None:
-            _fill_helpdesk(stack, url)
-            page = stack.enter_context(http_server(url, http_port, prefix=PREFIX)).url
-            tell(f"The page is at {page}/")
-        acts = _from_file(rows, rejects) if file else generated(seconds)
-        with suppress(KeyboardInterrupt):
-            _play(acts, lanes, seconds if file else math.inf, quiet=as_json)
-        note(*rejects.summary())
-        if as_json:
-            emit([lane.report() for lane in lanes])
-        else:
-            summaries = (line for lane in lanes for line in lane.summary())
-            say("", *summaries, "", *_next_steps(file, specs.popitem()[1].label))
-        if page:
-            stop = process.stop_on_signals()
-            tell("", f"Generated tickets wait at {page}/#/models/helpdesk/review", "Ctrl-C stops.")
-            stop.wait()
+_NEXT_STEPS = """Next, with your own data:
+  tallybayes evaluate {file} --label {label}
+  tallybayes serve mine
+  tallybayes create mine --from {file} --label {label}
+  tallybayes publish mine {file} --wait
+  tallybayes predict mine NAME=VALUE --explain"""
 
 
 def sample() -> None:
@@ -116,31 +51,82 @@ def sample() -> None:
 
 def feed(
     model: o.ModelName,
-    rate: Annotated[int, Option(min=1, max=20_000, metavar="N", help="Tickets a second.")] = 100,
-    seconds: Annotated[float | None, Option(min=0, metavar="N", help="Stop after this.")] = None,
+    rate: Annotated[int, o.option("N", "Tickets a second.", min=1, max=20_000)] = 100,
+    seconds: Annotated[float | None, o.option("N", "Stop after this.", min=0)] = None,
     drift_every: Annotated[
-        float, Option(min=1, metavar="SECONDS", help="How often the teams swap work.")
+        float, o.option("SECONDS", "How often the teams swap work.", min=1)
     ] = 180,
     redis: o.Redis = None,
 ) -> None:
     """It refuses any model but that of deploy/model.toml."""
     faults.configure_logs(Settings.load().log_format)
-    with o.open_client(redis, model) as client:
+    with (ctx := o.Context(redis)).client(model) as client:
         stop, seconds = process.stop_on_signals(), math.inf if seconds is None else seconds
-        Feed(o.open_store(redis, model), client, rate).run(stop, seconds, drift_every)
+        Feed(ctx.store(model), client, rate).run(stop, seconds, drift_every)
 
 
-class _Lane:
-    """One model under watch."""
+def demo(
+    file: Annotated[str | None, o.argument("[FILE]", "Your own table, with --label or --spec.")],
+    label: sources.Label,
+    spec: o.SpecFile,
+    ignore: sources.Ignore,
+    adaptive: sources.Adaptive,
+    seconds: Annotated[float, o.option("N", "For about how long.", min=0)] = 14,
+    *,
+    http: Annotated[
+        int | None, o.option("N", "Serve the page; 0 is any free port.", min=0, max=65535)
+    ],
+    layout: o.TableOptions,
+    as_json: o.Json,
+) -> None:
+    """With no file it streams generated support tickets to a plain and an adaptive model."""
+    if not file and (label or spec):
+        raise BadParameter("--label and --spec need a FILE")
+    ctx, rejects = o.Context(as_json=as_json), Rejects()
+    with ExitStack() as stack:
+        if file:
+            source = sources.SpecSource(spec, label, ignore, adaptive)
+            rows = stack.enter_context(layout.open(file, source.wanted))
+            specs, sampler = {"demo": source.spec(rows)}, partial(sample_of, rows)
+            sources.check_columns(rows, rows, specs["demo"], labelled=True)
+            steps, hint = _from_file(rows, rejects), _next_steps(file, specs["demo"].label)
+        else:
+            plain = SPEC.but(window=300, precision=_PRECISION)
+            specs, sampler = {"plain": plain, "adaptive": plain.but(adaptive=True)}, None
+            steps, hint = generated(seconds), _next_steps("data.csv", "COLUMN")
+        url, kind = stack.enter_context(local_redis.throwaway())
+        ctx.tell(f"Streaming {file or 'generated support tickets'} through a throw-away {kind}.")
+        if not file:
+            ctx.tell(f"A model routes a ticket only if it expects to be {_PRECISION:.0%} right.")
+        if kind == "fakeredis":
+            advice = local_redis.HOW_TO_INSTALL
+            ctx.tell(f"No Redis is installed, so this is a slow stand-in; {advice}.")
+        models, page = _start(stack, url, specs, sampler), ""
+        if http is not None:
+            _fill_helpdesk(stack, url)
+            page = stack.enter_context(http_server(url, http, prefix=PREFIX)).url
+            ctx.tell(f"The page is at {page}/")
+        with suppress(KeyboardInterrupt):
+            _play(steps, models, seconds if file else math.inf, quiet=as_json)
+        note(*rejects.summary())
+        summaries = [line for model in models for line in model.summary()]
+        ctx.conclude([model.report() for model in models], ["", *summaries, "", *hint])
+        if page:
+            stop, queue = process.stop_on_signals(), f"{page}/#/models/helpdesk/review"
+            ctx.tell("", f"Generated tickets wait at {queue}", "Ctrl-C stops.")
+            stop.wait()
 
+
+class _WatchedModel:
     def __init__(self, store: Store, client: Client) -> None:
         self.name, self.client, self._store = store.model, client, store
         self.status = ModelStatus.read(store)
-        self.history = deque[float](maxlen=_HISTORY)
-        self.sample = Group()  # the latest request, and its answer
+        self.accuracies = deque[float](maxlen=_HISTORY)
+        self.exchange = Group()  # the latest request, and its answer
         self._rate = self._best_rate = 0.0  # events a second, while it had any to learn
+        self._routed = 0.0  # of the rows learned lately, as too few are asked about to tell
 
-    def learn(self, rows: list[dict[str, Any]]) -> None:
+    def learn(self, rows: list[Row]) -> None:
         """Send the rows and see them learned. The last is asked about first, as a caller would."""
         answer = self.client.predict(rows[-1], timeout=30)
         started = time.perf_counter()
@@ -149,28 +135,22 @@ class _Lane:
         self._rate = len(rows) / (time.perf_counter() - started)
         self._best_rate = max(self._best_rate, self._rate)
         answer = answer if answer.label else self.client.predict(rows[-1])
-        self.status = ModelStatus.read(self._store)
-        self.sample = _exchange(rows[-1], answer, self.status.spec.label)
-        self.history.append(self.status.rolling.accuracy or 0.0)
-
-    @property
-    def _routed(self) -> float:
-        """Over the rows learned lately, as too few are asked about to tell the coverage."""
-        inconclusive = self.status.rolling.inconclusive
-        return 0.0 if inconclusive is None else 1 - inconclusive
+        self.status = status = ModelStatus.read(self._store)
+        self.exchange = _exchange(rows[-1], answer, status.spec.label)
+        self.accuracies.append(status.rolling.accuracy or 0.0)
+        if status.rolling.inconclusive is not None:
+            self._routed = 1 - status.rolling.inconclusive
 
     def report(self) -> dict[str, object]:
-        return self.status.to_dict() | {
-            "coverage": self._routed,
-            "events_per_second": self._best_rate,
-        }
+        figures = {"coverage": self._routed, "events_per_second": self._best_rate}
+        return self.status.to_dict() | figures
 
     def figures(self) -> dict[str, str]:
         status, rolling = self.status, self.status.rolling
         shares = {"accuracy": rolling.accuracy, "majority": rolling.majority_accuracy}
         if status.spec.precision and not status.spec.positive:
             shares |= {"routed": self._routed, "right": status.routing.precision}
-        counts = {"events": number(status.events), "events/s": number(round(self._rate))}
+        counts = {"events": f"{status.events:,}", "events/s": f"{self._rate:,.0f}"}
         return counts | {name: percent(share) for name, share in shares.items()}
 
     def summary(self) -> Iterator[str]:
@@ -185,79 +165,72 @@ class _Lane:
 
 def _start(
     stack: ExitStack, url: str, specs: dict[str, Spec], sample: catalog.Sampler | None = None
-) -> list[_Lane]:
+) -> list[_WatchedModel]:
     """Create the models, and run workers for them until the stack is closed."""
-    settings, lanes = Settings.load(retain=1, prefix=PREFIX), []
+    settings, models = Settings.load(retain=1, prefix=PREFIX), []
     for name, spec in specs.items():
         catalog.create(store := Store.open(url, name), spec, sample)
-        lanes.append(_Lane(store, stack.enter_context(Client(url, name))))
+        models.append(_WatchedModel(store, stack.enter_context(Client(url, name))))
     schedulers = process.new_schedulers([Trainer, Predictor], url, Selection(specs), settings)
     stack.enter_context(process.running(schedulers, threading.Event()))
-    return lanes
+    return models
 
 
 def _fill_helpdesk(stack: ExitStack, url: str) -> None:
     """A young model with tickets in its review queue."""
-    spec, tickets = SPEC.but(id_field="ticket", min_confidence=0.8, audit=0.1), iter(Tickets())
-    (lane,) = _start(stack, url, {"helpdesk": spec})
-    lane.client.learn_many(list(islice(tickets, 300)))
-    lane.client.wait()
-    asked = [{**next(tickets), "ticket": f"T{number}"} for number in range(1, 151)]
+    spec, tickets = SPEC.but(id_field="ticket", min_confidence=0.8, audit=0.1), Tickets()
+    client = _start(stack, url, {"helpdesk": spec})[0].client
+    client.learn_many(tickets.take(300))
+    client.wait()
+    asked = [ticket | {"ticket": f"T{n}"} for n, ticket in enumerate(tickets.take(150), 1)]
     for ticket in asked:
         del ticket[spec.label]
-    lane.client.predict_many(asked, timeout=30)
+    client.predict_many(asked, timeout=30)
 
 
-def _from_file(rows: TableFile, rejects: Rejects) -> Iterator[Act]:
+def _from_file(rows: TableFile, rejects: Rejects) -> Iterator[Step]:
     for chunk in chunks(rows):
         rejects.add((record.line, record.error) for record in chunk if record.error)
         if usable := [record.row for record in chunk if not record.error]:
             yield "learning at full speed", usable
 
 
-def _play(acts: Iterator[Act], lanes: list[_Lane], seconds: float, quiet: bool) -> None:
+def _play(steps: Iterator[Step], models: list[_WatchedModel], seconds: float, quiet: bool) -> None:
     """On a terminal the board is redrawn. Elsewhere a line is printed each second."""
-    screen, started, printed, shown = console(), time.monotonic(), -math.inf, ""
+    screen, started, printed, shown = terminal.console(), time.monotonic(), -math.inf, ""
     with Live(console=screen) if screen.is_terminal and not quiet else nullcontext() as live:
-        for caption, rows in acts:
-            for lane in lanes:
-                lane.learn(rows)
+        for caption, rows in steps:
+            for model in models:
+                model.learn(rows)
             elapsed = time.monotonic() - started
             if live:
-                live.update(Group("", text(caption, "bold"), _board(lanes), lanes[-1].sample))
+                live.update(Group("", text(caption, "bold"), _board(models), models[-1].exchange))
             elif not quiet and (elapsed > printed + 1 or caption != shown):
                 say(*([caption] if caption != shown else []))
-                for lane in lanes:
-                    figures = (f"{name} {figure:>6}" for name, figure in lane.figures().items())
-                    say(f"{elapsed:5.1f} s  {lane.name:<8}  {'  '.join(figures)}")
+                for model in models:
+                    figures = (f"{name} {figure:>6}" for name, figure in model.figures().items())
+                    say(f"{elapsed:5.1f} s  {model.name:<8}  {'  '.join(figures)}")
                 printed, shown = elapsed, caption
             if elapsed > seconds:
                 break
     if not live and not quiet:
-        show(lanes[-1].sample)
+        say(models[-1].exchange)
 
 
-def _board(lanes: list[_Lane]) -> Table:
-    rows = [[lane.name, *lane.figures().values(), sparkline(lane.history)] for lane in lanes]
-    return table(["model", *lanes[0].figures(), "rolling accuracy"], rows)
+def _board(models: list[_WatchedModel]) -> terminal.Part:
+    rows = [[m.name, *m.figures().values(), terminal.sparkline(m.accuracies)] for m in models]
+    return terminal.table(["model", *models[0].figures(), "rolling accuracy"], rows)
 
 
-def _exchange(row: dict[str, Any], answer: Prediction, label: str) -> Group:
+def _exchange(row: Row, answer: Prediction, label: str) -> Group:
     given = [f"{k}={v}" for k, v in row.items() if v is not None and k not in answer.ignored]
     asked = text(f"request: {', '.join(given)}")
-    asked.truncate(min(console().width, 160), overflow="ellipsis")
+    asked.truncate(min(terminal.console().width, 160), overflow="ellipsis")
     said = f"{answer.label} ({answer.status})" if answer.label else answer.status
     truth = text(f"answer: {said}; label: {row.get(label)}")
-    return Group("", asked, truth, probability_bars(answer.probabilities, 4))
+    return Group("", asked, truth, terminal.probability_bars(answer.probabilities, 4))
 
 
-def _next_steps(file: str | None, label: str) -> list[str]:
-    file, label = map(shlex.quote, (file, label) if file else ("data.csv", "COLUMN"))
-    return [
-        "Next, with your own data:",
-        f"  tallybayes evaluate {file} --label {label}",
-        "  tallybayes serve mine",
-        f"  tallybayes create mine --from {file} --label {label}",
-        f"  tallybayes publish mine {file} --wait",
-        "  tallybayes predict mine NAME=VALUE --explain",
-    ]
+def _next_steps(file: str, label: str) -> list[str]:
+    names = {"file": shlex.quote(file), "label": shlex.quote(label)}
+    return [line.format_map(names) for line in _NEXT_STEPS.splitlines()]

@@ -1,44 +1,45 @@
-"""The command that tries a spec, or a live model, on a file."""
+"""The commands that try a spec or a live model on a file, and two specs on a model's history."""
 
 import random
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Annotated, Any
 
-from rich.console import RenderableType
 from typer import BadParameter, Option
 
+from tallybayes.encoders import ENCODERS
 from tallybayes.errors import InputError
 from tallybayes.learning.classifier import OnlineClassifier
 from tallybayes.learning.parent import check_parent
-from tallybayes.learning.weights import WEIGHTS, read_weights
+from tallybayes.repair import rebuild
 from tallybayes.spec import Spec
+from tallybayes.store.database import read_meta
 from tallybayes.store.replica import Replica
 from tallybayes.store.streams import parent_problem
 from tallybayes.values import quote
 from tallybayes_worker.cli import options as o
+from tallybayes_worker.cli import terminal
+from tallybayes_worker.cli.repairs import gaps
 from tallybayes_worker.cli.sources import SpecSource, check_columns, note_labels
-from tallybayes_worker.cli.terminal import (
-    chart,
-    emit,
-    grid,
-    note,
-    number,
-    percent,
-    say,
-    show,
-    table,
-    text,
-    weights_table,
-)
+from tallybayes_worker.cli.terminal import Part, note, percent, table, text
 from tallybayes_worker.evaluation import plot as plotting
-from tallybayes_worker.evaluation.scoreboard import Scoreboard
-from tallybayes_worker.evaluation.trial import Trial
-from tallybayes_worker.tables.reader import Rejects, TableFile, open_table
+from tallybayes_worker.evaluation.trial import Comparison, Trial
+from tallybayes_worker.tables.reader import Rejects, TableFile
 from tallybayes_worker.tables.records import FileError, Record, Wanted
+
+Report = dict[str, Any]
+
+_MATRIX_CLASSES = 10
+_LISTED_CLASSES = 30
+_COMPARED_CLASSES = 10
+# The figures that `compare` shows, and the headings that are not simply their keys.
+_COUNTS = ("rows", "rejected")
+_SHARES = ("accuracy", "top3_accuracy", "precision", "coverage", "inconclusive")
+_SCORES = ("micro_f1", "macro_f1", "log_loss", "average_precision", "roc_auc")
+_HEADINGS = {"top3_accuracy": "top 3", "roc_auc": "ROC AUC"}
 
 
 def _share(given: str) -> float:
@@ -47,12 +48,13 @@ def _share(given: str) -> float:
     return float(given)
 
 
-_SHARE = partial(Option, metavar="SHARE", parser=_share)
-_Result = tuple[Scoreboard, dict[str, Any]]
+_SHARE = partial(o.option, "SHARE", parser=_share)
 
 
 @dataclass(frozen=True)
-class _Span:
+class _Slice:
+    """Unlike `islice`, it can be read many times."""
+
     records: Iterable[Record]
     start: int
     stop: int | None
@@ -61,141 +63,100 @@ class _Span:
         return islice(self.records, self.start, self.stop)
 
 
-@dataclass(kw_only=True)
+@dataclass
 class Plan:
     """The options that say which rows are learned and which are scored, and how."""
 
-    positive: Annotated[
-        str | None, Option(metavar="CLASS", help="Measure how well this class is flagged.")
-    ] = None
-    precision: Annotated[
-        float | None, _SHARE(help="Answer only where this share will be right.")
-    ] = None
-    shuffle: Annotated[bool, Option("--shuffle", help="Shuffle the rows, in memory.")] = False
-    seed: Annotated[int | None, Option(metavar="N", help="Shuffle with this seed, not 0.")] = None
-    holdout: Annotated[
-        float | None, _SHARE(help="Test on this last part, and train on the rest.")
-    ] = None
-    test: Annotated[
-        str | None, Option(metavar="FILE", help="Test on this file, after training on the other.")
-    ] = None
-    delay: Annotated[
-        int, Option(min=0, metavar="N", help="Each label comes N rows after its prediction.")
-    ] = 0
+    positive: Annotated[str | None, o.option("CLASS", "Measure how well this class is flagged.")]
+    precision: Annotated[float | None, _SHARE("Answer only where this share will be right.")]
+    shuffle: Annotated[bool, Option("--shuffle", help="Shuffle the rows, in memory.")]
+    seed: Annotated[int | None, o.option("N", "Shuffle with this seed, not 0.")]
+    holdout: Annotated[float | None, _SHARE("Test on this last part, and train on the rest.")]
+    test: Annotated[str | None, o.option("FILE", "Test on this file, after training on the other.")]
+    delay: Annotated[int, o.option("N", "Each label comes N rows after its prediction.", min=0)] = 0
+    _: KW_ONLY
     layout: o.TableOptions
 
     def __post_init__(self) -> None:
-        if (self.holdout is not None) + bool(self.test) + bool(self.delay) > 1:
+        if bool(self.holdout) + bool(self.test) + bool(self.delay) > 1:
             raise BadParameter("--holdout, --test and --delay do not go together")
-        if self.shuffle and self.seed is None:
-            self.seed = 0
-
-    def try_model(
-        self, file: str, name: str, classifier: OnlineClassifier, parent: OnlineClassifier | None
-    ) -> _Result:
-        if not (classifier.events or parent):
-            raise InputError(f"the model {name} has learned nothing yet")
-        trial = Trial(classifier, (), self.positive, parent.as_parent if parent else None)
-        (board,), rejected = self._test_on(file, [trial])
-        return self._result(trial, board, {"model": name, "rejected": rejected})
+        self.shuffle |= self.seed is not None
 
     def try_spec(
         self, file: str, source: SpecSource, name: str | None, parent: OnlineClassifier | None
-    ) -> _Result:
+    ) -> tuple[Trial, Report]:
         """With a parent of that name, it is also tried alone."""
-        rejects, extra = Rejects(), dict[str, Any]()
-        with open_table(file, self.layout, source.wanted, note, passes=True) as table:
-            spec, training, testing = self._prepare(table, source)
-            check_columns(table, training, spec, labelled=True)
-            if self.precision:
-                positive = self.positive or spec.positive
-                threshold = spec.threshold if spec.multilabel else None
-                spec = spec.but(precision=self.precision, positive=positive, threshold=threshold)
+        extra: Report = {}
+        with self.layout.open(file, source.wanted) as rows:
+            spec, training, held_out = self._prepare(rows, source)
             trials = [Trial(spec, training, self.positive)]
             if parent:
                 check_parent(spec := spec.but(parent=name), parent.spec)
                 trials.insert(0, Trial(spec, training, self.positive, parent.as_parent))
             elif spec.parent:
-                table.note(f"it is tried alone; for the gain, pass --parent {spec.parent}")
-            trial, *alone = trials
-            if testing or self.test:
-                trial.train(training, rejects)
-                board = trial.test(training, Rejects())
-                extra["train_rows"] = board.rows
-                extra["train_accuracy"] = board.correct / max(board.rows, 1)
+                rows.note(f"it is tried alone; for the gain, pass --parent {spec.parent}")
+            trial = trials[0]
+            if held_out or self.test:
+                for each in trials:
+                    each.train(training)
+                trial.test(training, Rejects())  # its bad rows are counted already
+                extra = {"train_rows": trial.board.rows, "train_accuracy": trial.board.accuracy}
             else:
-                board = trial.test_then_train(training, rejects, self.delay)
-            if testing and board.rows:
-                board = trial.test(testing, rejects)
-            _require_rows(board, rejects)
-            boards = [board, *(self._try_alone(each, training, testing) for each in alone)]
-            note_labels(table, trial.class_counts, board.positive or spec.multilabel)
+                for each in trials:
+                    each.test_then_train(training, self.delay)
+            for each in trials if held_out and trial.board.rows else ():
+                each.test(held_out, each.rejects)
+            _require_rows(trial, trial.rejects)
+            note_labels(rows, trial.class_counts, trial.board.positive or spec.multilabel)
             if trial.sorted_by_class and not self.test:
-                table.note("it is sorted by class, which distorts these figures; pass --shuffle")
-        (board, *others), rejected = self._test_on(self.test, trials) if self.test else (boards, 0)
-        for other in others:
-            extra |= {"parent": name, "accuracy_alone": other.correct / other.rows}
-        return self._result(trial, board, extra | {"rejected": rejects.count + rejected})
+                rows.note("it is sorted by class, which distorts these figures; pass --shuffle")
+        if self.test:
+            self.test_on(self.test, *trials)
+        if parent:
+            extra |= {"parent": name, "accuracy_alone": trials[1].board.accuracy}
+        return trial, extra
 
-    def _try_alone(
-        self, trial: Trial, training: Iterable[Record], testing: _Span | None
-    ) -> Scoreboard:
-        if not (testing or self.test):
-            return trial.test_then_train(training, Rejects(), self.delay)
-        trial.train(training, Rejects())
-        return trial.test(testing or (), Rejects())
-
-    def _test_on(self, file: str, trials: list[Trial]) -> tuple[list[Scoreboard], int]:
-        (trial, *others), rejects = trials, Rejects()
-        spec = trial.classifier.spec
-        with open_table(file, self.layout, Wanted.of(spec), note, passes=True) as table:
-            check_columns(table, table, spec, labelled=True)
-            board = trial.test(table, rejects)
-            _require_rows(board, rejects)
-            return [board, *(other.test(table, Rejects()) for other in others)], rejects.count
-
-    def _result(self, trial: Trial, board: Scoreboard, extra: dict[str, Any]) -> _Result:
-        if self.positive and board.positive not in trial.names:
-            known = ", ".join(map(quote, sorted(trial.names.values())[:10]))
-            message = f"there is no class {quote(self.positive)} among {known}"
-            raise BadParameter(message, param_hint="--positive")
-        counts = trial.classifier.class_counts
-        learned_first = "model" in extra or "train_rows" in extra
-        majority = (
-            max(sorted(counts), key=counts.__getitem__, default=None) if learned_first else None
-        )
-        report = board.report(trial.shown(board), majority) | extra
-        report |= read_weights(trial.classifier.spec, trial.classifier.parameters.get(WEIGHTS, ""))
-        return board, report | {"spec": trial.classifier.spec.to_toml()}
+    def test_on(self, file: str, trial: Trial, *others: Trial) -> None:
+        spec, rejects = trial.classifier.spec, Rejects()
+        with self.layout.open(file, Wanted.of(spec)) as rows:
+            check_columns(rows, rows, spec, labelled=True)
+            trial.test(rows, rejects)
+            _require_rows(trial, rejects)
+            trial.rejects.count += rejects.count
+            for other in others:
+                other.test(rows, Rejects())
 
     def _prepare(
-        self, table: TableFile, source: SpecSource
-    ) -> tuple[Spec, Iterable[Record], _Span | None]:
+        self, rows: TableFile, source: SpecSource
+    ) -> tuple[Spec, Iterable[Record], Iterable[Record]]:
         """The spec, the rows to train on, and those held out."""
-        training, testing = self._split(table)
-        if self.seed is None:
-            return source.spec(table, training, warn_of_labels=False), training, testing
-        # Ids show by their order in the file. The spec then decides how numbers are read.
-        in_order = sorted(training, key=lambda record: record.line)
-        spec = source.spec(table, in_order, warn_of_labels=False)
-        del training, testing, in_order
-        return spec, *self._split(table)
+        training, held_out = self._split(rows)
+        # Ids show by their order in the file.
+        in_order = sorted(training, key=lambda record: record.line) if self.shuffle else training
+        spec = source.spec(rows, in_order, warn_of_labels=False)
+        if self.shuffle:  # the rows are read again, since the spec decides how numbers are read
+            del training, held_out, in_order
+            training, held_out = self._split(rows)
+        check_columns(rows, training, spec, labelled=True)
+        if self.precision:
+            positive = self.positive or spec.positive
+            threshold = spec.threshold if spec.multilabel else None
+            spec = spec.but(precision=self.precision, positive=positive, threshold=threshold)
+        return spec, training, held_out
 
-    def _split(self, records: Iterable[Record]) -> tuple[Iterable[Record], _Span | None]:
-        if self.seed is not None:
-            records = list(records)
-            random.Random(self.seed).shuffle(records)
-        if self.holdout is None:
-            return records, None
+    def _split(self, records: Iterable[Record]) -> tuple[Iterable[Record], Iterable[Record]]:
+        if self.shuffle:
+            random.Random(self.seed or 0).shuffle(records := list(records))
+        if not self.holdout:
+            return records, ()
         total = sum(1 for _ in records)
-        cut = total - max(round(total * self.holdout), 1)
-        if cut < 1:
+        if (cut := total - max(round(total * self.holdout), 1)) < 1:
             raise FileError(f"with {total} rows, --holdout leaves none to train on")
-        return _Span(records, 0, cut), _Span(records, cut, None)
+        return _Slice(records, 0, cut), _Slice(records, cut, None)
 
 
-def _require_rows(board: Scoreboard, rejects: Rejects) -> None:
-    if not board.rows:
+def _require_rows(trial: Trial, rejects: Rejects) -> None:
+    if not trial.board.rows:
         raise FileError("no row is usable; line {}: {}".format(*rejects.first[0]))
     note(*rejects.summary())
 
@@ -204,80 +165,81 @@ def evaluate(
     file: o.File,
     source: SpecSource,
     plan: Plan,
-    model: Annotated[
-        str | None, Option("--model", metavar="MODEL", help="Test this live model, unchanged.")
-    ] = None,
-    parent: Annotated[
-        str | None,
-        Option("--parent", metavar="MODEL", help="Lean on this live model; show the gain."),
-    ] = None,
+    model: Annotated[str | None, o.option("MODEL", "Test this live model, unchanged.", "--model")],
+    parent: Annotated[str | None, o.option("MODEL", "Lean on this live model; show the gain.")],
     plot: Annotated[
-        Path | None, Option(metavar="FILE.png", help="Draw learning, thresholds and reliability.")
-    ] = None,
-    redis: o.Redis = None,
-    as_json: o.Json = False,
+        Path | None, o.option("FILE.png", "Draw learning, thresholds and reliability.")
+    ],
+    ctx: o.Context,
 ) -> None:
     """By default each row is scored and then learned, in file order, as the service does it."""
     if plot and plot.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise BadParameter("the name must end in .png, .svg or .pdf", param_hint="--plot")
     figure = plotting.new_figure() if plot else None
-
-    def load(name: str) -> OnlineClassifier:
-        return Replica.load(o.open_store(redis, name)).classifier
-
+    chosen = parent, plan.precision, plan.shuffle, plan.holdout, plan.test, plan.delay
     if not model:
-        board, report = plan.try_spec(file, source, parent, load(parent) if parent else None)
-    elif (
-        parent or source != SpecSource() or plan != Plan(positive=plan.positive, layout=plan.layout)
-    ):
+        trial, extra = plan.try_spec(file, source, parent, _load(parent, ctx) if parent else None)
+    elif any(chosen) or source != SpecSource():
         raise BadParameter("--model goes with no flag that chooses a spec or the rows to learn")
     else:
-        parent = (classifier := load(model)).spec.parent
-        if parent and (problem := parent_problem(o.open_store(redis, parent))):
-            note(f"it answers without its parent {parent}: {problem}")
-            parent = None
-        board, report = plan.try_model(file, model, classifier, load(parent) if parent else None)
+        trial, extra = _live_trial(model, plan.positive, ctx), {"model": model}
+        plan.test_on(file, trial)
+    if plan.positive and trial.board.positive not in trial.names:
+        known = ", ".join(map(quote, sorted(trial.names.values())[:10]))
+        message = f"there is no class {quote(plan.positive)} among {known}"
+        raise BadParameter(message, param_hint="--positive")
+    report = trial.report(extra)
     if plot:
-        plotting.draw(figure, report, board.threshold_curve(), plot)
-    if as_json:
-        emit(report)
-        return
-    if not source.path and not model:
-        say(*report["spec"].splitlines(), "")
-    show(*_summary(report))
+        plotting.draw(figure, report, trial.board.threshold_curve(), plot)
+    inferred = [] if source.path or model else [*report["spec"].splitlines(), ""]
+    ctx.conclude(report, chain(inferred, _summary(report)))
 
 
-# What `evaluate` found, laid out for people.
-
-_MATRIX_CLASSES = 10
-_LISTED_CLASSES = 30
+def _load(model: str, ctx: o.Context) -> OnlineClassifier:
+    return Replica.load(ctx.store(model)).classifier
 
 
-def _summary(report: dict[str, Any]) -> Iterator[RenderableType]:
-    yield from (grid(_headlines(report)), "")
-    classes = sorted(report["classes"].items(), key=lambda item: -item[1]["rows"])
-    yield table(
-        ["tag" if "micro_f1" in report else "class", "rows", "precision", "recall"],
-        [
-            (name, number(c["rows"]), percent(c["precision"]), percent(c["recall"]))
-            for name, c in classes[:_LISTED_CLASSES]
-        ],
-    )
-    if len(classes) > _LISTED_CLASSES:
-        yield f"and {len(classes) - _LISTED_CLASSES} smaller classes, which --json lists"
-    if "micro_f1" in report:
+def _live_trial(model: str, positive: str | None, ctx: o.Context) -> Trial:
+    parent = (classifier := _load(model, ctx)).spec.parent
+    if parent and (problem := parent_problem(ctx.store(parent))):
+        note(f"it answers without its parent {parent}: {problem}")
+        parent = None
+    if not (classifier.events or parent):
+        raise InputError(f"the model {model} has learned nothing yet")
+    return Trial(classifier, (), positive, _load(parent, ctx).as_parent if parent else None)
+
+
+def _summary(report: Report) -> Iterator[Part]:
+    classes, has_tags = _largest_classes(report), "micro_f1" in report
+    rows = [(name, c["rows"], percent(c["precision"]), percent(c["recall"])) for name, c in classes]
+    header = ["tag" if has_tags else "class", "rows", "precision", "recall"]
+    yield from (terminal.grid(_headlines(report)), "", table(header, rows[:_LISTED_CLASSES]))
+    if len(rows) > _LISTED_CLASSES:
+        yield f"and {len(rows) - _LISTED_CLASSES} smaller classes, which --json lists"
+    if has_tags:
         return
     yield from ("", _confusion(report["confusion"]), "")
     if "weights" in report:
-        yield from (weights_table(report), "")
-    yield from (*_thresholds(report), "")
-    yield f"accuracy over time, from row 1 to row {report['rows']:,}"
-    yield chart([point["accuracy"] for point in report["curve"]])
+        yield from (terminal.weights_table(report["weights"], report["prior_weight"]), "")
+    _, *shares = header = list((points := report["thresholds"])[0])
+    if "recall" in shares:
+        yield f"flagging {report['positive']} when its probability reaches a threshold"
+    else:
+        yield "acting on an answer only when its probability reaches a threshold"
+    yield table(
+        header, [[p["threshold"], *(percent(p[share]) for share in shares)] for p in points]
+    )
+    yield from ("", f"accuracy over time, from row 1 to row {report['rows']:,}")
+    yield terminal.chart([point["accuracy"] for point in report["curve"]])
 
 
-def _headlines(report: dict[str, Any]) -> Iterator[tuple[object, ...]]:
+def _largest_classes(report: Report) -> list[tuple[str, Report]]:
+    return sorted(report["classes"].items(), key=lambda item: -item[1]["rows"])
+
+
+def _headlines(report: Report) -> Iterator[tuple[object, ...]]:
     tested = "train_accuracy" in report or "model" in report
-    yield "rows", number(report["rows"]), "tested" if tested else "each scored, then learned"
+    yield "rows", report["rows"], "tested" if tested else "each scored, then learned"
     if "micro_f1" in report:
         yield "micro F1", text(f"{report['micro_f1'] or 0:.3f}", "bold"), "over all the tags"
         yield "macro F1", f"{report['macro_f1'] or 0:.3f}", "the mean of each tag's F1"
@@ -308,21 +270,53 @@ def _headlines(report: dict[str, Any]) -> Iterator[tuple[object, ...]]:
         yield "train accuracy", f"{report['train_accuracy']:.2%}", about
 
 
-def _thresholds(report: dict[str, Any]) -> Iterator[RenderableType]:
-    points = report["thresholds"]
-    threshold, *shares = points[0]
-    if "recall" in shares:
-        yield text(f"flagging {report['positive']} when its probability reaches a threshold")
-    else:
-        yield "acting on an answer only when its probability reaches a threshold"
-    rows = [[f"{point[threshold]:g}", *(percent(point[s]) for s in shares)] for point in points]
-    yield table([threshold, *shares], rows)
-
-
-def _confusion(confusion: dict[str, dict[str, int]]) -> RenderableType:
+def _confusion(confusion: dict[str, dict[str, int]]) -> Part:
     if len(confusion) <= _MATRIX_CLASSES:
-        rows = [[t, *(number(said.get(a, 0)) for a in confusion)] for t, said in confusion.items()]
+        rows = [[t, *(said.get(a, 0) for a in confusion)] for t, said in confusion.items()]
         return table(["confusion: label ↓ answer →", *confusion], rows)
     errors = [(t, a, n) for t, said in confusion.items() for a, n in said.items() if a != t]
     errors.sort(key=lambda error: -error[2])
     return table(["commonest confusions: label", "answer", "rows"], errors[:_MATRIX_CLASSES], 2)
+
+
+def compare(
+    model: o.ModelName,
+    spec: Annotated[Path, o.option("FILE", "The whole new spec, in TOML.")],
+    ctx: o.Context,
+) -> None:
+    """Each row is scored and then learned, under both specs. Nothing is changed."""
+    store, given = ctx.store(model), ENCODERS.trust(Spec.load(spec))
+    rows = rebuild.HistoryRows(store, read_meta(store))
+    challenger, classes = rebuild.plan(rows.spec, given, (chunk.versions for chunk in rows))
+    if not classes:
+        raise InputError(f"the history of {model} has no rows yet")
+    comparison = Comparison(rows.spec, challenger)
+    with terminal.counting("replaying", classes.total()) as advance:
+        for chunk in rows:
+            comparison.add(chunk.versions)
+            advance(len(chunk.ids))
+    if not comparison.rows:
+        raise InputError(f"one of the two specs takes none of the {classes.total():,} rows")
+    note(*gaps(rows))
+    report = {"model": model, **comparison.report()}
+    ctx.conclude(report, _verdict(report))
+
+
+def _verdict(report: Report) -> Iterator[Part]:
+    both, lines = (report["live"], report["challenger"]), []
+    classes = _largest_classes(both[0])
+    for key in _COUNTS + _SHARES + _SCORES:
+        figures = [each.get(key) for each in both]
+        if any(figures) and (key != "top3_accuracy" or len(classes) > 3):
+            name = _HEADINGS.get(key) or key.replace("_", " ").replace("f1", "F1")
+            lines.append((name, *(map(percent, figures) if key in _SHARES else figures)))
+    for name, _ in classes[:_COMPARED_CLASSES]:
+        recalls = (each["classes"].get(name, {}).get("recall") for each in both)
+        lines.append((f"recall of {name}", *map(percent, recalls)))
+    yield from (table(["", "live", "challenger"], lines), "")
+    wins = f"only the challenger is right on {report['only_challenger_right']:,} rows"
+    yield f"{wins}, and only the live spec on {report['only_live_right']:,}"
+    p_value = "p < 0.001" if report["p_value"] < 0.001 else f"p = {report['p_value']:.2g}"
+    winner = {"live": "the live spec", "challenger": "the challenger"}.get(report["better"])
+    found = f"{winner} is more accurate, by more than chance" if winner else "that may be chance"
+    yield f"{found} (McNemar's test, {p_value})"

@@ -2,32 +2,17 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any, NamedTuple, TypeVar
-
-from typer import Argument
+from typing import Any, NamedTuple, TypeVar
 
 from tallybayes.errors import NoSuchModel, TallybayesError
 from tallybayes.repair.session import Progress, no_progress
 from tallybayes.store import catalog
-from tallybayes.store.database import Store
-from tallybayes_worker.cli import options as o
-from tallybayes_worker.cli.terminal import (
-    ask,
-    conclude,
-    counting,
-    emit,
-    note,
-    say,
-    show,
-    show_rows,
-    table,
-)
+from tallybayes.store.database import Database, Store
+from tallybayes_worker.cli.options import Context
+from tallybayes_worker.cli.terminal import Part, ask, by_class, counting, table
 from tallybayes_worker.runtime.selection import Selection
 
 T = TypeVar("T")
-Models = Annotated[
-    str, Argument(metavar="MODEL", help="The model's name, or a pattern such as 'tenant-*'.")
-]
 Result = tuple[dict[str, Any], list[str]]  # for programs, and for people
 
 _NAMED = 3  # models, beside a change that many share
@@ -46,25 +31,20 @@ def is_pattern(name: str) -> bool:
     return bool(Selection([name]).patterns)
 
 
-def run(
-    verb: str, name: str, plan: Callable[[Store], Job], redis: str | None, yes: bool, as_json: bool
-) -> None:
+def run(verb: str, name: str, plan: Callable[[Store], Job], yes: bool, ctx: Context) -> None:
     if is_pattern(name):
-        _run_all(verb, name, plan, redis, yes, as_json)
+        _run_all(verb, name, plan, yes, ctx)
         return
-    job = plan(o.open_store(redis, name))
-    (note if as_json else say)(*job.changes)
-    show_rows({"recounted": job.rows}, as_json)
+    job = plan(ctx.store(name))
+    ctx.tell(*job.changes, *by_class({"recounted": job.rows}))
     ask(job.question, yes or not job.question)
     with counting("recounting", sum(job.rows.values()), shown=bool(job.rows)) as advance:
         report, lines = job.run(advance)
-    conclude(as_json, {"model": name} | report, *lines)
+    ctx.conclude({"model": name} | report, lines)
 
 
-def _run_all(
-    verb: str, name: str, plan: Callable[[Store], Job], redis: str | None, yes: bool, as_json: bool
-) -> None:
-    database, errors = o.open_database(redis), dict[str, str]()
+def _run_all(verb: str, name: str, plan: Callable[[Store], Job], yes: bool, ctx: Context) -> None:
+    database, errors = Database(*ctx.server()), dict[str, str]()
     if not (models := sorted(Selection([name]).matching(catalog.scan_all(database).models))):
         raise NoSuchModel(f"no model matches {name}")
 
@@ -81,27 +61,25 @@ def _run_all(
 
     jobs = for_each("checking", lambda model: plan(Store(database, model)))
     if changing := sum(bool(job.changes) for job in jobs.values()):
-        _preview(jobs, errors, as_json)
+        failing = {model: [f"will fail: {why}"] for model, why in errors.items()}
+        ctx.tell(_preview({model: job.changes for model, job in jobs.items()} | failing))
         ask(f"{verb} {changing:,} of {len(models):,} models?", yes)
     results = for_each("working on", lambda model: jobs.pop(model).run(no_progress))
     results |= {model: ({"error": why}, [f"failed: {why}"]) for model, why in errors.items()}
-    if as_json:
-        emit({model: {"model": model} | results[model][0] for model in models})
-    else:
-        rows = [(model, "; ".join(results[model][1]) or "done") for model in models]
-        show(table(["model", "result"], rows, left=2))
+    reports = {model: {"model": model} | results[model][0] for model in models}
+    rows = [(model, "; ".join(results[model][1]) or "done") for model in models]
+    ctx.conclude(reports, [table(["model", "result"], rows, left=2)])
     if errors:
         raise TallybayesError(f"{len(errors):,} of {len(models):,} models failed")
 
 
-def _preview(jobs: Mapping[str, Job], errors: Mapping[str, str], stderr: bool) -> None:
+def _preview(changes: Mapping[str, list[str]]) -> Part:
+    """Each change once, with the models that share it."""
     sharing, rows = defaultdict[str, list[str]](list), []
-    for model, job in jobs.items():
-        for change in job.changes:
+    for model, lines in changes.items():
+        for change in lines:
             sharing[change].append(model)
-    for model, why in errors.items():
-        sharing[f"will fail: {why}"].append(model)
     for change, models in sharing.items():
         more = f" and {len(models) - _NAMED:,} more" if len(models) > _NAMED else ""
         rows.append((", ".join(models[:_NAMED]) + more, change))
-    show(table(["models", "change"], rows, left=2), stderr=stderr)
+    return table(["models", "change"], rows, left=2)

@@ -1,123 +1,151 @@
-"""Commands that deal with a model as a whole."""
+"""Commands that create a model, change its spec, copy it or delete it."""
 
 import re
 import sys
 import tomllib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Annotated
 
-from rich.filesize import decimal
-from typer import Argument, BadParameter, Option
+from typer import BadParameter, Option
 
 from tallybayes.encoders import ENCODERS
 from tallybayes.errors import NoSuchModel
 from tallybayes.features.text import embedded
+from tallybayes.repair.rebuild import Rebuild
+from tallybayes.repair.session import Progress
 from tallybayes.snapshot import export as export_file
-from tallybayes.snapshot.parts import Snapshot
-from tallybayes.spec import Spec
-from tallybayes.spec.changes import with_settings
+from tallybayes.spec import Spec, changes
 from tallybayes.store import catalog, transfer
 from tallybayes.store.database import Store, read_meta
-from tallybayes.store.status import Listing, ModelStatus
-from tallybayes.store.transfer import Kept
 from tallybayes_worker.cli import fleet
 from tallybayes_worker.cli import options as o
 from tallybayes_worker.cli.sources import SpecSource, check_columns
-from tallybayes_worker.cli.terminal import (
-    ask,
-    conclude,
-    emit,
-    note,
-    number,
-    percent,
-    say,
-    show,
-    table,
-)
+from tallybayes_worker.cli.terminal import ask, note
 from tallybayes_worker.evaluation.trial import sample_of
-from tallybayes_worker.tables.reader import open_table
-from tallybayes_worker.tables.records import ReadOptions
 
 From = Annotated[
-    str | None,
-    Option("--from", metavar="FILE", help="A table to infer the spec from, or to fit its bins on."),
+    str | None, o.option("FILE", "A table to infer the spec from, or to fit its bins on.", "--from")
 ]
-ExportFile = Annotated[Path, Argument(metavar="FILE", help="JSON; gzipped if it ends in .gz.")]
 Set = Annotated[
     list[str] | None,
-    Option("--set", metavar="KEY=VALUE", help="Change one setting; with no value, leave it out."),
+    o.option("KEY=VALUE", "Change one setting; with no value, leave it out.", "--set"),
 ]
-_HEADER = ["model", "events", "accuracy", "backlog", "size", "trainers", "predictors", "dead"]
+ExportFile = Annotated[Path, o.argument("FILE", "JSON; gzipped if it ends in .gz.")]
 
 
 def create(
-    model: o.ModelName,
-    spec_source: SpecSource,
-    source: From = None,
-    *,
-    layout: o.TableOptions,
-    redis: o.Redis = None,
-    as_json: o.Json = False,
+    model: o.ModelName, source: SpecSource, file: From, layout: o.TableOptions, ctx: o.Context
 ) -> None:
     """It prints the stored spec, as TOML to keep or edit. It learns nothing: `publish` does."""
-    if not spec_source.path and not source:
+    if not source.path and not file:
         raise BadParameter("pass --spec FILE, or --from FILE with --label COLUMN")
-    store, existing = o.open_store(redis, model), None
+    store, existing = ctx.store(model), None
     with suppress(NoSuchModel):
         existing = read_meta(store).spec
-    with _sampled(spec_source, source, layout, existing) as wanted:
-        stored, is_new = catalog.create(store, *wanted)
+    with _sampled(source, file, layout, existing) as (spec, sample):
+        assert spec
+        stored, is_new = catalog.create(store, spec, sample)
     note(f"created the model {model}" if is_new else f"the model {model} exists, with this spec")
     report = {"model": model, "created": is_new, "spec": stored.stored()}
-    conclude(as_json, report, *stored.to_toml().splitlines())
+    ctx.conclude(report, stored.to_toml().splitlines())
 
 
 def update(
-    model: fleet.Models,
-    spec: o.SpecFile = None,
-    settings: Set = None,
-    source: From = None,
-    yes: o.Yes = False,
-    *,
+    model: o.Pattern,
+    spec: o.SpecFile,
+    settings: Set,
+    file: From,
+    yes: o.Yes,
     layout: o.TableOptions,
-    redis: o.Redis = None,
-    as_json: o.Json = False,
+    ctx: o.Context,
 ) -> None:
     """Running workers take it up between two batches. It asks before it deletes anything."""
-    change = new_spec(spec, settings)
-    if source and not spec:
+    change = _new_spec(spec, settings)
+    if file and not spec:
         raise BadParameter("it needs --spec; with --set, give the edges", param_hint="--from")
 
     def plan(store: Store) -> fleet.Job:
         apply, question = partial(catalog.update, store, change, sample), ""
         try:
-            changes = apply(dry_run=True)
+            differences = apply(dry_run=True)
         except catalog.WouldDelete as refusal:
             question = f"Under this spec {', and '.join(refusal.losses)}. Update {store.model}?"
-            changes = apply(dry_run=True, yes=True)
+            differences = apply(dry_run=True, yes=True)
 
-        def run(_: object) -> fleet.Result:
-            made = changes and apply(yes=bool(question))
+        def run(_: Progress) -> fleet.Result:
+            made = differences and apply(yes=bool(question))
             return {"changes": made}, [] if made else ["nothing differs"]
 
-        return fleet.Job(changes, question, run)
+        return fleet.Job(differences, question, run)
 
-    sampling = _sampled(SpecSource(spec), source, layout) if source else nullcontext((None, None))
-    with sampling as (_, sample):
-        fleet.run("Update", model, plan, redis, yes, as_json)
+    with _sampled(SpecSource(spec if file else None), file, layout) as (_, sample):
+        fleet.run("Update", model, plan, yes, ctx)
 
 
-def new_spec(file: Path | None, settings: list[str] | None) -> Callable[[Spec], Spec]:
+def rebuild(
+    model: o.Pattern,
+    spec: o.SpecFile,
+    settings: Set,
+    partial: Annotated[
+        bool, Option("--partial", help="Accept the loss of what the history cannot give.")
+    ],
+    yes: o.Yes,
+    ctx: o.Context,
+) -> None:
+    """Workers go on meanwhile, and ids that await a label still take it."""
+    change = _new_spec(spec, settings)
+
+    def plan(store: Store) -> fleet.Job:
+        repair = Rebuild(store, change, partial)
+        live, rows = repair.live.spec, repair.classes.total()
+        differences = changes.differences(live, repair.spec)
+        if fleet.is_pattern(model) and not differences:  # so that a second run does only the rest
+            return fleet.Job([], "", lambda _: ({"changes": []}, ["nothing differs"]))
+        differences += changes.losses(live, repair.spec)
+        lines = list(differences or ["the spec stays as it is"])
+        if not change(live).history:
+            lines.append("the new spec sets no history, so the model keeps the one that it has")
+        if (lost := repair.live_events - rows) > 0:
+            lines.append(f"{lost:,} events are not in the history, and will be lost")
+
+        def run(progress: Progress) -> fleet.Result:
+            events, left_out = repair.run(progress), repair.left_out
+            report = {"events": events, "left_out": left_out, "changes": differences}
+            lines = [f"rebuilt {store.model}, with {events:,} events"]
+            if left_out:
+                lines.append(f"{left_out:,} rows were left out, as the new spec does not take them")
+            return report | {"spec": repair.spec.stored()}, lines
+
+        return fleet.Job(lines, f"Rebuild {store.model} from {rows:,} rows?", run, repair.classes)
+
+    fleet.run("Rebuild", model, plan, yes, ctx)
+
+
+@contextmanager
+def _sampled(
+    source: SpecSource, file: str | None, layout: o.TableOptions, stored: Spec | None = None
+) -> Iterator[tuple[Spec | None, catalog.Sampler | None]]:
+    """The spec and, if there is a file, a way to fit its bins on that."""
+    if not file:
+        yield source.given, None
+        return
+    with layout.open(file, source.wanted) as table:
+        spec = source.spec(table, stored=stored)
+        check_columns(table, table, spec, labelled=False)
+        yield spec, partial(sample_of, table)
+
+
+def _new_spec(file: Path | None, settings: list[str] | None) -> Callable[[Spec], Spec]:
     """What --spec or --set makes of a live spec."""
     if bool(file) == bool(settings):
         raise BadParameter("pass either --spec FILE or --set KEY=VALUE")
     given, values = file and ENCODERS.trust(Spec.load(file)), dict(map(_setting, settings or ()))
 
     def change(live: Spec) -> Spec:
-        spec = given or with_settings(live, values)
+        spec = given or changes.with_settings(live, values)
         is_typed = all(str(text.embed) in str(values) for text in embedded(spec).values())
         return ENCODERS.trust(spec) if is_typed else spec  # never on the word of Redis alone
 
@@ -135,162 +163,68 @@ def _setting(text: str) -> tuple[str, object]:
     return key, value or None
 
 
-def delete(
-    model: o.ModelName,
-    yes: Annotated[bool, Option("--yes", "-y", help="On a terminal, do not ask first.")] = False,
-    redis: o.Redis = None,
-    as_json: o.Json = False,
-) -> None:
-    store = o.open_store(redis, model)
-    if sys.stdin.isatty() and sys.stdout.isatty():
-        ask(f"Delete {model} and all that it has learned?", yes)
-    catalog.delete(store)
-    conclude(as_json, {"model": model, "deleted": True}, f"deleted the model {model}")
-
-
-@contextmanager
-def _sampled(
-    spec_source: SpecSource, file: str | None, layout: ReadOptions, stored: Spec | None = None
-) -> Iterator[tuple[Spec, catalog.Sampler | None]]:
-    if not file:
-        assert spec_source.given
-        yield spec_source.given, None
-        return
-    with open_table(file, layout, spec_source.wanted, note, passes=True) as rows:
-        spec = spec_source.spec(rows, stored=stored)
-        check_columns(rows, rows, spec, labelled=False)
-        yield spec, partial(sample_of, rows)
-
-
 def export(
-    model: fleet.Models,
+    model: o.Pattern,
     file: ExportFile,
-    counts_only: Annotated[
-        bool, Option("--counts-only", help="Leave out every row, id and request.")
-    ] = False,
-    yes: o.Yes = False,
-    redis: o.Redis = None,
-    as_json: o.Json = False,
+    counts: Annotated[bool, Option("--counts-only", help="Leave out every row, id and request.")],
+    yes: o.Yes,
+    ctx: o.Context,
 ) -> None:
     """The copy is of one instant, even while training goes on. With a pattern, FILE is a folder."""
     is_folder = fleet.is_pattern(model)
 
-    def run(store: Store, path: Path, _: object) -> fleet.Result:
-        copy = transfer.copy_counts(store) if counts_only else transfer.copy_out(store)
+    def run(store: Store, path: Path, _: Progress) -> fleet.Result:
+        copy = transfer.copy_counts(store) if counts else transfer.copy_out(store)
         if is_folder:
             file.mkdir(parents=True, exist_ok=True)
         export_file.write(copy, path)
-        return _report(path, copy), [f"exported {store.model}, with {copy.events:,} events: {path}"]
+        report = {"file": str(path), "events": copy.events, "ids": copy.ids}
+        return report, [f"exported {store.model}, with {copy.events:,} events: {path}"]
 
     def plan(store: Store) -> fleet.Job:
         path = file / f"{store.model}.json" if is_folder else file
         change = f"{'replaces its' if path.exists() else 'gets a'} file in {file}"
         return fleet.Job([change] if is_folder else [], "", partial(run, store, path))
 
-    if counts_only:
+    if counts:
         note("no row is exported, but words and categories still show in the counts")
-    fleet.run("Export", model, plan, redis, yes, as_json)
+    fleet.run("Export", model, plan, yes, ctx)
 
 
 def load(
     model: o.ModelName,
     file: ExportFile,
-    replace: Annotated[bool, Option("--replace", help="Overwrite the model if it exists.")] = False,
-    redis: o.Redis = None,
-    as_json: o.Json = False,
+    replace: Annotated[bool, Option("--replace", help="Overwrite the model if it exists.")],
+    ctx: o.Context,
 ) -> None:
     """Its streams are left as they are, and ids that await a label are kept."""
-    store, copy = o.open_store(redis, model), export_file.read(file)
+    store, copy = ctx.store(model), export_file.read(file)
     kept = transfer.copy_in(store, copy, replace)
-    note(*_losses(kept, copy))
-    report = {
-        "model": model,
-        **_report(file, copy),
-        "kept_ids": len(kept.ids),
-        "lost_ids": len(kept.lost_ids),
-        "forgotten_ids": kept.forgotten,
-        "forgotten_rows": kept.forgotten_rows,
-        "kept_deferred": kept.deferred,
-        "lost_deferred": kept.lost_deferred,
-        "unmatched_features": kept.unmatched_features,
-    }
+    if names := ", ".join(kept.unmatched_features):
+        note(f"open ids lose their values of {names}: the import has no feature of that name")
+    why = "none of their features is left" if copy.spec.id_field else "the spec has no id_field"
+    if kept.lost_ids:
+        note(f"{len(kept.lost_ids):,} ids that awaited a label are dropped, as {why}")
+    if kept.lost_deferred:
+        note(f"{kept.lost_deferred:,} deferred events are dropped, as {why}")
     lines = [f"imported {model}, with {copy.events:,} events: {file}"]
     for what, count in ("ids", kept.forgotten), ("rows without ids", kept.forgotten_rows):
         lines += [f"left out {count:,} {what} that have been forgotten since"] if count else []
-    if kept.ids or kept.deferred:
-        lines += [
-            f"kept {len(kept.ids):,} ids that await a label, and {kept.deferred:,} deferred events"
-        ]
-    conclude(as_json, report, *lines)
+    if (ids := len(kept.ids)) or kept.deferred:
+        lines.append(f"kept {ids:,} ids that await a label, and {kept.deferred:,} deferred events")
+    report = {"model": model, "file": str(file), "events": copy.events, "ids": copy.ids}
+    report |= {"kept_ids": ids, "lost_ids": len(kept.lost_ids)}
+    report |= {"forgotten_ids": kept.forgotten, "forgotten_rows": kept.forgotten_rows}
+    report |= {"kept_deferred": kept.deferred, "lost_deferred": kept.lost_deferred}
+    ctx.conclude(report | {"unmatched_features": kept.unmatched_features}, lines)
 
 
-def _report(file: Path, copy: Snapshot) -> dict[str, object]:
-    return {"file": str(file), "events": copy.events, "ids": copy.ids}
-
-
-def _losses(kept: Kept, copy: Snapshot) -> Iterator[str]:
-    if kept.unmatched_features:
-        names = ", ".join(kept.unmatched_features)
-        yield f"open ids lose their values of {names}: the import has no feature of that name"
-    why = "none of their features is left" if copy.spec.id_field else "the spec has no id_field"
-    if kept.lost_ids:
-        yield f"{len(kept.lost_ids):,} ids that awaited a label are dropped, as {why}"
-    if kept.lost_deferred:
-        yield f"{kept.lost_deferred:,} deferred events are dropped, as {why}"
-
-
-def models(
-    without_model: Annotated[
-        bool, Option("--without-model", help="List only the streams that have events but no model.")
-    ] = False,
-    redis: o.Redis = None,
-    as_json: o.Json = False,
+def delete(
+    model: o.ModelName,
+    yes: Annotated[bool, Option("--yes", "-y", help="On a terminal, do not ask first.")],
+    ctx: o.Context,
 ) -> None:
-    """It also names the streams that have events but no model."""
-    database = o.open_database(redis)
-    found = catalog.scan_all(database)
-    if without_model:
-        found = catalog.Found(set(), found.streams - found.models)
-    listing = Listing.read(database, found)
-    if as_json and without_model:
-        emit([{"model": name, "unread": n} for name, n in listing.streams_without_model.items()])
-    elif as_json:
-        emit([status.to_dict() for status in listing.models])
-        note(*_remarks(listing))
-    elif without_model:
-        say(*_remarks(listing) or ["every stream has its model"])
-    else:
-        if listing.models:
-            show(table(_HEADER, map(_cells, listing.models)))
-        elif not listing.unreadable:
-            say("there are no models yet")
-        say(*_remarks(listing))
-
-
-def _cells(status: ModelStatus) -> list[str]:
-    backlog = status.backlogs["events"]
-    return [
-        status.model,
-        number(status.events),
-        percent(status.rolling.accuracy),
-        number(backlog.unread + backlog.pending),
-        "-" if status.bytes is None else decimal(status.bytes),
-        *map(number, [status.workers["events"], status.workers["requests"], status.dead]),
-    ]
-
-
-def _remarks(listing: Listing) -> list[str]:
-    return [
-        *(
-            f"{status.model}: its {role} is paused: {reason}"
-            for status in listing.models
-            for role, reason in status.paused.items()
-        ),
-        *(f"{name}: {reason}" for name, reason in listing.unreadable.items()),
-        *(
-            f"{name}: no such model, but its events stream holds {entries:,} "
-            f"{'entry' if entries == 1 else 'entries'}; create the model, or delete the stream "
-            f"with `tallybayes delete {name}`"
-            for name, entries in listing.streams_without_model.items()
-        ),
-    ]
+    store, on_terminal = ctx.store(model), sys.stdin.isatty() and sys.stdout.isatty()
+    ask(f"Delete {model} and all that it has learned?", yes or not on_terminal)
+    catalog.delete(store)
+    ctx.conclude({"model": model, "deleted": True}, [f"deleted the model {model}"])

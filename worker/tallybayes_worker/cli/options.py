@@ -1,5 +1,8 @@
 """The arguments that commands share, and what they lead to."""
 
+import json
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -9,37 +12,68 @@ from typer import Argument, BadParameter, Option
 from tallybayes.client.clients import Client
 from tallybayes.errors import SetupError
 from tallybayes.store.database import Database, Store
+from tallybayes_worker.cli.terminal import Part, note, say
 from tallybayes_worker.runtime.local_redis import find_local
 from tallybayes_worker.runtime.settings import Settings
-from tallybayes_worker.tables.records import ReadOptions
+from tallybayes_worker.tables.reader import TableFile, open_table
+from tallybayes_worker.tables.records import ReadOptions, Wanted
 
-ModelName = Annotated[str, Argument(metavar="MODEL", help="The model's name.")]
-ModelList = Annotated[
-    str, Argument(metavar="MODEL", help="The model's name, or several with commas between.")
-]
-File = Annotated[
-    str, Argument(metavar="FILE", help="CSV, TSV, JSON, JSON Lines, Parquet or xlsx; - for stdin.")
-]
-Redis = Annotated[
-    str | None, Option("--redis", metavar="URL", help="The server; or set TALLYBAYES_REDIS_URL.")
-]
+
+def argument(metavar: str, help: str) -> Any:
+    return Argument(metavar=metavar, help=help)
+
+
+def option(metavar: str, help: str, *flags: str, **rules: Any) -> Any:
+    return Option(*flags, metavar=metavar, help=help, **rules)
+
+
+ModelName = Annotated[str, argument("MODEL", "The model's name.")]
+ModelList = Annotated[str, argument("MODEL", "The model's name, or several with commas between.")]
+Pattern = Annotated[str, argument("MODEL", "The model's name, or a pattern such as 'tenant-*'.")]
+File = Annotated[str, argument("FILE", "CSV, TSV, JSON, JSON Lines, Parquet or xlsx; - for stdin.")]
+Redis = Annotated[str | None, option("URL", "The server; or set TALLYBAYES_REDIS_URL.")]
 Json = Annotated[bool, Option("--json", help="Print only JSON.")]
-SpecFile = Annotated[Path | None, Option("--spec", metavar="FILE", help="A spec in TOML.")]
-NewSpec = Annotated[Path, Option("--spec", metavar="FILE", help="The whole new spec, in TOML.")]
-SINCE = Option("--since", metavar="TIME", help="From then on: ISO 8601, or an age such as 90m.")
-Since = Annotated[str | None, SINCE]
-Until = Annotated[str | None, Option("--until", metavar="TIME", help="Up to then, and not to now.")]
+SpecFile = Annotated[Path | None, option("FILE", "A spec in TOML.", "--spec")]
 Yes = Annotated[bool, Option("--yes", "-y", help="Do not ask first.")]
 Wait = Annotated[bool, Option("--wait", help="Wait for a trainer; fail if it rejects a row.")]
 
-Label = Annotated[
-    str | None, Option("--label", metavar="COLUMN", help="Infer a spec that predicts this column.")
-]
-Ignore = Annotated[
-    list[str] | None,
-    Option("--ignore", metavar="COLUMNS", help="Leave these out of an inferred spec: a,b,c."),
-]
-Adaptive = Annotated[bool, Option("--adaptive", help="Follow drift, and use pairs of features.")]
+
+@dataclass
+class Context:
+    """The options that most commands end with: which server to use, and who reads the output."""
+
+    redis: Redis = None
+    as_json: Json = False
+
+    def server(self) -> tuple[str, str]:
+        """Its URL, and the keys' prefix. Only if no URL is given is the local server used."""
+        settings = Settings.load(redis_url=self.redis)
+        if settings.redis_url is not None:
+            return settings.redis_url.get_secret_value(), settings.prefix
+        if url := find_local(settings.data_dir):
+            return url, settings.prefix
+        raise SetupError(
+            "no Redis was named: pass --redis URL, set TALLYBAYES_REDIS_URL, "
+            "or let `tallybayes serve MODEL` start a local one"
+        )
+
+    def store(self, model: str) -> Store:
+        return Store(Database(*self.server()), model)
+
+    def client(self, model: str, timeout: float = 5.0) -> Client:
+        url, prefix = self.server()
+        return Client(url, model, timeout=timeout, prefix=prefix)
+
+    def tell(self, *parts: Part) -> None:
+        """What comes before the result. It keeps out of the way of JSON."""
+        say(*parts, stderr=self.as_json)
+
+    def conclude(self, report: object, parts: Iterable[Part] = ()) -> None:
+        """The result, for programs or for people."""
+        if self.as_json:
+            print(json.dumps(report, allow_nan=False))
+        else:
+            say(*parts)
 
 
 def names(listed: str) -> list[str]:
@@ -58,41 +92,15 @@ def _delimiter(given: str) -> str:
 class TableOptions(ReadOptions):
     """The options of every command that reads a table."""
 
-    encoding: Annotated[str | None, Option(metavar="NAME", help="If the file is not UTF-8.")] = None
+    encoding: Annotated[str | None, option("NAME", "If the file is not UTF-8.")]
     delimiter: Annotated[
-        str | None,
-        Option(metavar="CHAR", parser=_delimiter, help="Between values: one character, or tab."),
-    ] = None
-    columns: Annotated[
-        Any, Option(metavar="NAMES", parser=names, help="Names for the columns, as in a,b,c.")
-    ] = None
-    decimal: Annotated[
-        Literal[".", ","] | None, Option(metavar="MARK", help="The decimal mark: . or ,")
-    ] = None
-    sheet: Annotated[str | None, Option(metavar="NAME", help="Which sheet of a workbook.")] = None
+        str | None, option("CHAR", "Between values: one character, or tab.", parser=_delimiter)
+    ]
+    columns: Annotated[Any, option("NAMES", "Names for the columns, as in a,b,c.", parser=names)]
+    decimal: Annotated[Literal[".", ","] | None, option("MARK", "The decimal mark: . or ,")]
+    sheet: Annotated[str | None, option("NAME", "Which sheet of a workbook.")]
 
-
-def server_url(settings: Settings) -> str:
-    """The URL that was given or, only if none was, the server that a `serve` has started."""
-    if settings.redis_url is not None:
-        return settings.redis_url.get_secret_value()
-    if url := find_local(settings.data_dir):
-        return url
-    raise SetupError(
-        "no Redis was named: pass --redis URL, set TALLYBAYES_REDIS_URL, "
-        "or let `tallybayes serve MODEL` start a local one"
-    )
-
-
-def open_database(redis: str | None) -> Database:
-    settings = Settings.load(redis_url=redis)
-    return Database(server_url(settings), settings.prefix)
-
-
-def open_store(redis: str | None, model: str) -> Store:
-    return Store(open_database(redis), model)
-
-
-def open_client(redis: str | None, model: str, timeout: float = 5.0) -> Client:
-    settings = Settings.load(redis_url=redis)
-    return Client(server_url(settings), model, timeout=timeout, prefix=settings.prefix)
+    def open(
+        self, file: str, wanted: Wanted, passes: bool = True
+    ) -> AbstractContextManager[TableFile]:
+        return open_table(file, self, wanted, note, passes)

@@ -7,12 +7,11 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from functools import partial
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any
 
-from rich.table import Table
-from typer import Argument, BadParameter, Option
+from typer import BadParameter, Option
 
 from tallybayes.client.core import model_names
 from tallybayes.errors import InputError
@@ -22,23 +21,14 @@ from tallybayes.store.database import Store, read_meta
 from tallybayes.store.review import LARGEST_PAGE, PAGE, QueuedRow, read_queue
 from tallybayes.values import quote
 from tallybayes_worker.cli import options as o
-from tallybayes_worker.cli.sources import check_columns
-from tallybayes_worker.cli.terminal import (
-    bar,
-    conclude,
-    emit,
-    grid,
-    note,
-    printable,
-    probability_bars,
-    say,
-    show,
-    text,
-)
-from tallybayes_worker.tables.reader import Rejects, chunks, open_table
-from tallybayes_worker.tables.records import ReadOptions, Wanted
+from tallybayes_worker.cli import terminal
+from tallybayes_worker.cli.sources import checked_chunks
+from tallybayes_worker.cli.terminal import Part, note, say
+from tallybayes_worker.tables.reader import Rejects
+from tallybayes_worker.tables.records import Wanted
 from tallybayes_worker.tables.writer import AnswerWriter, OutputForm, write_for_review
 
+_JSON_LINES = (".jsonl", ".ndjson")
 _STATUS = {
     "ok": "",
     "inconclusive": "  (inconclusive)",
@@ -48,25 +38,18 @@ _STATUS = {
 
 def predict(
     model: o.ModelList,
-    fields: Annotated[list[str] | None, Argument(metavar="NAME=VALUE...", help="One row.")] = None,
-    file: Annotated[
-        str | None, Option("--file", metavar="FILE", help="Many rows; - for stdin.")
-    ] = None,
-    output: Annotated[
-        Path | None, Option("--output", "-o", metavar="FILE", help="With --file; not stdout.")
-    ] = None,
-    explain: Annotated[bool, Option("--explain", help="Show what each feature adds.")] = False,
-    top: Annotated[
-        int | None, Option(min=1, metavar="N", help="Give only the N likeliest classes.")
-    ] = None,
+    fields: Annotated[list[str] | None, o.argument("NAME=VALUE...", "One row.")],
+    file: Annotated[str | None, o.option("FILE", "Many rows; - for stdin.", "--file")],
+    output: Annotated[Path | None, o.option("FILE", "With --file; not stdout.", "--output", "-o")],
+    explain: Annotated[bool, Option("--explain", help="Show what each feature adds.")],
+    top: Annotated[int | None, o.option("N", "Give only the N likeliest classes.", min=1)],
     dry_run: Annotated[
         bool, Option("--dry-run", help="With ids: do not record the rows as served.")
-    ] = False,
-    timeout: Annotated[float, Option(min=0, metavar="SECONDS", help="For each reply.")] = 5.0,
+    ],
+    timeout: Annotated[float, o.option("SECONDS", "For each reply.", min=0)] = 5.0,
     *,
     layout: o.TableOptions,
-    redis: o.Redis = None,
-    as_json: o.Json = False,
+    ctx: o.Context,
 ) -> None:
     """With --file it writes the rows with their answers: CSV, or JSON Lines under --json."""
     if bool(fields) == bool(file) or (output and not file):
@@ -74,10 +57,10 @@ def predict(
     row, names = _row(fields or []), model_names(model)
     if len(names) > 1 and not file:
         raise BadParameter("several models take --file FILE, and not NAME=VALUE pairs")
-    specs = {name: read_meta(o.open_store(redis, name)).spec for name in names}
-    with o.open_client(redis, names[0], timeout) as client:
+    specs = {name: read_meta(ctx.store(name)).spec for name in names}
+    with ctx.client(names[0], timeout) as client:
         if file:
-            as_json |= bool(output and output.suffix in (".jsonl", ".ndjson"))
+            as_json = ctx.as_json or bool(output and output.suffix in _JSON_LINES)
             audit = any(spec.audit for spec in specs.values())
             has_vector = any(f.has_vector for s in specs.values() for f in s.enabled.values())
             form = OutputForm(as_json, explain, bool(top), audit, has_vector)
@@ -88,56 +71,9 @@ def predict(
             _answer_file(asks, specs, file, layout, output, form)
             return
         answer = client.predict(row, explain=explain, top=top, keep=not dry_run)
-    if as_json:
-        emit(answer.to_dict())
+    ctx.conclude(answer.to_dict(), () if answer.error else _answer(answer))
     if answer.error:
         raise InputError(answer.error)
-    if not as_json:
-        _show_answer(answer)
-
-
-def review(
-    model: o.ModelName,
-    output: Annotated[
-        Path | None, Option("--output", "-o", metavar="FILE", help="CSV, or .jsonl; a new file.")
-    ] = None,
-    limit: Annotated[
-        int | None, Option(min=1, metavar="N", help=f"The oldest N; else {PAGE}, or all with -o.")
-    ] = None,
-    redis: o.Redis = None,
-    as_json: o.Json = False,
-) -> None:
-    """Fill in any of the file's labels, and `publish` it."""
-    store = o.open_store(redis, model)
-    waiting, limit = read_queue(store, 0)["waiting"], limit or (None if output else PAGE)
-    rows = islice(_queued(store, min(limit or LARGEST_PAGE, LARGEST_PAGE)), limit)
-    if output:
-        # An earlier file may hold labels that are not yet published.
-        with output.open("x", encoding="utf-8", errors="replace", newline="") as out:
-            as_lines = output.suffix in (".jsonl", ".ndjson")
-            written = write_for_review(out, read_meta(store).spec, rows, as_lines)
-        report = {"model": model, "file": str(output), "waiting": waiting, "written": written}
-        conclude(as_json, report, f"wrote {written:,} of the {waiting:,} rows that wait: {output}")
-    elif as_json:
-        emit({"waiting": waiting, "rows": list(rows)})
-    else:
-        for row in rows:
-            status = "audit" if row["audit"] else row["status"] or "withdrawn"
-            answer = ", ".join(row.get("labels", [row["label"] or "no answer"]))
-            fields = json.dumps(row["row"], ensure_ascii=False)
-            say(
-                f"{row['id']}: {answer} ({status})",
-                f"    {fields[:200]}{'...' * (len(fields) > 200)}",
-            )
-        note(f"rows that wait for a label: {waiting:,}")
-
-
-def _queued(store: Store, page_rows: int) -> Iterator[QueuedRow]:
-    page = read_queue(store, page_rows)
-    yield from page["rows"]
-    while page["cursor"]:
-        page = read_queue(store, page_rows, page["cursor"])
-        yield from page["rows"]
 
 
 def _row(fields: list[str]) -> dict[str, str]:
@@ -149,14 +85,55 @@ def _row(fields: list[str]) -> dict[str, str]:
     return row
 
 
-class _Screen(io.StringIO):
-    def write(self, data: str) -> int:
-        return sys.stdout.write(printable(data, lines=True))
+def _answer(answer: Prediction) -> Iterator[Part]:
+    shown = answer.label if answer.labels is None else ", ".join(answer.labels) or "no tags"
+    yield terminal.text(f"{shown or 'no answer'}{_STATUS[answer.status]}", "bold")
+    if answer.probabilities:
+        yield terminal.probability_bars(answer.probabilities)
+    if answer.novelty is not None:
+        yield f"novelty {answer.novelty:.3f}"
+    if answer.audit:
+        yield "marked for an audit: send its label, whether the answer is right or wrong"
+    if answer.ignored:
+        yield f"ignored, as unknown or unseen: {', '.join(answer.ignored)}"
+    if answer.explanation and answer.labels is not None:
+        for tag in answer.labels or likeliest(answer.probabilities, 1):
+            yield from ("", f"log odds of {tag}:", _reasons(answer.explanation, tag, None))
+    elif answer.explanation and answer.label and len(scores := answer.explanation["score"]) > 1:
+        rival = max(sorted(scores.keys() - {answer.label}), key=partial(_score, scores))
+        yield from ("", f"log odds of {answer.label} against {rival}:")
+        yield _reasons(answer.explanation, answer.label, rival)
 
 
-class _Pipe(io.StringIO):
+def _score(scores: dict[str, float | None], label: str | None) -> float:
+    """JSON has null for minus infinity. A tag has no rival, as its score is already log odds."""
+    score = scores[label] if label else 0
+    return -math.inf if score is None else score
+
+
+def _reasons(explanation: dict[str, Any], label: str, rival: str | None) -> Part:
+    terms = [("prior", explanation["prior"])]
+    for name, scores in explanation["features"].items():
+        terms.append((name, scores))
+        terms += [(f"  {token!r}", s) for token, s in explanation["tokens"].get(name, {}).items()]
+    terms.append(("total", explanation["score"]))
+    pairs = [(_score(scores, label), _score(scores, rival)) for _, scores in terms]
+    odds = [0.0 if ours == theirs else ours - theirs for ours, theirs in pairs]
+    scale, rows = max([1e-9, *filter(math.isfinite, map(abs, odds))]), []
+    for (name, _), term in zip(terms, odds, strict=True):
+        bar = terminal.bar(abs(term) / scale, "green" if term >= 0 else "red")
+        favoured = label if term > 0 else rival or "against"
+        rows.append((f"  {name}", bar, f"{term:+.3f}", favoured if term else ""))
+    return terminal.grid(rows)
+
+
+class _Stdout(io.StringIO):
+    def __init__(self) -> None:
+        self._is_screen = sys.stdout.isatty()
+
     def write(self, data: str) -> int:
-        """Half an emoji becomes a question mark, as it does in a file."""
+        """In a pipe, half an emoji becomes a question mark, as it does in a file."""
+        data = terminal.printable(data, lines=True) if self._is_screen else data
         return sys.stdout.write(data.encode(errors="replace").decode())
 
 
@@ -164,22 +141,19 @@ def _answer_file(
     asks: Sequence[Callable[[list[dict[str, Any]]], Sequence[Prediction]]],
     specs: dict[str, Spec],
     file: str,
-    layout: ReadOptions,
+    layout: o.TableOptions,
     output: Path | None,
     form: OutputForm,
 ) -> None:
     if output and output.exists() and file != "-" and output.samefile(file):
         raise BadParameter("it would overwrite the file being read", param_hint="--output")
-    rejects, stdout = Rejects(), _Screen() if sys.stdout.isatty() else _Pipe()
-    with open_table(file, layout, Wanted.of(*specs.values()), note) as table:
-        parts = chunks(table)
-        first = next(parts, [])
-        for spec in specs.values():
-            check_columns(table, first, spec, labelled=False)
+    rejects = Rejects()
+    with layout.open(file, Wanted.of(*specs.values()), passes=False) as table:
+        first, chunks = checked_chunks(table, specs.values(), labelled=False)
         target = output and output.open("w", encoding="utf-8", errors="replace", newline="")
-        with target or nullcontext(stdout) as out:
+        with target or nullcontext(_Stdout()) as out:
             writer = AnswerWriter(out, first, form, [*specs])
-            for chunk in chain([first], parts):
+            for chunk in chunks:
                 by_model = [
                     ask([record.row for record in Wanted.of(spec).alone(chunk)])
                     for ask, spec in zip(asks, specs.values(), strict=True)
@@ -190,55 +164,47 @@ def _answer_file(
                     if reasons := [answer.error for answer in answers if answer.error]:
                         rejects.add([(record.line, reasons[0])])
                     writer.write(record, *answers)
-        if writer.left_out:
-            late = ", ".join(map(quote, sorted(writer.left_out)[:10]))
+        if late := ", ".join(map(quote, sorted(writer.left_out)[:10])):
             table.note(f"the output lacks {late}, which the first rows did not have; pass --json")
     note(*rejects.summary())
 
 
-def _show_answer(answer: Prediction) -> None:
-    shown = answer.label if answer.labels is None else ", ".join(answer.labels) or "no tags"
-    show(text(f"{shown or 'no answer'}{_STATUS[answer.status]}", "bold"))
-    if answer.probabilities:
-        show(probability_bars(answer.probabilities))
-    if answer.novelty is not None:
-        say(f"novelty {answer.novelty:.3f}")
-    if answer.audit:
-        say("marked for an audit: send its label, whether the answer is right or wrong")
-    if answer.ignored:
-        say(f"ignored, as unknown or unseen: {', '.join(answer.ignored)}")
-    if answer.explanation and answer.labels is not None:
-        for tag in answer.labels or likeliest(answer.probabilities, 1):
-            say("", f"log odds of {tag}:")
-            show(_reasons(answer.explanation, tag, None))
-    elif answer.explanation and answer.label and len(scores := answer.explanation["score"]) > 1:
-        others = sorted(scores.keys() - {answer.label})
-        rival = max(others, key=lambda name: -math.inf if scores[name] is None else scores[name])
-        say("", f"log odds of {answer.label} against {rival}:")
-        show(_reasons(answer.explanation, answer.label, rival))
+def review(
+    model: o.ModelName,
+    output: Annotated[
+        Path | None, o.option("FILE", "CSV, or .jsonl; a new file.", "--output", "-o")
+    ],
+    limit: Annotated[
+        int | None, o.option("N", f"The oldest N; else {PAGE}, or all with -o.", min=1)
+    ],
+    ctx: o.Context,
+) -> None:
+    """Fill in any of the file's labels, and `publish` it."""
+    store = ctx.store(model)
+    waiting, limit = read_queue(store, 0)["waiting"], limit or (None if output else PAGE)
+    rows = islice(_queued(store, min(limit or LARGEST_PAGE, LARGEST_PAGE)), limit)
+    if output:
+        # An earlier file may hold labels that are not yet published.
+        with output.open("x", encoding="utf-8", errors="replace", newline="") as out:
+            spec = read_meta(store).spec
+            written = write_for_review(out, spec, rows, output.suffix in _JSON_LINES)
+        report = {"model": model, "file": str(output), "waiting": waiting, "written": written}
+        ctx.conclude(report, [f"wrote {written:,} of the {waiting:,} rows that wait: {output}"])
+    elif ctx.as_json:
+        ctx.conclude({"waiting": waiting, "rows": list(rows)})
+    else:
+        for row in rows:
+            status = "audit" if row["audit"] else row["status"] or "withdrawn"
+            answer = ", ".join(row.get("labels", [row["label"] or "no answer"]))
+            fields = json.dumps(row["row"], ensure_ascii=False)
+            more = "..." if len(fields) > 200 else ""
+            say(f"{row['id']}: {answer} ({status})", f"    {fields[:200]}{more}")
+        note(f"rows that wait for a label: {waiting:,}")
 
 
-def _reasons(explanation: dict[str, Any], label: str, rival: str | None) -> Table:
-    terms = [("prior", explanation["prior"])]
-    for name, scores in explanation["features"].items():
-        terms.append((name, scores))
-        terms += [(f"  {token!r}", s) for token, s in explanation["tokens"].get(name, {}).items()]
-    terms.append(("total", explanation["score"]))
-
-    def odds(scores: dict[str, float | None]) -> float:
-        ours, theirs = (
-            -math.inf if (s := scores[c] if c else 0) is None else s for c in (label, rival)
-        )
-        return 0.0 if ours == theirs else ours - theirs
-
-    pulls = [(name, odds(scores)) for name, scores in terms]
-    scale = max([abs(pull) for _, pull in pulls if abs(pull) < math.inf] + [1e-9])
-    return grid(
-        (
-            f"  {name}",
-            bar(abs(pull) / scale, "green" if pull >= 0 else "red"),
-            f"{pull:+.3f}",
-            label if pull > 0 else rival or "against" if pull < 0 else "",
-        )
-        for name, pull in pulls
-    )
+def _queued(store: Store, page_rows: int) -> Iterator[QueuedRow]:
+    page = read_queue(store, page_rows)
+    yield from page["rows"]
+    while page["cursor"]:
+        page = read_queue(store, page_rows, page["cursor"])
+        yield from page["rows"]

@@ -1,7 +1,8 @@
 """Where a command's spec comes from: a TOML file, or inference from a table."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import chain
 from typing import Annotated
 
 from typer import BadParameter, Option
@@ -18,6 +19,12 @@ from tallybayes_worker.tables.delimited import NO_HEADER, is_copy
 from tallybayes_worker.tables.reader import TableFile, chunks
 from tallybayes_worker.tables.records import FileError, Record, Wanted, peek
 
+Label = Annotated[str | None, o.option("COLUMN", "Infer a spec that predicts this column.")]
+Ignore = Annotated[
+    list[str] | None, o.option("COLUMNS", "Leave these out of an inferred spec: a,b,c.")
+]
+Adaptive = Annotated[bool, Option("--adaptive", help="Follow drift, and use pairs of features.")]
+
 _SEPARATORS = ",;|"
 
 
@@ -26,15 +33,14 @@ class SpecSource:
     """The options that give a spec, or say how to infer one."""
 
     path: o.SpecFile = None
-    label: o.Label = None
-    ignore: o.Ignore = None
-    adaptive: o.Adaptive = False
+    label: Label = None
+    ignore: Ignore = None
+    adaptive: Adaptive = False
     multilabel: Annotated[
         bool, Option("--multilabel", help="A label holds any number of tags, as in a,b or a;b.")
     ] = False
     embed: Annotated[
-        str | None,
-        Option(metavar="ENCODER", help="Add a vector to each text: a model id or a folder."),
+        str | None, o.option("ENCODER", "Add a vector to each text: a model id or a folder.")
     ] = None
 
     def __post_init__(self) -> None:
@@ -169,6 +175,16 @@ def check_columns(table: TableFile, records: Iterable[Record], spec: Spec, label
             table.note(f"no column for {', '.join(map(quote, lacking))}: counted as missing")
     elif not (labelled and spec.fold(spec.id_field or "") in folded):
         raise _with_advice(NoSuchColumn(lacking[0], found))
+
+
+def checked_chunks(
+    table: TableFile, specs: Iterable[Spec], labelled: bool
+) -> tuple[list[Record], Iterator[list[Record]]]:
+    """For a table that is read only once: its first chunk, checked, and then all of them."""
+    first = next(rest := chunks(table), [])
+    for spec in specs:
+        check_columns(table, first, spec, labelled)
+    return first, chain([first], rest)
 
 
 def _refuse_wrapped(head: list[Record], label: str) -> None:

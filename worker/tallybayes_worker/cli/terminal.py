@@ -1,12 +1,10 @@
 """Lines, tables, charts and questions. Users' text is shown, and never obeyed."""
 
-import json
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
 
 from rich import box
 from rich.console import Console, RenderableType
@@ -15,6 +13,8 @@ from rich.table import Table
 from rich.text import Text
 
 from tallybayes.errors import InputError
+
+Part = RenderableType  # of the output: a line, or something that rich draws
 
 # Control characters, those that reorder a line, and what stands for undecodable bytes.
 _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -27,53 +27,36 @@ def printable(text: object, lines: bool = False) -> str:
     return pattern.sub(lambda match: ascii(match[0])[1:-1], str(text))
 
 
-def say(*lines: str) -> None:
-    for line in lines:
-        print(printable(line), flush=True)
-
-
-def note(*lines: str) -> None:
-    """For people, beside the output proper."""
-    for line in lines:
-        print(printable(line), file=sys.stderr, flush=True)
-
-
-def emit(report: object) -> None:
-    print(json.dumps(report, allow_nan=False))
-
-
-def conclude(as_json: bool, report: object, *lines: str) -> None:
-    """A command's result, for programs or for people."""
-    if as_json:
-        emit(report)
-    else:
-        say(*lines)
-
-
-def percent(share: float | None) -> str:
-    return "-" if share is None else f"{share:.1%}"
-
-
-def number(value: float | None) -> str:
-    if value is None:
-        return "-"
-    return f"{value:,}" if isinstance(value, int) else f"{value:.4g}"
-
-
 def console(stderr: bool = False) -> Console:
-    piped = not (sys.stderr if stderr else sys.stdout).isatty()
-    return Console(
-        stderr=stderr, markup=False, emoji=False, highlight=False, width=200 if piped else None
-    )
+    width = None if (sys.stderr if stderr else sys.stdout).isatty() else 200
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, width=width)
 
 
-def show(*parts: RenderableType, stderr: bool = False) -> None:
-    out = console(stderr)
+def say(*parts: Part, stderr: bool = False) -> None:
     for part in parts:
-        with out.capture() as captured:
-            out.print(part)
-        lines = (line.rstrip() for line in captured.get().splitlines())
-        print("\n".join(lines), file=sys.stderr if stderr else sys.stdout, flush=True)
+        if isinstance(part, str):
+            shown = printable(part)
+        else:
+            with (screen := console(stderr)).capture() as drawn:
+                screen.print(part)
+            shown = "\n".join(line.rstrip() for line in drawn.get().splitlines())
+        print(shown, file=sys.stderr if stderr else sys.stdout, flush=True)
+
+
+def note(*parts: Part) -> None:
+    """For people, beside the output proper."""
+    say(*parts, stderr=True)
+
+
+def ask(question: str, yes: bool) -> None:
+    if yes:
+        return
+    print(f"{printable(question)} [y/N] ", end="", file=sys.stderr, flush=True)
+    answer = sys.stdin.readline()
+    if not (answer and sys.stdin.isatty()):
+        note("")
+    if answer.strip().lower() not in ("y", "yes"):
+        raise InputError("nothing was changed" + ("" if answer else "; to go ahead, pass --yes"))
 
 
 @contextmanager
@@ -86,8 +69,16 @@ def counting(
         yield partial(drawn.advance, drawn.add_task(f"{doing} {rows:,} {unit}", total=rows))
 
 
+def percent(share: float | None) -> str:
+    return "-" if share is None else f"{share:.1%}"
+
+
 def text(value: object, style: str = "") -> Text:
-    return value if isinstance(value, Text) else Text(printable(value), style)
+    """Any value as a cell shows it."""
+    if isinstance(value, int | float):
+        value = format(value, "," if isinstance(value, int) else ".4g")
+    shown = "-" if value is None else value
+    return shown if isinstance(shown, Text) else Text(printable(shown), style)
 
 
 def table(header: Sequence[object], rows: Iterable[Sequence[object]], left: int = 1) -> Table:
@@ -112,19 +103,29 @@ def bar(share: float, style: str = "cyan", width: int = 24) -> Text:
     return Text.assemble(("█" * filled, style), ("·" * (width - filled), "dim"))
 
 
+def largest_first(amounts: Mapping[str, float]) -> list[tuple[str, float]]:
+    return sorted(amounts.items(), key=lambda item: -item[1])
+
+
 def probability_bars(probabilities: Mapping[str, float], most: int = 10) -> Table:
-    ranked = sorted(probabilities.items(), key=lambda item: -item[1])[:most]
+    ranked = largest_first(probabilities)[:most]
     return grid((f"  {label}", bar(share), f"{share:.4f}") for label, share in ranked)
 
 
-def weights_table(report: Mapping[str, Any], most: int = 30) -> Table:
-    """The learned weights, largest first, and then the prior's."""
-    ranked = sorted(report["weights"].items(), key=lambda item: -item[1])
-    shown = [*ranked[:most], ("(the prior)", report["prior_weight"])]
+def weights_table(weights: Mapping[str, float], prior_weight: float, most: int = 30) -> Table:
+    shown = [*largest_first(weights)[:most], ("(the prior)", prior_weight)]
     widest = max(1, *(weight for _, weight in shown))
     rows = [(name, bar(weight / widest), f"{weight:.2f}") for name, weight in shown]
-    heading = f"{most} of {len(ranked):,} features" if len(ranked) > most else "feature"
+    heading = f"{most} of {len(weights):,} features" if len(weights) > most else "feature"
     return table([heading, "", "weight"], rows, left=2)
+
+
+def by_class(columns: Mapping[str, Mapping[str, int]]) -> Iterator[Table]:
+    """A table of rows by class, if there are any, with the largest first and no empty column."""
+    if columns := {name: rows for name, rows in columns.items() if rows}:
+        labels = sorted({label for rows in columns.values() for label in rows})
+        lines = [(label, *(rows.get(label, 0) for rows in columns.values())) for label in labels]
+        yield table(["class", *columns], sorted(lines, key=lambda line: line[1:], reverse=True))
 
 
 def sparkline(shares: Sequence[float]) -> Text:
@@ -135,33 +136,8 @@ def chart(shares: Sequence[float], height: int = 5) -> Table:
     """Columns of blocks, from a round figure under the least of them up to 100%."""
     floor = min(int(min(shares) * 10) / 10, 0.9)
     steps = [max(round((share - floor) / (1 - floor) * 8 * height), 1) for share in shares]
-    axis = {height - 1: percent(1), 0: percent(floor)}
-    return grid(
-        (
-            axis.get(row, "").rjust(6),
-            Text("".join(2 * _LEVELS[min(max(n - 8 * row, 0), 8)] for n in steps), "cyan"),
-        )
-        for row in reversed(range(height))
-    )
-
-
-def show_rows(columns: Mapping[str, Mapping[str, int]], stderr: bool) -> None:
-    """A table of rows by class, with the largest first. Empty columns are left out."""
-    columns = {name: rows for name, rows in columns.items() if rows}
-    labels = sorted({label for rows in columns.values() for label in rows})
-    counts = {label: [rows.get(label, 0) for rows in columns.values()] for label in labels}
-    ranked = sorted(counts.items(), key=lambda item: item[1], reverse=True)
-    if ranked:
-        lines = [(label, *map(number, rows)) for label, rows in ranked]
-        show(table(["class", *columns], lines), stderr=stderr)
-
-
-def ask(question: str, yes: bool) -> None:
-    if yes:
-        return
-    print(f"{printable(question)} [y/N] ", end="", file=sys.stderr, flush=True)
-    answer = sys.stdin.readline()
-    if not (answer and sys.stdin.isatty()):
-        print(file=sys.stderr)
-    if answer.strip().lower() not in ("y", "yes"):
-        raise InputError("nothing was changed" + ("" if answer else "; to go ahead, pass --yes"))
+    axis, rows = {height - 1: percent(1), 0: percent(floor)}, []
+    for row in reversed(range(height)):
+        blocks = "".join(2 * _LEVELS[min(max(n - 8 * row, 0), 8)] for n in steps)
+        rows.append((axis.get(row, "").rjust(6), Text(blocks, "cyan")))
+    return grid(rows)

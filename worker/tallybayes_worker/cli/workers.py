@@ -4,10 +4,9 @@ import threading
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, BadParameter, Option
+from typer import BadParameter, Option
 
 from tallybayes.encoders import ENCODERS
 from tallybayes.errors import SetupError
@@ -24,75 +23,58 @@ from tallybayes_worker.runtime.settings import Settings
 if TYPE_CHECKING:
     from tallybayes_worker.http.server import HttpServer
 
+Roles = Sequence[type[Trainer | Predictor]]
+Drain = Annotated[bool, Option("--drain", help="Exit once all events are learned.")]
+Http = Annotated[int | None, o.option("N", "Serve HTTP on this port.", "--http", min=1, max=65535)]
+Port = Annotated[int, o.option("N", "Where to listen.", min=1, max=65535)]
+
 
 @dataclass
 class Work:
     """The options of every command that runs workers."""
 
     models: Annotated[
-        list[str] | None,
-        Argument(metavar="MODEL...", help="Names, or patterns such as 'tenant-*'."),
-    ] = None
-    every: Annotated[bool, Option("--all", help="Every model, including those created later.")] = (
-        False
-    )
-    spec: o.SpecFile = None
+        list[str] | None, o.argument("MODEL...", "Names, or patterns such as 'tenant-*'.")
+    ]
+    every: Annotated[bool, Option("--all", help="Every model, including those created later.")]
+    spec: o.SpecFile
     metrics_port: Annotated[
         int | None,
-        Option(
-            min=0, max=65535, metavar="N", help="0 for none. By default the first free from 9464."
-        ),
-    ] = None
+        o.option("N", "0 for none. By default the first free from 9464.", min=0, max=65535),
+    ]
     allow_eviction: Annotated[
         bool, Option("--allow-eviction", help="Run even where Redis may evict the model's keys.")
-    ] = False
-    redis: o.Redis = None
+    ]
+    redis: o.Redis
 
 
-def trainer(
-    work: Work,
-    drain: Annotated[bool, Option("--drain", help="Exit once all events are learned.")] = False,
-) -> None:
+def trainer(work: Work, drain: Drain) -> None:
     """Any number may run at once. With --spec, it first creates the named models."""
-    _run([Trainer], work, drain)
+    _run(work, [Trainer], drain)
 
 
 def predictor(work: Work) -> None:
     """Any number may run at once. With --spec, it first creates the named models."""
-    _run([Predictor], work)
+    _run(work, [Predictor])
 
 
-def serve(
-    work: Work,
-    http_port: Annotated[
-        int | None, Option("--http", min=1, max=65535, metavar="N", help="Serve HTTP on this port.")
-    ] = None,
-) -> None:
+def serve(work: Work, http_port: Http) -> None:
     """--spec first creates the named models. The local Redis keeps its data between runs."""
-    _run([Trainer, Predictor], work, http_port=http_port)
+    _run(work, [Trainer, Predictor], http_port=http_port)
 
 
-def http(
-    port: Annotated[int, Option(min=1, max=65535, metavar="N", help="Where to listen.")] = 8000,
-    redis: o.Redis = None,
-) -> None:
+def http(port: Port = 8000, redis: o.Redis = None) -> None:
     """It only passes requests on: trainers and predictors must run too."""
-    settings = Settings.load(redis_url=redis)
-    faults.configure_logs(settings.log_format)
-    stop = process.stop_on_signals()
-    with http_server(o.server_url(settings), port) as front:
+    faults.configure_logs(Settings.load(redis_url=redis).log_format)
+    stop, (url, _) = process.stop_on_signals(), o.Context(redis).server()
+    with http_server(url, port) as front:
         process.tune_memory()
         while not stop.wait(1.0):
             front.check()
     log.info("stopped")
 
 
-def _run(
-    roles: Sequence[type[Trainer | Predictor]],
-    work: Work,
-    drain: bool = False,
-    http_port: int | None = None,
-) -> None:
+def _run(work: Work, roles: Roles, drain: bool = False, http_port: int | None = None) -> None:
     settings = Settings.load(
         redis_url=work.redis,
         metrics_port=work.metrics_port,
@@ -107,10 +89,8 @@ def _run(
     faults.configure_logs(settings.log_format)
     stop = process.stop_on_signals()
     with ExitStack() as stack:
-        local = None
-        if settings.redis_url is None and len(roles) > 1:
-            local = _local_server(stack, settings.data_dir)
-        url = o.server_url(settings)
+        local = _local_server(stack, settings) if len(roles) > 1 else None
+        url, _ = o.Context(work.redis).server()
         workers = process.new_schedulers(roles, url, selection, settings)
         front = stack.enter_context(http_server(url, http_port)) if http_port else None
         stack.enter_context(serving(workers, settings.metrics_host, settings.metrics_port))
@@ -136,12 +116,13 @@ def http_server(url: str, port: int, **settings: str) -> "HttpServer":
     return HttpServer(url, HttpSettings.load(**settings), port)
 
 
-def _local_server(stack: ExitStack, folder: Path) -> local_redis.Server | None:
-    found = stack.enter_context(local_redis.local(folder))
+def _local_server(stack: ExitStack, settings: Settings) -> local_redis.Server | None:
+    """The one that this process starts: none if a URL was given, or another `serve` has one."""
+    if settings.redis_url is not None:
+        return None
+    found = stack.enter_context(local_redis.local(folder := settings.data_dir))
     if isinstance(found, str):
         log.info("no Redis URL was given: using %s, for as long as its own `serve` runs", found)
         return None
-    log.info(
-        "no Redis URL was given: started a local one at %s, with data in %s", found.url, folder
-    )
+    log.info(f"no Redis URL was given: started a local one at {found.url}, with data in {folder}")
     return found

@@ -99,17 +99,19 @@ class Scoreboard:
     def __init__(self, spec: Spec, positive: str | None = None) -> None:
         self._target, self._flagged = spec.precision, spec.fold(spec.positive or "")
         self.positive = spec.fold(to_name(positive)) or self._flagged or None
-        self._ok = self._acted_on = self._acted_rightly = 0
-        self.rows = self.correct = self._inconclusive = self._repeats = self._in_top = 0
-        self._loss = 0.0
-        self._last_truth = ""
+        self.majority: str | None = None  # the baseline's answer, if not the commonest label here
+        self.rows, self._last_truth = 0, ""
+        self._sums = defaultdict[str, float](float)  # over the rows
         self._confusion: Counter[tuple[str, str]] = Counter()
         self._reliability = np.zeros((3, _CONFIDENCE_BINS))  # rows, confidence, correct
-        self._curve = np.zeros(_CURVE_POINTS)
-        self._stretch = 1
+        self._curve, self._stretch = np.zeros(_CURVE_POINTS), 1
         self._followed = self.positive  # the class whose log odds are ranked
         self._by_confidence, self._by_class = Ranking(), Ranking()
         self._watched: list[Floats] = []
+
+    @property
+    def accuracy(self) -> float | None:
+        return self._mean("correct")
 
     def watch(self, classes: list[str], truths: Ints, log_scores: Floats) -> None:
         """Keep what the outcomes will not tell of some rows' scores, until `add`."""
@@ -125,103 +127,91 @@ class Scoreboard:
 
     def add(self, outcomes: Outcomes, codes: ClassCodes, trained: Mask, counted: Mask) -> None:
         """The outcomes of the watched rows. `trained` says which met a model of two classes."""
-        watched, self._watched = np.hstack(self._watched)[:, counted], []
-        outcomes, trained = outcomes[counted], trained[counted]
+        in_top, confidence, odds, is_followed = np.hstack(self._watched)[:, counted]
+        outcomes, trained, self._watched = outcomes[counted], trained[counted], []
         if not len(outcomes):
             return
-        in_top, confidence, odds, is_followed = watched
-        self._in_top += int(in_top.sum())
         self._by_confidence.add(np.where(trained, confidence, -np.inf), outcomes["correct"])
         self._by_class.add(odds, is_followed > 0)
-        self._add_labels(outcomes, codes, trained & ~outcomes["inconclusive"])
-        self._count(outcomes)
-
-    def _count(self, outcomes: Outcomes) -> None:
-        self._loss += float(outcomes["loss"].sum())
-        self._inconclusive += int(outcomes["inconclusive"].sum())
-        self._add_to_curves(outcomes["confidence"], outcomes["correct"])
-        self.rows += len(outcomes)
-        self.correct += int(outcomes["correct"].sum())
+        labels = np.array([*codes.names, ""], object)  # an empty model's answer is the last
+        truths, answers = (labels[codes.find(outcomes[name])] for name in ("truth", "answer"))
+        self._confusion.update(zip(truths, answers, strict=True))
+        repeats, self._last_truth = truths == [self._last_truth, *truths[:-1]], truths[-1]
+        ok = trained & ~outcomes["inconclusive"]
+        acted_on = ok & (answers == self._flagged) if self._flagged else ok
+        self._count(outcomes, ok, outcomes["correct"][acted_on], in_top=in_top, repeats=repeats)
 
     def threshold_curve(self) -> Curve:
         """Over the positive class's probability if one was named, and else over the answer's."""
         return (self._by_class if self.positive else self._by_confidence).curve()
 
-    @property
-    def answers(self) -> set[str]:
-        """The classes that were answered. Some may be a parent's, which no row has."""
-        return {answer for _, answer in self._confusion if answer}
-
-    def report(self, names: dict[str, str], majority: str | None = None) -> dict[str, Any]:
-        """`names` shows each folded class. The baseline answers `majority`, or the commonest."""
-        met = {answer: answer for answer in self.answers}
-        names, labelled, answered = (
-            dict(sorted((met | names).items())),
-            Counter[str](),
-            Counter[str](),
-        )
+    def report(self, names: dict[str, str], parents: dict[str, str]) -> dict[str, Any]:
+        """`names` shows each folded class. `parents` shows those that only a parent may answer."""
+        answers = {answer: parents.get(answer, answer) for _, answer in self._confusion if answer}
+        names = dict(sorted((answers | names).items()))
+        labelled, answered = Counter[str](), Counter[str]()
         confusion: dict[str, dict[str, int]] = {name: {} for name in names.values()}
         for (truth, answer), n in sorted(self._confusion.items()):
             labelled[truth] += n
             answered[answer] += n
             if answer:
                 confusion[names[truth]][names[answer]] = n
-        baseline = max(labelled.values()) if majority is None else labelled[majority]
+        baseline = max(labelled.values()) if self.majority is None else labelled[self.majority]
         classes = {
             name: ClassQuality(labelled[label], answered[label], self._confusion[label, label])
             for label, name in names.items()
         }
         rows, confidence, correct = self._reliability[:, self._reliability[0] > 0]
-        return {
-            "rows": self.rows,
-            "correct": self.correct,
-            "accuracy": ratio(self.correct, self.rows),
-            "top3_accuracy": ratio(self._in_top, self.rows),
+        return self._totals(classes) | {
+            "top3_accuracy": self._mean("in_top"),
             "baseline_accuracy": ratio(baseline, self.rows),
-            "repeat_accuracy": ratio(self._repeats, self.rows),
-            "log_loss": ratio(self._loss, self.rows),
+            "repeat_accuracy": self._mean("repeats"),
             "calibration_error": ratio(abs(confidence - correct).sum(), self.rows),
-            "inconclusive": ratio(self._inconclusive, self.rows),
-            **self._under_target(),
             **self._ranking_of_positive(names, labelled),
             "thresholds": self._thresholds(),
-            "classes": _by_class(classes),
             "confusion": confusion,
-            "curve": self._points(),
             "reliability": [
                 {"rows": int(n), "confidence": said / n, "accuracy": right / n}
                 for n, said, right in zip(rows, confidence, correct, strict=True)
             ],
         }
 
-    def _add_labels(self, outcomes: Outcomes, codes: ClassCodes, ok: Mask) -> None:
-        labels = np.array([*codes.names, ""], object)  # an empty model's answer is the last
-        truths, answers = (labels[codes.find(outcomes[name])] for name in ("truth", "answer"))
-        self._confusion.update(zip(truths, answers, strict=True))
-        self._repeats += int((truths[1:] == truths[:-1]).sum()) + (truths[0] == self._last_truth)
-        self._last_truth = truths[-1]
-        acted_on = ok & (answers == self._flagged) if self._flagged else ok
-        self._ok += int(ok.sum())
-        self._acted_on += int(acted_on.sum())
-        self._acted_rightly += int(outcomes["correct"][acted_on].sum())
-
-    def _add_to_curves(self, confidence: Floats, correct: Mask) -> None:
+    def _count(self, outcomes: Outcomes, ok: Mask, claims: Mask, **more: Floats | Mask) -> None:
+        """`claims` has one item for each answer that is acted on: whether it is right."""
+        columns = {name: outcomes[name] for name in ("correct", "loss", "inconclusive")}
+        for name, column in (columns | more | {"ok": ok, "acted_rightly": claims}).items():
+            self._sums[name] += float(column.sum())
+        self._sums["acted_on"] += len(claims)
+        confidence, correct = outcomes["confidence"], outcomes["correct"]
         bins = np.minimum(confidence * _CONFIDENCE_BINS, _CONFIDENCE_BINS - 1).astype(int)
         for sums, amounts in zip(self._reliability, (None, confidence, correct), strict=True):
             sums += np.bincount(bins, amounts, _CONFIDENCE_BINS)
-        while self.rows + len(correct) > self._stretch * _CURVE_POINTS:
+        first, self.rows = self.rows, self.rows + len(outcomes)
+        while self.rows > self._stretch * _CURVE_POINTS:
             halved = self._curve.reshape(-1, 2).sum(axis=1)
             self._curve, self._stretch = np.append(halved, 0 * halved), 2 * self._stretch
-        points = (self.rows + np.arange(len(correct))) // self._stretch
+        points = np.arange(first, self.rows) // self._stretch
         self._curve += np.bincount(points, correct, _CURVE_POINTS)
 
-    def _under_target(self) -> dict[str, float | None]:
-        if not self._target:
-            return {}
+    def _mean(self, name: str) -> float | None:
+        return ratio(self._sums[name], self.rows)
+
+    def _totals(self, classes: dict[str, ClassQuality]) -> dict[str, Any]:
+        """The figures that a model with tags has too."""
+        precision = ratio(self._sums["acted_rightly"], self._sums["acted_on"])
+        routing = {"target_precision": self._target, "precision": precision}
         return {
-            "target_precision": self._target,
-            "precision": ratio(self._acted_rightly, self._acted_on),
-            "coverage": ratio(self._ok, self.rows),
+            "rows": self.rows,
+            "correct": int(self._sums["correct"]),
+            "accuracy": self.accuracy,
+            "log_loss": self._mean("loss"),
+            "inconclusive": self._mean("inconclusive"),
+            **(routing | {"coverage": self._mean("ok")} if self._target else {}),
+            "classes": {
+                name: {"rows": c.labelled, "precision": c.precision, "recall": c.recall}
+                for name, c in classes.items()
+            },
+            "curve": self._points(),
         }
 
     def _ranking_of_positive(self, names: dict[str, str], labelled: Counter[str]) -> dict[str, Any]:
@@ -271,40 +261,18 @@ class TagScoreboard(Scoreboard):
         rows = (is_row := is_of_row(outcomes)).cumsum() - 1
         ok = (counted & trained)[rows] & ~outcomes["inconclusive"]
         acted_on = ok & ~is_row & (outcomes["answer"] != NO_CLASS)
-        self._acted_on += int(acted_on.sum())
-        self._acted_rightly += int(outcomes["correct"][acted_on].sum())
-        self._ok += int(ok[is_row].sum())
         for tag, quality in Quality.of(outcomes[counted[rows]], codes).classes.items():
             self._tags[tag] += astuple(quality)
-        self._count(outcomes[is_row][counted])
+        self._count(outcomes[is_row][counted], ok[is_row], outcomes["correct"][acted_on])
 
     def threshold_curve(self) -> Curve:
         raise InputError("there is no plot for a model with tags")
 
-    def report(self, names: dict[str, str], majority: str | None = None) -> dict[str, Any]:
-        tags = {
-            names[tag]: ClassQuality(*self._tags[tag].tolist())
-            for tag in sorted(self._tags.keys() & names)
-        }
-        return {
-            "rows": self.rows,
-            "correct": self.correct,
-            "accuracy": ratio(self.correct, self.rows),
-            **f1_scores(tags.values()),
-            "log_loss": ratio(self._loss, self.rows),
-            "inconclusive": ratio(self._inconclusive, self.rows),
-            **self._under_target(),
-            "classes": _by_class(tags),
-            "curve": self._points(),
-        }
+    def report(self, names: dict[str, str], parents: dict[str, str]) -> dict[str, Any]:
+        met = sorted(self._tags.keys() & names)
+        tags = {names[tag]: ClassQuality(*self._tags[tag].tolist()) for tag in met}
+        return self._totals(tags) | f1_scores(tags.values())
 
 
 def new_scoreboard(spec: Spec, positive: str | None = None) -> Scoreboard:
     return (TagScoreboard if spec.multilabel else Scoreboard)(spec, positive)
-
-
-def _by_class(classes: dict[str, ClassQuality]) -> dict[str, Any]:
-    return {
-        name: {"rows": c.labelled, "precision": c.precision, "recall": c.recall}
-        for name, c in classes.items()
-    }
