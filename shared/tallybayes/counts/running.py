@@ -53,8 +53,13 @@ class Timeline:
         return by_class.take(self.labels)
 
     @cached_property
+    def _whole_one_hot(self) -> Ints:
+        """A running sum of integers is several times quicker than one of floats."""
+        return self.one_hot.astype(np.intp)
+
+    @cached_property
     def _rows_before(self) -> Floats:
-        return sum_before(self.one_hot)
+        return self._whole_one_hot.cumsum(axis=1) - self.one_hot
 
     def running(self, stored: Floats, amounts: NDArray[Any] | None = None) -> Floats:
         """Totals by class, where a learned row adds its amount (or one) to its own class."""
@@ -83,17 +88,18 @@ class Timeline:
         sizes = np.concatenate([sizes[1:], sizes[:1]])
         starts = np.cumsum(sizes) - sizes
 
-        added = self.one_hot.take(order if rows is None else rows.take(order), axis=1)
+        ordered_rows = order if rows is None else rows.take(order)
+        added: NDArray[Any] = self._whole_one_hot.take(ordered_rows, axis=1)
         if amounts is not None:
-            added *= amounts.take(order)
+            added = added * amounts.take(order)
         added[:, starts[-1] :] = 0
-        before = np.zeros((len(added), len(order) + 1))
+        before = np.zeros((len(added), len(order) + 1), added.dtype)
         np.cumsum(added, axis=1, out=before[:, 1:])
 
         place = np.empty_like(order)
         place[order] = np.arange(len(order))
-        counts = before.take(place, axis=1)
-        counts += (stored - before.take(starts, axis=1)).take(items.codes, axis=1)
+        counts: Floats = (stored - before.take(starts, axis=1)).take(items.codes, axis=1)
+        counts += before.take(place, axis=1)
         return counts
 
     def vocabulary(self, stored: int, unseen_in: Ints) -> Floats | float:

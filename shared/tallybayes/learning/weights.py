@@ -384,7 +384,7 @@ def _is_usable(class_events: Any, events: Any, run: Any) -> Any:
     """
     earlier, everyone = class_events - run + 1, abs(events - run + 1)  # before the run
     share = earlier * (earlier > 0) / (everyone + 1e-9)
-    is_chance = share**run > math.exp(-_UNLIKELY_RUN)
+    is_chance = run * np.log(share + 1e-300) > -_UNLIKELY_RUN
     is_lot = (run <= earlier * _LOT_SHARE) & (run <= share * _LOT_ROWS)
     return (class_events >= _LEAST_EVENTS) & (class_events < events) & (is_chance | is_lot)
 
