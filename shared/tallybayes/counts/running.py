@@ -59,7 +59,8 @@ class Timeline:
 
     @cached_property
     def _rows_before(self) -> Floats:
-        return self._whole_one_hot.cumsum(axis=1) - self.one_hot
+        rows: Floats = self._whole_one_hot.cumsum(axis=1) - self.one_hot
+        return rows
 
     def running(self, stored: Floats, amounts: NDArray[Any] | None = None) -> Floats:
         """Totals by class, where a learned row adds its amount (or one) to its own class."""
