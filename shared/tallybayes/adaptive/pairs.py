@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from tallybayes.counts.keys import firsts, owners, stable_sort
 from tallybayes.counts.running import Timeline
 from tallybayes.counts.tally import Cells, Tally
 from tallybayes.data.columns import MISSING, Batch, DictionaryColumn, Floats, Ints
@@ -47,9 +48,10 @@ class Pairs(Categorical):
         self._ends = [sorted([position[one], position[other]]) for one, other in pairs]
         self.kept, self.width = len(pairs), len(position) + len(pairs)
         # Of each value of a row. A feature alone is paired with itself.
-        ends = np.array([*zip(position.values(), position.values(), strict=True), *self._ends], int)
-        self._first, self._second = ends.reshape(-1, 2).T
-        self._touches = np.eye(len(position))[ends[len(position) :]].sum(axis=1)  # by pair and part
+        alone = [(at, at) for at in position.values()]  # each is paired with itself
+        ends = np.array([*alone, *self._ends], np.intp).reshape(-1, 2)
+        self._first, self._second = ends.T  # of each value of a row
+        self._touches = np.eye(len(alone))[ends[len(alone) :]].sum(axis=1)  # by pair and part
 
     def values(self, batch: Batch) -> DictionaryColumn[str]:
         """`width` values for each row: the paired features alone, then the pairs."""
@@ -62,8 +64,11 @@ class Pairs(Categorical):
                 names += (f"{index}={value!a}" for value in column.values)
         first, second = codes.take(self._first, axis=1), codes.take(self._second, axis=1)
         keys = np.where((first | second) < 0, MISSING, first * len(names) + second)
-        distinct, found = np.unique(np.append(keys, MISSING), return_inverse=True)
-        ends = (divmod(key, len(names)) for key in distinct[1:].tolist())
+        # As `np.unique` would, but sooner. MISSING is added, so that it always comes first.
+        order, ordered = stable_sort(np.append(keys, MISSING) + 1)
+        bounds, found = firsts(ordered), np.empty_like(order)
+        found[order] = owners(bounds)
+        ends = (divmod(key - 1, len(names)) for key in ordered.take(bounds[1:-1]).tolist())
         values = [names[a] if a == b else f"{names[a]} {names[b]}" for a, b in ends]
         return DictionaryColumn(values, found[:-1] - 1)
 

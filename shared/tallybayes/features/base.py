@@ -182,22 +182,17 @@ class Counted(Feature[C]):
         ratio = np.maximum(probabilities / probabilities.mean(axis=0), 1e-300)
         pull = probabilities * np.log(ratio) * (counts > 0)
         favours = pull.argmax(axis=0)
-        return {
-            "distinct": len(totals),
-            "values": [
-                {
-                    "value": value,
-                    "counts": counts[:, i].astype(int).tolist(),
-                    "probabilities": probabilities[:, i].tolist(),
-                }
-                for i, value in enumerate(values[:top])
-            ],
-            "telling": [
-                {"value": values[i], "class": favours[i], "lift": float(ratio[favours[i], i])}
-                for i in np.argsort(-pull.max(axis=0), kind="stable")[:top]
-                if pull[favours[i], i] > 0
-            ],
-        }
+        commonest = zip(values[:top], counts.T.astype(int), probabilities.T, strict=False)
+        listed = [
+            {"value": value, "counts": n.tolist(), "probabilities": p.tolist()}
+            for value, n, p in commonest
+        ]
+        telling = [
+            {"value": values[i], "class": favours[i], "lift": float(ratio[favours[i], i])}
+            for i in np.argsort(-pull.max(axis=0), kind="stable")[:top]
+            if pull[favours[i], i] > 0
+        ]
+        return {"distinct": len(totals), "values": listed, "telling": telling}
 
     def count(
         self, values: DictionaryColumn[str], labels: Ints, classes: list[str], spelt: bool = True
@@ -205,9 +200,8 @@ class Counted(Feature[C]):
         """One for each value that has a label."""
         keys = keys_of(values.values)
         order = keys.argsort()
-        cells = sum_cells(
-            keys.take(order), values.spread(order.argsort(), MISSING), labels, classes
-        )
+        codes = values.spread(order.argsort(), MISSING)
+        cells = sum_cells(keys.take(order), codes, labels, classes)
         if spelt:
             known = self.counts.spellings
             if new := {key for key in cells.keys.tolist() if key not in known}:

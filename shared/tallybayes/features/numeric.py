@@ -51,9 +51,8 @@ class Gaussian(Feature[Numbers]):
         m2 = np.bincount(groups, np.square(x - mean.take(groups)))
         for group in np.flatnonzero(n).tolist():
             band, label = divmod(group, width)
-            into.moments[self.name, band + _ZERO_BAND, timeline.classes[label]] = Moments(
-                int(n[group]), float(mean[group]), float(m2[group])
-            )
+            moments = Moments(int(n[group]), float(mean[group]), float(m2[group]))
+            into.moments[self.name, band + _ZERO_BAND, timeline.classes[label]] = moments
 
     def tally_one(self, value: float, label: str, into: Tally) -> None:
         band = math.frexp(value)[1] >> 3 if value else _ZERO_BAND
@@ -121,10 +120,7 @@ class Gaussian(Feature[Numbers]):
         sums = timeline.running(np.zeros_like(n), gaps)
         squares = timeline.running(m2, gaps * gaps)
         means = sums / np.maximum(counts, 1)
-        sums *= means
-        squares -= sums
-        means += shift[:, None]
-        return counts, means, squares
+        return counts, means + shift[:, None], squares - sums * means
 
     def normals(self, n: Floats, mean: Floats, m2: Floats) -> Normals:
         total = n.sum(axis=0)
@@ -226,10 +222,6 @@ class BinnedSpec(CountedSpec):
             )
         return self.model_copy(update={"edges": edges})
 
-    def inheriting(self, stored: Self) -> Self:
-        alike = (self.edges, self.strategy, self.bins) == (None, stored.strategy, stored.bins)
-        return self.model_copy(update={"edges": stored.edges}) if alike else self
-
 
 def fit_edges(sample: Floats, strategy: str, bins: int) -> tuple[float, ...]:
     """No bin comes out empty, so there may be fewer than asked for."""
@@ -244,11 +236,8 @@ def fit_edges(sample: Floats, strategy: str, bins: int) -> tuple[float, ...]:
         else:
             cuts = _kmeans(values, counts, bins) if strategy == "kmeans" else _even(counts, bins)
         edges = (values[cuts - 1] + values[cuts]) / 2
-    return tuple(
-        _tidy(edge, values[cut - 1], values[cut])
-        for edge, cut in zip(edges, cuts, strict=True)
-        if cut > 0
-    )
+    inner = ((edge, cut) for edge, cut in zip(edges, cuts, strict=True) if cut > 0)
+    return tuple(_tidy(edge, values[cut - 1], values[cut]) for edge, cut in inner)
 
 
 def _even(counts: Ints, bins: int) -> Ints:

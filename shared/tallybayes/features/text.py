@@ -71,11 +71,6 @@ class TextSpec(PrunedSpec):
     def is_fitted(self) -> bool:
         return self.embed is None or self.embed_sha256 is not None
 
-    def inheriting(self, stored: Self) -> Self:
-        if self.embed != stored.embed:
-            return self
-        return self.model_copy(update={n: getattr(self, n) or getattr(stored, n) for n in _PINNED})
-
 
 def embedded(spec: Spec) -> dict[str, TextSpec]:
     """The features that need an encoder."""

@@ -2,7 +2,8 @@
 
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
 from difflib import get_close_matches
 from typing import Any
 
@@ -19,14 +20,10 @@ class ClassRules:
     def __init__(self, spec: Spec) -> None:
         self._spec, fold = spec, spec.fold
         self._aliases = {fold(old): new for old, new in spec.aliases.items()}
-        self._retired = {*map(fold, spec.retired)}
-        self._allowed = {*map(fold, spec.classes or ())}
+        self._retired, self._allowed = {*map(fold, spec.retired)}, {*map(fold, spec.classes or ())}
+        self.folded_aliases = {old: fold(new) for old, new in self._aliases.items()}
         self.of_names = self  # the rules for the name of one class
         self.are_set = bool(self._aliases or self._retired or self._allowed)
-
-    @property
-    def folded_aliases(self) -> dict[str, str]:
-        return {old: self._spec.fold(new) for old, new in self._aliases.items()}
 
     def present(self, label: str) -> str:
         """The name that the class has now."""
@@ -51,10 +48,10 @@ class ClassRules:
         """Why no event may have that label."""
         if self.is_retired(label):
             return f"the class {quote(label)} is retired"
-        if not self.allows(label):
-            closest = nearest(self._spec, label, self._spec.classes or ())
-            return f"{quote(label)} is not one of the spec's classes; the nearest is {closest!r}"
-        return None
+        if self.allows(label):
+            return None
+        closest = nearest(self._spec, label, self._spec.classes or ())
+        return f"{quote(label)} is not one of the spec's classes; the nearest is {closest!r}"
 
 
 class TagRules(ClassRules):
@@ -91,10 +88,10 @@ def nearest(spec: Spec, label: str, names: Iterable[str]) -> str:
 
 
 def settings_naming(spec: Spec, label: str) -> list[str]:
-    named: dict[str, Iterable[str]] = {key: [getattr(spec, key) or ""] for key in _NAMING_ONE}
+    named: dict[str, Collection[str]] = {key: [getattr(spec, key) or ""] for key in _NAMING_ONE}
     named["prior"] = spec.prior if isinstance(spec.prior, dict) else ()
     named["classes"] = spec.classes or ()
-    return [key for key, names in named.items() if spec.fold(label) in map(spec.fold, names)]
+    return [key for key, names in named.items() if spec.is_among(label, names)]
 
 
 def with_alias(spec: Spec, old: str, new: str) -> Spec:
@@ -131,10 +128,9 @@ def _in_present_names(spec: Spec) -> Spec:
         changes["classes"] = [*{fold(name): name for name in map(present, spec.classes)}.values()]
     if isinstance(spec.prior, dict):
         shown: dict[str, str] = {}
-        changes["prior"] = weights = dict[str, float]()
-        for name, weight in zip(map(present, spec.prior), spec.prior.values(), strict=True):
-            name = shown.setdefault(fold(name), name)
-            weights[name] = weights.get(name, 0) + weight
+        changes["prior"] = Counter()
+        for name, weight in spec.prior.items():
+            changes["prior"][shown.setdefault(fold(present(name)), present(name))] += weight
     return spec.but(**changes)
 
 
@@ -171,11 +167,7 @@ def newer_defaults(spec: Spec, needing_recount: bool | None = None) -> dict[str,
 def inherit(given: Spec, stored: Spec) -> Spec:
     """Fill in what was fitted or recorded for the stored spec and is absent from the given one."""
     given = inherit_class_changes(keep_former_defaults(given, stored), stored)
-    features = dict(given.features)
-    for name, feature in features.items():
-        old = stored.features.get(name)
-        if old is not None and old.kind == feature.kind:
-            features[name] = feature.inheriting(old)
+    features = {n: f.inheriting(stored.features.get(n, f)) for n, f in given.features.items()}
     lengths = {*given.earlier_lengths, *stored.earlier_lengths, len(stored.features)}
     earlier = tuple(sorted(n for n in lengths if n < len(features)))
     pairs = stored.pairs if given.pairs is None and given.adaptive else given.pairs
@@ -188,34 +180,32 @@ def with_settings(spec: Spec, settings: Mapping[str, Any]) -> Spec:
 
     A feature's options go under `features`, or under a key such as `features.subject.ngrams`.
     """
-    fields, edits = spec.to_write(), dict[str, Any]()
-    fields.pop("earlier_lengths", None)  # `inherit` gives them, where they still hold
+    fields = spec.to_write() | {"earlier_lengths": None}  # `inherit` gives those that still hold
+    edits: dict[str, dict[str, Any] | None] = {name: {} for name in spec.features}
     for key, value in settings.items():
         if key.startswith("features."):
-            name, option = _feature_and_option(spec, key.removeprefix("features."))
-            key, value = "features", {name: {option: value} if option else value}
+            key, value = "features", _as_table(spec, key.removeprefix("features."), value)
         if key != "features":
             fields[key] = value
         elif not isinstance(value, dict):
             raise SpecError(f"features: must be a table, not {quote(value)}")
-        for name, edit in value.items() if key == "features" else ():
-            options = edit if isinstance(edit, dict) else {"kind": edit}
-            edits[name] = None if edit is None else (edits.get(name) or {}) | options
-    fields["features"] = {
-        name: _with_options(spec.features.get(name), options)
-        for name in {**spec.features, **edits}
-        if (options := edits.get(name, {})) is not None
-    }
+        else:
+            for name, edit in value.items():
+                options = edit if isinstance(edit, dict) else {"kind": edit}
+                edits[name] = None if edit is None else (edits.get(name) or {}) | options
+    kept = {name: options for name, options in edits.items() if options is not None}
+    fields["features"] = {name: _with_options(spec.features.get(name), kept[name]) for name in kept}
     return Spec.of({k: v for k, v in fields.items() if v is not None or k not in Spec.model_fields})
 
 
-def _feature_and_option(spec: Spec, path: str) -> tuple[str, str]:
-    """A feature's name may hold dots. Quotes round it settle any doubt."""
+def _as_table(spec: Spec, path: str, value: object) -> dict[str, Any]:
+    """By feature. A feature's name may hold dots, and quotes round it settle any doubt."""
     if quoted := re.fullmatch(r'"(.+)"(?:\.(\w+))?', path):
-        return quoted[1], quoted[2] or ""
+        return {quoted[1]: {quoted[2]: value} if quoted[2] else value}
     name, _, option = path.rpartition(".")
-    is_option = name in spec.features or (name and option in _all_options())
-    return (name, option) if is_option and path not in spec.features else (path, "")
+    if path in spec.features or not (name in spec.features or (name and option in _all_options())):
+        return {path: value}
+    return {name: {option: value} if option else value}
 
 
 def _with_options(old: FeatureSpec | None, options: dict[str, Any]) -> dict[str, Any]:
@@ -250,11 +240,10 @@ def losses(old: Spec, new: Spec) -> list[str]:
     found = []
     if old.history and not new.history:
         found.append("the history is deleted")
-    elif old.history and new.history:
-        if seconds(new.history) < seconds(old.history):
-            found.append(f"the history's rows that are older than {new.history} are deleted")
-        if new.max_history < old.max_history:
-            found.append(f"all but the history's newest {new.max_history:,} rows are deleted")
+    if old.history and new.history and seconds(new.history) < seconds(old.history):
+        found.append(f"the history's rows that are older than {new.history} are deleted")
+    if old.history and new.history and new.max_history < old.max_history:
+        found.append(f"all but the history's newest {new.max_history:,} rows are deleted")
     if old.id_field and seconds(new.remember) < seconds(old.remember):
         found.append(f"ids that are older than {new.remember} are deleted")
     if old.id_field and new.max_ids < old.max_ids:
