@@ -59,8 +59,9 @@ def feed(
     redis: o.Redis = None,
 ) -> None:
     """It refuses any model but that of deploy/model.toml."""
-    faults.configure_logs(Settings.load().log_format)
-    with (ctx := o.Context(redis)).client(model) as client:
+    ctx = o.Context(redis)
+    faults.configure_logs(ctx.settings.log_format)
+    with ctx.client(model) as client:
         stop, seconds = process.stop_on_signals(), math.inf if seconds is None else seconds
         Feed(ctx.store(model), client, rate).run(stop, seconds, drift_every)
 

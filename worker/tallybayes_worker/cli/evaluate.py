@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Iterable, Iterator
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
@@ -12,7 +12,6 @@ from typer import BadParameter, Option
 
 from tallybayes.encoders import ENCODERS
 from tallybayes.errors import InputError
-from tallybayes.learning.classifier import OnlineClassifier
 from tallybayes.learning.parent import check_parent
 from tallybayes.repair import rebuild
 from tallybayes.spec import Spec
@@ -31,6 +30,7 @@ from tallybayes_worker.tables.reader import Rejects, TableFile
 from tallybayes_worker.tables.records import FileError, Record, Wanted
 
 Report = dict[str, Any]
+Plot = Annotated[Path | None, o.option("FILE.png", "Draw learning, thresholds and reliability.")]
 
 _MATRIX_CLASSES = 10
 _LISTED_CLASSES = 30
@@ -63,10 +63,12 @@ class _Slice:
         return islice(self.records, self.start, self.stop)
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Plan:
-    """The options that say which rows are learned and which are scored, and how."""
+    """The options of `evaluate`: what is tried, which rows are learned, and which are scored."""
 
+    file: o.File
+    source: SpecSource
     positive: Annotated[str | None, o.option("CLASS", "Measure how well this class is flagged.")]
     precision: Annotated[float | None, _SHARE("Answer only where this share will be right.")]
     shuffle: Annotated[bool, Option("--shuffle", help="Shuffle the rows, in memory.")]
@@ -74,49 +76,59 @@ class Plan:
     holdout: Annotated[float | None, _SHARE("Test on this last part, and train on the rest.")]
     test: Annotated[str | None, o.option("FILE", "Test on this file, after training on the other.")]
     delay: Annotated[int, o.option("N", "Each label comes N rows after its prediction.", min=0)] = 0
-    _: KW_ONLY
     layout: o.TableOptions
+    model: Annotated[str | None, o.option("MODEL", "Test this live model, unchanged.", "--model")]
+    parent: Annotated[str | None, o.option("MODEL", "Lean on this live model; show the gain.")]
 
     def __post_init__(self) -> None:
         if bool(self.holdout) + bool(self.test) + bool(self.delay) > 1:
             raise BadParameter("--holdout, --test and --delay do not go together")
         self.shuffle |= self.seed is not None
+        chosen = self.parent, self.precision, self.shuffle, self.holdout, self.test, self.delay
+        if self.model and (any(chosen) or self.source != SpecSource()):
+            raise BadParameter("--model goes with no flag that chooses a spec or the rows to learn")
 
-    def try_spec(
-        self, file: str, source: SpecSource, name: str | None, parent: OnlineClassifier | None
-    ) -> tuple[Trial, Report]:
-        """With a parent of that name, it is also tried alone."""
-        extra: Report = {}
-        with self.layout.open(file, source.wanted) as rows:
-            spec, training, held_out = self._prepare(rows, source)
-            trials = [Trial(spec, training, self.positive)]
+    def try_model(self, model: str, ctx: o.Context) -> Trial:
+        classifier = Replica.load(ctx.store(model)).classifier
+        if (name := classifier.spec.parent) and (problem := parent_problem(ctx.store(name))):
+            note(f"it answers without its parent {name}: {problem}")
+            name = None
+        if not (classifier.events or name):
+            raise InputError(f"the model {model} has learned nothing yet")
+        parent = Replica.load(ctx.store(name)).classifier.as_parent if name else None
+        self._test_on(self.file, trial := Trial(classifier, (), self.positive, parent))
+        trial.extra["model"] = model
+        return trial
+
+    def try_spec(self, ctx: o.Context) -> Trial:
+        """With a parent, it is also tried alone."""
+        parent = Replica.load(ctx.store(self.parent)).classifier if self.parent else None
+        with self.layout.open(self.file, self.source.wanted) as rows:
+            spec, training, held_out = self._prepare(rows)
+            trials = [trial := Trial(spec, training, self.positive)]
             if parent:
-                check_parent(spec := spec.but(parent=name), parent.spec)
-                trials.insert(0, Trial(spec, training, self.positive, parent.as_parent))
+                check_parent(spec := spec.but(parent=self.parent), parent.spec)
+                trials.insert(0, trial := Trial(spec, training, self.positive, parent.as_parent))
             elif spec.parent:
                 rows.note(f"it is tried alone; for the gain, pass --parent {spec.parent}")
-            trial = trials[0]
-            if held_out or self.test:
-                for each in trials:
-                    each.train(training)
-                trial.test(training, Rejects())  # its bad rows are counted already
-                extra = {"train_rows": trial.board.rows, "train_accuracy": trial.board.accuracy}
-            else:
-                for each in trials:
+            for each in trials:
+                if held_out or self.test:
+                    each.train(training, then_score=each is trial)
+                else:
                     each.test_then_train(training, self.delay)
-            for each in trials if held_out and trial.board.rows else ():
-                each.test(held_out, each.rejects)
+                if held_out and trial.board.rows:
+                    each.test(held_out, each.rejects)
             _require_rows(trial, trial.rejects)
             note_labels(rows, trial.class_counts, trial.board.positive or spec.multilabel)
             if trial.sorted_by_class and not self.test:
                 rows.note("it is sorted by class, which distorts these figures; pass --shuffle")
         if self.test:
-            self.test_on(self.test, *trials)
+            self._test_on(self.test, *trials)
         if parent:
-            extra |= {"parent": name, "accuracy_alone": trials[1].board.accuracy}
-        return trial, extra
+            trial.extra |= {"parent": self.parent, "accuracy_alone": trials[1].board.accuracy}
+        return trial
 
-    def test_on(self, file: str, trial: Trial, *others: Trial) -> None:
+    def _test_on(self, file: str, trial: Trial, *others: Trial) -> None:
         spec, rejects = trial.classifier.spec, Rejects()
         with self.layout.open(file, Wanted.of(spec)) as rows:
             check_columns(rows, rows, spec, labelled=True)
@@ -126,14 +138,12 @@ class Plan:
             for other in others:
                 other.test(rows, Rejects())
 
-    def _prepare(
-        self, rows: TableFile, source: SpecSource
-    ) -> tuple[Spec, Iterable[Record], Iterable[Record]]:
+    def _prepare(self, rows: TableFile) -> tuple[Spec, Iterable[Record], Iterable[Record]]:
         """The spec, the rows to train on, and those held out."""
         training, held_out = self._split(rows)
         # Ids show by their order in the file.
         in_order = sorted(training, key=lambda record: record.line) if self.shuffle else training
-        spec = source.spec(rows, in_order, warn_of_labels=False)
+        spec = self.source.spec(rows, in_order, warn_of_labels=False)
         if self.shuffle:  # the rows are read again, since the spec decides how numbers are read
             del training, held_out, in_order
             training, held_out = self._split(rows)
@@ -161,52 +171,21 @@ def _require_rows(trial: Trial, rejects: Rejects) -> None:
     note(*rejects.summary())
 
 
-def evaluate(
-    file: o.File,
-    source: SpecSource,
-    plan: Plan,
-    model: Annotated[str | None, o.option("MODEL", "Test this live model, unchanged.", "--model")],
-    parent: Annotated[str | None, o.option("MODEL", "Lean on this live model; show the gain.")],
-    plot: Annotated[
-        Path | None, o.option("FILE.png", "Draw learning, thresholds and reliability.")
-    ],
-    ctx: o.Context,
-) -> None:
+def evaluate(plan: Plan, plot: Plot, ctx: o.Context) -> None:
     """By default each row is scored and then learned, in file order, as the service does it."""
     if plot and plot.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise BadParameter("the name must end in .png, .svg or .pdf", param_hint="--plot")
     figure = plotting.new_figure() if plot else None
-    chosen = parent, plan.precision, plan.shuffle, plan.holdout, plan.test, plan.delay
-    if not model:
-        trial, extra = plan.try_spec(file, source, parent, _load(parent, ctx) if parent else None)
-    elif any(chosen) or source != SpecSource():
-        raise BadParameter("--model goes with no flag that chooses a spec or the rows to learn")
-    else:
-        trial, extra = _live_trial(model, plan.positive, ctx), {"model": model}
-        plan.test_on(file, trial)
+    trial = plan.try_model(plan.model, ctx) if plan.model else plan.try_spec(ctx)
     if plan.positive and trial.board.positive not in trial.names:
         known = ", ".join(map(quote, sorted(trial.names.values())[:10]))
         message = f"there is no class {quote(plan.positive)} among {known}"
         raise BadParameter(message, param_hint="--positive")
-    report = trial.report(extra)
+    report = trial.report()
     if plot:
         plotting.draw(figure, report, trial.board.threshold_curve(), plot)
-    inferred = [] if source.path or model else [*report["spec"].splitlines(), ""]
+    inferred = [] if plan.source.path or plan.model else [*report["spec"].splitlines(), ""]
     ctx.conclude(report, chain(inferred, _summary(report)))
-
-
-def _load(model: str, ctx: o.Context) -> OnlineClassifier:
-    return Replica.load(ctx.store(model)).classifier
-
-
-def _live_trial(model: str, positive: str | None, ctx: o.Context) -> Trial:
-    parent = (classifier := _load(model, ctx)).spec.parent
-    if parent and (problem := parent_problem(ctx.store(parent))):
-        note(f"it answers without its parent {parent}: {problem}")
-        parent = None
-    if not (classifier.events or parent):
-        raise InputError(f"the model {model} has learned nothing yet")
-    return Trial(classifier, (), positive, _load(parent, ctx).as_parent if parent else None)
 
 
 def _summary(report: Report) -> Iterator[Part]:
@@ -221,15 +200,14 @@ def _summary(report: Report) -> Iterator[Part]:
     yield from ("", _confusion(report["confusion"]), "")
     if "weights" in report:
         yield from (terminal.weights_table(report["weights"], report["prior_weight"]), "")
-    _, *shares = header = list((points := report["thresholds"])[0])
+    _, *shares = header = list(report["thresholds"][0])
+    points = [[p["threshold"], *(percent(p[s]) for s in shares)] for p in report["thresholds"]]
     if "recall" in shares:
         yield f"flagging {report['positive']} when its probability reaches a threshold"
     else:
         yield "acting on an answer only when its probability reaches a threshold"
-    yield table(
-        header, [[p["threshold"], *(percent(p[share]) for share in shares)] for p in points]
-    )
-    yield from ("", f"accuracy over time, from row 1 to row {report['rows']:,}")
+    yield from (table(header, points), "")
+    yield f"accuracy over time, from row 1 to row {report['rows']:,}"
     yield terminal.chart([point["accuracy"] for point in report["curve"]])
 
 

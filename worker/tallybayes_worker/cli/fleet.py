@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 from tallybayes.errors import NoSuchModel, TallybayesError
 from tallybayes.repair.session import Progress, no_progress
 from tallybayes.store import catalog
-from tallybayes.store.database import Database, Store
+from tallybayes.store.database import Store
 from tallybayes_worker.cli.options import Context
 from tallybayes_worker.cli.terminal import Part, ask, by_class, counting, table
 from tallybayes_worker.runtime.selection import Selection
@@ -44,7 +44,7 @@ def run(verb: str, name: str, plan: Callable[[Store], Job], yes: bool, ctx: Cont
 
 
 def _run_all(verb: str, name: str, plan: Callable[[Store], Job], yes: bool, ctx: Context) -> None:
-    database, errors = Database(*ctx.server()), dict[str, str]()
+    database, errors = ctx.database(), dict[str, str]()
     if not (models := sorted(Selection([name]).matching(catalog.scan_all(database).models))):
         raise NoSuchModel(f"no model matches {name}")
 

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -45,24 +46,29 @@ class Context:
     redis: Redis = None
     as_json: Json = False
 
-    def server(self) -> tuple[str, str]:
-        """Its URL, and the keys' prefix. Only if no URL is given is the local server used."""
-        settings = Settings.load(redis_url=self.redis)
-        if settings.redis_url is not None:
-            return settings.redis_url.get_secret_value(), settings.prefix
-        if url := find_local(settings.data_dir):
-            return url, settings.prefix
+    @cached_property
+    def settings(self) -> Settings:
+        return Settings.load(redis_url=self.redis)
+
+    def url(self) -> str:
+        """The one that was given or, only if none was, the server that a `serve` has started."""
+        if self.settings.redis_url is not None:
+            return self.settings.redis_url.get_secret_value()
+        if url := find_local(self.settings.data_dir):
+            return url
         raise SetupError(
             "no Redis was named: pass --redis URL, set TALLYBAYES_REDIS_URL, "
             "or let `tallybayes serve MODEL` start a local one"
         )
 
+    def database(self) -> Database:
+        return Database(self.url(), self.settings.prefix)
+
     def store(self, model: str) -> Store:
-        return Store(Database(*self.server()), model)
+        return Store(self.database(), model)
 
     def client(self, model: str, timeout: float = 5.0) -> Client:
-        url, prefix = self.server()
-        return Client(url, model, timeout=timeout, prefix=prefix)
+        return Client(self.url(), model, timeout=timeout, prefix=self.settings.prefix)
 
     def tell(self, *parts: Part) -> None:
         """What comes before the result. It keeps out of the way of JSON."""

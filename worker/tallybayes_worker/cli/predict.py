@@ -4,8 +4,9 @@ import io
 import json
 import math
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import nullcontext
+from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -13,6 +14,7 @@ from typing import Annotated, Any
 
 from typer import BadParameter, Option
 
+from tallybayes.client.clients import Client
 from tallybayes.client.core import model_names
 from tallybayes.errors import InputError
 from tallybayes.learning.prediction import Prediction, likeliest
@@ -36,41 +38,34 @@ _STATUS = {
 }
 
 
-def predict(
-    model: o.ModelList,
-    fields: Annotated[list[str] | None, o.argument("NAME=VALUE...", "One row.")],
-    file: Annotated[str | None, o.option("FILE", "Many rows; - for stdin.", "--file")],
-    output: Annotated[Path | None, o.option("FILE", "With --file; not stdout.", "--output", "-o")],
-    explain: Annotated[bool, Option("--explain", help="Show what each feature adds.")],
-    top: Annotated[int | None, o.option("N", "Give only the N likeliest classes.", min=1)],
-    dry_run: Annotated[
-        bool, Option("--dry-run", help="With ids: do not record the rows as served.")
-    ],
-    timeout: Annotated[float, o.option("SECONDS", "For each reply.", min=0)] = 5.0,
-    *,
-    layout: o.TableOptions,
-    ctx: o.Context,
-) -> None:
+@dataclass(kw_only=True)
+class Question:
+    """The options of `predict`."""
+
+    model: o.ModelList
+    fields: Annotated[list[str] | None, o.argument("NAME=VALUE...", "One row.")]
+    file: Annotated[str | None, o.option("FILE", "Many rows; - for stdin.", "--file")]
+    output: Annotated[Path | None, o.option("FILE", "With --file; not stdout.", "--output", "-o")]
+    explain: Annotated[bool, Option("--explain", help="Show what each feature adds.")]
+    top: Annotated[int | None, o.option("N", "Give only the N likeliest classes.", min=1)]
+    dry: Annotated[bool, Option("--dry-run", help="With ids: do not record the rows as served.")]
+    timeout: Annotated[float, o.option("SECONDS", "For each reply.", min=0)] = 5.0
+    layout: o.TableOptions
+
+
+def predict(asked: Question, ctx: o.Context) -> None:
     """With --file it writes the rows with their answers: CSV, or JSON Lines under --json."""
-    if bool(fields) == bool(file) or (output and not file):
+    if bool(asked.fields) == bool(asked.file) or (asked.output and not asked.file):
         raise BadParameter("pass either NAME=VALUE pairs, or --file FILE")
-    row, names = _row(fields or []), model_names(model)
-    if len(names) > 1 and not file:
+    row, names = _row(asked.fields or []), model_names(asked.model)
+    if len(names) > 1 and not asked.file:
         raise BadParameter("several models take --file FILE, and not NAME=VALUE pairs")
     specs = {name: read_meta(ctx.store(name)).spec for name in names}
-    with ctx.client(names[0], timeout) as client:
-        if file:
-            as_json = ctx.as_json or bool(output and output.suffix in _JSON_LINES)
-            audit = any(spec.audit for spec in specs.values())
-            has_vector = any(f.has_vector for s in specs.values() for f in s.enabled.values())
-            form = OutputForm(as_json, explain, bool(top), audit, has_vector)
-            asks = [
-                partial(each.predict_many, explain=explain, top=top, keep=not dry_run)
-                for each in map(client.for_model, names)
-            ]
-            _answer_file(asks, specs, file, layout, output, form)
+    with ctx.client(names[0], asked.timeout) as client:
+        if asked.file:
+            _answer_file(asked.file, asked, client, specs, ctx.as_json)
             return
-        answer = client.predict(row, explain=explain, top=top, keep=not dry_run)
+        answer = client.predict(row, explain=asked.explain, top=asked.top, keep=not asked.dry)
     ctx.conclude(answer.to_dict(), () if answer.error else _answer(answer))
     if answer.error:
         raise InputError(answer.error)
@@ -129,6 +124,7 @@ def _reasons(explanation: dict[str, Any], label: str, rival: str | None) -> Part
 
 class _Stdout(io.StringIO):
     def __init__(self) -> None:
+        super().__init__()
         self._is_screen = sys.stdout.isatty()
 
     def write(self, data: str) -> int:
@@ -138,25 +134,25 @@ class _Stdout(io.StringIO):
 
 
 def _answer_file(
-    asks: Sequence[Callable[[list[dict[str, Any]]], Sequence[Prediction]]],
-    specs: dict[str, Spec],
-    file: str,
-    layout: o.TableOptions,
-    output: Path | None,
-    form: OutputForm,
+    file: str, asked: Question, client: Client, specs: dict[str, Spec], as_json: bool
 ) -> None:
-    if output and output.exists() and file != "-" and output.samefile(file):
+    if (output := asked.output) and output.exists() and file != "-" and output.samefile(file):
         raise BadParameter("it would overwrite the file being read", param_hint="--output")
-    rejects = Rejects()
-    with layout.open(file, Wanted.of(*specs.values()), passes=False) as table:
+    as_json |= bool(output and output.suffix in _JSON_LINES)
+    audit = any(spec.audit for spec in specs.values())
+    has_vector = any(f.has_vector for spec in specs.values() for f in spec.enabled.values())
+    form = OutputForm(as_json, asked.explain, bool(asked.top), audit, has_vector)
+    ask = partial(Client.predict_many, explain=asked.explain, top=asked.top, keep=not asked.dry)
+    clients, rejects = {name: client.for_model(name) for name in specs}, Rejects()
+    with asked.layout.open(file, Wanted.of(*specs.values()), passes=False) as table:
         first, chunks = checked_chunks(table, specs.values(), labelled=False)
         target = output and output.open("w", encoding="utf-8", errors="replace", newline="")
         with target or nullcontext(_Stdout()) as out:
             writer = AnswerWriter(out, first, form, [*specs])
             for chunk in chunks:
                 by_model = [
-                    ask([record.row for record in Wanted.of(spec).alone(chunk)])
-                    for ask, spec in zip(asks, specs.values(), strict=True)
+                    ask(clients[name], [record.row for record in Wanted.of(spec).alone(chunk)])
+                    for name, spec in specs.items()
                 ]
                 for record, *answers in zip(chunk, *by_model, strict=True):
                     if record.error:

@@ -9,7 +9,6 @@ from typer import Option
 
 from tallybayes.spec import Spec, changes, to_toml
 from tallybayes.store import catalog
-from tallybayes.store.database import Database
 from tallybayes.store.replica import Replica
 from tallybayes.store.status import Listing, ModelStatus
 from tallybayes.values import quote
@@ -66,10 +65,7 @@ def _learning(s: SimpleNamespace, state: ModelStatus) -> Lines:
         yield "accuracy", f"{accuracy} (majority {majority}, repeating the last label {repeat})"
     if s.micro_f1 is not None:
         yield "F1", f"micro {s.micro_f1:.3f}, macro {s.macro_f1:.3f}; `classes` lists each tag"
-    yield (
-        "confused",
-        _some([f"{c['label']} as {c['answer']} {c['rows']:,}" for c in s.confused[:3]]),
-    )
+    yield "confused", ", ".join(map("{label} as {answer} {rows:,}".format_map, s.confused[:3]))
     if s.short_memory_share is not None:
         yield "drift", f"short memories carry {s.short_memory_share:.1%} of the blend"
 
@@ -84,10 +80,9 @@ def _ids(s: SimpleNamespace, state: ModelStatus) -> Lines:
         ok, unsure = percent(s.served_accuracy_ok), percent(s.served_accuracy_inconclusive)
         yield "", f"{ok} of the ok answers matched their first label, {unsure} of the others"
     if default := state.spec.default_label:
-        early = (
-            f"; max_ids evicted {s.evicted_early:,} before their time" if s.evicted_early else ""
-        )
-        yield "defaults", f"{s.defaulted:,} ids were learned as {default}{early}"
+        learned = f"{s.defaulted:,} ids were learned as {default}"
+        early = f"; max_ids evicted {s.evicted_early:,} before their time"
+        yield "defaults", learned + (early if s.evicted_early else "")
     if s.review_waiting:
         age = f"the oldest for {s.review_age_seconds:,.0f} s"
         yield "review", f"{s.review_waiting:,} rows wait for a label, {age}"
@@ -200,10 +195,8 @@ def _feature(feature: dict[str, Any], classes: dict[str, int]) -> Iterator[Part]
         return
     rows = []
     for value in feature["values"]:
-        cells = (
-            f"{value['counts'][c]:,} ({value['probabilities'][c]:.4f})" for c in classes.values()
-        )
-        rows.append([value["value"], *cells])
+        cells = [(value["counts"][at], value["probabilities"][at]) for at in classes.values()]
+        rows.append([value["value"], *(f"{n:,} ({share:.4f})" for n, share in cells)])
     yield table(["count (probability)", *classes], rows)
     if hidden := feature["distinct"] - len(feature["values"]):
         yield f"and {hidden:,} rarer values"
@@ -218,7 +211,7 @@ def models(
     ctx: o.Context,
 ) -> None:
     """It also names the streams that have events but no model."""
-    found = catalog.scan_all(database := Database(*ctx.server()))
+    found = catalog.scan_all(database := ctx.database())
     if without_model:
         listing = Listing.read(database, catalog.Found(set(), found.streams - found.models))
         report = [{"model": name, "unread": n} for name, n in listing.streams_without_model.items()]
@@ -232,14 +225,10 @@ def models(
 
 
 def _cells(state: ModelStatus) -> list[object]:
-    backlog, size = state.backlogs["events"], None if state.bytes is None else decimal(state.bytes)
-    flow = (
-        backlog.unread + backlog.pending,
-        size,
-        state.workers["events"],
-        state.workers["requests"],
-    )
-    return [state.model, state.events, percent(state.rolling.accuracy), *flow, state.dead]
+    backlog = state.backlogs["events"].unread + state.backlogs["events"].pending
+    size = None if state.bytes is None else decimal(state.bytes)
+    figures = state.events, percent(state.rolling.accuracy), backlog, size
+    return [state.model, *figures, state.workers["events"], state.workers["requests"], state.dead]
 
 
 def _remarks(listing: Listing) -> Iterator[str]:

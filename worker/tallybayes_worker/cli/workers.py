@@ -65,9 +65,9 @@ def serve(work: Work, http_port: Http) -> None:
 
 def http(port: Port = 8000, redis: o.Redis = None) -> None:
     """It only passes requests on: trainers and predictors must run too."""
-    faults.configure_logs(Settings.load(redis_url=redis).log_format)
-    stop, (url, _) = process.stop_on_signals(), o.Context(redis).server()
-    with http_server(url, port) as front:
+    ctx, stop = o.Context(redis), process.stop_on_signals()
+    faults.configure_logs(ctx.settings.log_format)
+    with http_server(ctx.url(), port) as front:
         process.tune_memory()
         while not stop.wait(1.0):
             front.check()
@@ -90,7 +90,7 @@ def _run(work: Work, roles: Roles, drain: bool = False, http_port: int | None = 
     stop = process.stop_on_signals()
     with ExitStack() as stack:
         local = _local_server(stack, settings) if len(roles) > 1 else None
-        url, _ = o.Context(work.redis).server()
+        url = o.Context(work.redis).url()
         workers = process.new_schedulers(roles, url, selection, settings)
         front = stack.enter_context(http_server(url, http_port)) if http_port else None
         stack.enter_context(serving(workers, settings.metrics_host, settings.metrics_port))
@@ -124,5 +124,6 @@ def _local_server(stack: ExitStack, settings: Settings) -> local_redis.Server | 
     if isinstance(found, str):
         log.info("no Redis URL was given: using %s, for as long as its own `serve` runs", found)
         return None
-    log.info(f"no Redis URL was given: started a local one at {found.url}, with data in {folder}")
+    message = "no Redis URL was given: started a local one at %s, with data in %s"
+    log.info(message, found.url, folder)
     return found

@@ -52,10 +52,12 @@ class Trial:
         if isinstance(model, Spec):
             model = new_classifier(fit_spec(spec, sample_of(training, self._schema)))
         self.classifier, self._positive, self._parent = model, positive, parent
-        self.board, self.rejects, self._fold = new_scoreboard(spec, positive), Rejects(), spec.fold
+        self._fold = spec.fold
+        self.board, self.rejects = new_scoreboard(spec, positive), Rejects()
+        self.extra: dict[str, Any] = {}  # for the report
         # Of every class met, learned or not.
         self.names = {label: model.names.get(label, label) for label in model.classes}
-        self._runs, self._last_label = 0, ""  # a run is rows in a row of one class
+        self._runs, self._last_label = 0, ""  # a run is consecutive rows of one class
 
     def test_then_train(self, records: Iterable[Record], delay: int) -> None:
         if delay:
@@ -64,9 +66,12 @@ class Trial:
             for batch in self._training(records):
                 self.step(batch)
 
-    def train(self, records: Iterable[Record]) -> None:
+    def train(self, records: Iterable[Record], then_score: bool) -> None:
         for batch in self._training(records):
             self.classifier.learn(batch)
+        if then_score:
+            self.test(records, Rejects())  # the bad rows are counted already
+            self.extra |= {"train_rows": self.board.rows, "train_accuracy": self.board.accuracy}
 
     def test(self, records: Iterable[Record], rejects: Rejects) -> None:
         """On a new scoreboard, whose baseline answers the commonest class that was learned."""
@@ -94,11 +99,11 @@ class Trial:
         classes = len(self.classifier.class_counts)
         return 1 < self._runs <= 1.5 * classes and self.classifier.events >= 5 * self._runs
 
-    def report(self, extra: dict[str, Any]) -> dict[str, Any]:
+    def report(self) -> dict[str, Any]:
         spec, weights = self.classifier.spec, self.classifier.parameters.get(WEIGHTS, "")
         parents = {self._fold(name): name for name in self._parent.classes} if self._parent else {}
-        report = self.board.report(self.names, parents) | extra | {"rejected": self.rejects.count}
-        return report | read_weights(spec, weights) | {"spec": spec.to_toml()}
+        report = self.board.report(self.names, parents) | self.extra | read_weights(spec, weights)
+        return report | {"rejected": self.rejects.count, "spec": spec.to_toml()}
 
     def _batches(self, records: Iterable[Record], rejects: Rejects) -> Iterator[Batch]:
         for chunk in chunks(records):
@@ -152,10 +157,8 @@ class Trial:
             batches = (piece for batch in batches for piece in _pieces(batch, delay))
         for batch, learned in _interleaved(batches, delay):
             scores = [served_scores.popleft() if due and served_scores else b"" for due in learned]
-            window, due_rows = CheckWindow(spec, classifier.parameters), np.flatnonzero(learned)
-            window.labels = {
-                r: Label("", served=checks.popleft()) for r in due_rows.tolist() if checks
-            }
+            window, rows = CheckWindow(spec, classifier.parameters), learned.nonzero()[0].tolist()
+            window.labels = {row: Label("", served=checks.popleft()) for row in rows if checks}
             update = classifier.test_then_tally(batch, learned, scores, watch, window)
             served_scores += compress(update.served_scores, ~learned)
             trained = self._trained(batch, learned)
@@ -164,10 +167,9 @@ class Trial:
                 if spec.positive:  # only the answers that name it count toward the precision
                     code = classifier.codes_after(update).get(spec.fold(spec.positive))
                     accepted &= update.outcomes["answer"] == code
-                odds, right = np.hstack(claims).tolist()
-                checks += compress(
-                    map(Check, odds, trained.tolist(), right, accepted.tolist()), ~learned
-                )
+                odds, right = np.hstack(claims)
+                columns = [column[~learned].tolist() for column in (odds, trained, right, accepted)]
+                checks += map(Check, *columns)
             claims.clear()
             self._finish(batch, update, trained, counted=~learned)
 
@@ -237,8 +239,8 @@ class Comparison:
         p_value = mcnemar(self._only_live, self._only_challenger)
         ahead = "challenger" if self._only_challenger > self._only_live else "live"
         return {
-            "live": self._live.report({}),
-            "challenger": self._challenger.report({}),
+            "live": self._live.report(),
+            "challenger": self._challenger.report(),
             "only_live_right": self._only_live,
             "only_challenger_right": self._only_challenger,
             "p_value": p_value,
