@@ -31,9 +31,9 @@ def sizes(monkeypatch):
     """The size of each commit, in cells."""
     found, commit = [], Trainer._commit
 
-    def measured(self, change):
+    def measured(self, change, *batch):
         found.append(change.cells)
-        return commit(self, change)
+        return commit(self, change, *batch)
 
     monkeypatch.setattr(Trainer, "_commit", measured)
     return found
@@ -139,14 +139,14 @@ def test_a_slice_that_fails_is_replayed_without_the_others(real_rig, monkeypatch
     rig.send(rows)
     rig.trainer.step()
     assert 0 < (learned := rig.status["events"]) < 3000
-    fit = Trainer._fit
+    prepare = Trainer.prepare
 
     def failing(self, messages):
         if any(type(row) is dict and row["color"] != "1" for m in messages for row in m.rows):
             raise RuntimeError("a bug")
-        return fit(self, messages)
+        return prepare(self, messages)
 
-    monkeypatch.setattr(Trainer, "_fit", failing)
+    monkeypatch.setattr(Trainer, "prepare", failing)
     rig.trainer.step()
     monkeypatch.undo()
     rig.drain()

@@ -94,6 +94,15 @@ EAGER = Tuning(
 class Worker(Scheduler):
     """A scheduler, with short ways to what it holds for its first model."""
 
+    def run(self, stop, drain=False):
+        """It can be stepped or run again afterwards."""
+        super().run(stop, drain)
+        for model in self.models.values():
+            model.reset()
+            model.buffer.is_closed = False
+        self._wake(*self.models.values())
+        self._visit_at = 0.0
+
     @property
     def model(self):
         return next(iter(self.models.values()))

@@ -16,14 +16,12 @@ import numpy as np
 from tallybayes import limits
 from tallybayes.data.columns import MISSING, Batch, DictionaryColumn, Floats, Ints
 from tallybayes.data.schema import CleanRow, Rejections
-from tallybayes.encoders import ENCODERS
 from tallybayes.errors import InputError, SetupError, Unavailable
 from tallybayes.learning.classifier import OnlineClassifier
 from tallybayes.learning.cutoff import AUDITED, PROBE, RECENT, Returns, Sampler, log_odds
-from tallybayes.learning.parent import ChildSchema, Parent
+from tallybayes.learning.parent import ChildSchema
 from tallybayes.learning.prediction import STATUSES, Answers, Prediction, likeliest
 from tallybayes.rows.records import DROPPED, Answer, Layout, Row, Served
-from tallybayes.spec import Spec
 from tallybayes.store.streams import Reply, delivery
 from tallybayes.wire.entries import Message, raw_columns, sent_ms
 from tallybayes.wire.replies import TOO_LARGE, Explanations, encode
@@ -233,9 +231,6 @@ class Predictor(Handler):
     _may_slice = True
     _unfinished: tuple[PredictionBatch, Steps] | None = None
     _slice_bytes = 0.0  # of requests, that took about one turn's time to score
-
-    def new_schema(self, spec: Spec, parent: Parent | None) -> ChildSchema:
-        return ChildSchema(spec, parent, labelled=False, embed=ENCODERS.embed_if_loaded)
 
     def handle(self) -> int:
         work, self._unfinished = self._unfinished, None

@@ -1,214 +1,35 @@
 """The trainer: score and sum events, and commit. `store/commit.py` says why that is safe."""
 
+import math
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate, takewhile
 from typing import Any
 
-import numpy as np
-
 from tallybayes import limits
-from tallybayes.data.columns import Batch, DictionaryColumn, Floats, Ints, Numbers
-from tallybayes.data.schema import NO_LIMITS, InvalidRow, RawColumn, RawColumns, Schema
-from tallybayes.encoders import ENCODERS
+from tallybayes.data.schema import InvalidRow
 from tallybayes.errors import InputError
-from tallybayes.learning.classifier import Admission, ModelUpdate, OnlineClassifier
-from tallybayes.learning.parent import ChildSchema, Parent
-from tallybayes.rows import history
-from tallybayes.rows.ids import DeferredEvent, Ledger, Records
-from tallybayes.rows.records import Layout
-from tallybayes.spec import Spec
-from tallybayes.store.commit import (
-    CELL_BYTES,
-    DEAD_LETTERS,
-    RECORD_CELLS,
-    Commit,
-    Pending,
-    Slice,
-    in_stream_order,
-    read_slices,
-)
-from tallybayes.store.database import Store
-from tallybayes.store.rows import read_records
+from tallybayes.learning.classifier import ModelUpdate
+from tallybayes.learning.cutoff import CheckWindow, waiting_since_ns
+from tallybayes.spec import LABEL_ALIAS, Spec, seconds
+from tallybayes.store.commit import Commit, Pending, in_stream_order, read_slices
+from tallybayes.store.rows import ids_due, oldest_deferred
 from tallybayes.store.streams import Backlog, MaintenanceReport
-from tallybayes.wire import codec
-from tallybayes.wire.dead_letters import DeadLetter, TracedRejection, pack_row
-from tallybayes.wire.entries import Entry, Message, position, raw_columns, sent_ms
-from tallybayes_worker.handlers.due import Due, DueEvents, WaitingRequests
-from tallybayes_worker.runtime.faults import log
+from tallybayes.wire.entries import Entry, Message, position, sent_ms
+from tallybayes_worker.handlers.training_batch import Due, TooHeavy, TrainingBatch, WaitingRequests
+from tallybayes_worker.runtime.faults import Backoff, log
 from tallybayes_worker.runtime.handle import CURRENT, ReadState
 from tallybayes_worker.runtime.handler import Handler
-from tallybayes_worker.runtime.reader import reading_ahead
 
-# What a row is taken to cost before it is parsed, in cells.
-_VALUE_CELLS = 0.2
-_TEXT_CELLS = 0.5  # for each character
-_VECTOR_CELLS = 0.1  # for each byte
-_EMBEDDING_CELLS = 500
-_STORED_CELLS = 0.25  # for each byte of an id's records, which may have to be parsed
-_SLACK = 1.5  # a batch is worked out again only if it is this far over its size
 _LONGEST_BATCH_S = 1.0
 _SHARED_BATCH_S = 0.1  # the same in a worker of several models
 _FEWEST_ROWS = 100  # when it is the clock that cuts, since some of a batch's time is fixed
 _REQUESTS_ARE_RECENT_MS = 10_000
 _LOOK_AT_REQUESTS_S = 0.1
 _REPORT_EVERY_S = 10.0
-
-
-class TooHeavy(Exception):
-    """The batch must be cut to that many rows."""
-
-    def __init__(self, rows: float) -> None:
-        self.rows = max(int(rows), 1)
-
-
-class TrainingBatch:
-    """Some events, read against one state of the model, and the commit that stores them.
-
-    It raises `TooHeavy` as soon as it is clear that they come to far more than `cells`.
-    """
-
-    def __init__(
-        self, messages: list[Message], schema: Schema, classifier: OnlineClassifier, cells: int
-    ) -> None:
-        self.messages = messages
-        self.commit = Commit([message.id for message in messages])
-        self.load = 0.0  # its size, over `cells`
-        self.kinds = Counter[str]()  # of the reasons for rejecting
-        self._classifier, self._cells = classifier, cells
-        self._sizes = [len(message.rows) for message in messages]
-        self._raw = raw_columns(messages, schema)
-        self._weights = np.concatenate([_weigh(part, schema.spec) for part in self._raw])
-        self._check(self._weights)
-
-        parsed, admission = schema.clean(self._raw), Admission(classifier)
-        if schema.spec.id_field:  # whether a row may add a class is known only once its id is
-            ops = np.repeat([m.op for m in messages], self._sizes)
-            usable = admission.complete(parsed, exempt=ops != "")
-            self._ops: list[str] = ops[usable].tolist()
-        else:
-            usable = admission.screen(parsed)
-        self.rows: Batch = parsed.batch.where(usable)
-        self._positions = np.flatnonzero(usable)  # of those rows among all
-        self._rejected = parsed.rejected
-        self.unknown_fields = parsed.batch.unknown_counts()
-
-    def __len__(self) -> int:
-        return len(self._weights)
-
-    @property
-    def needs_requests(self) -> bool:
-        """Whether an event's effect depends on what an earlier request stored."""
-        return any(self._ops) or not self.rows.has_features.all()
-
-    def learn(self, layout: Layout) -> None:
-        """Fill in the commit, for a model without ids."""
-        self.commit.update = self._classifier.test_then_tally(self.rows)
-        if layout.spec.history:
-            first = self._classifier.next_sequence
-            self.commit.history = history.pack_raw_blocks(
-                layout, self._raw, self._positions, self.rows.labels, first
-            )
-        self._conclude()
-
-    def settle(
-        self,
-        layout: Layout,
-        store: Store,
-        requests: WaitingRequests,
-        now_ms: float,
-        due: Due | None,
-    ) -> None:
-        """Fill in the commit, for a model with ids."""
-        change, by_default = self.commit, bool(due and due.by_default)
-        records = self._read_records(store, layout, now_ms)
-        retried = due.retried[: len(self.messages)] if due else ()
-        times = [event.sent_ms for event in retried] or [
-            sent_ms(message.id, now_ms) or int(now_ms) for message in self.messages
-        ]
-        sent = np.repeat(np.array(times, np.int64), self._sizes).take(self._positions).tolist()
-        if due:  # deferred events are retried from the oldest on, so none stands before them
-            records.deferred.clear()
-        ledger = Ledger(
-            self._classifier, layout, records, change, now_ms, requests.includes, by_default
-        )
-        rows = layout.rows(self._raw, self.rows, self._positions)
-        rejected = ledger.apply(self.rows, rows, self._ops, sent)
-        self._rejected.update({int(self._positions[at]): error for at, error in rejected.items()})
-
-        waiting = self._locate(self._positions[ledger.deferred].tolist())
-        staying = {at for at, _ in waiting}
-        change.released = [event for at, event in enumerate(retried) if at not in staying]
-        room = _SLACK * self._cells * CELL_BYTES
-        for row, (at, offset) in zip([] if retried else ledger.deferred, waiting, strict=False):
-            message, id = self.messages[at], self.rows.ids[row] or ""
-            place, payload = message.first_row + offset, pack_row(message, offset)
-            if (room := room - len(payload)) < 0 and change.deferred:
-                raise TooHeavy(self._positions[row])
-            change.deferred.append(
-                DeferredEvent(message.id, place, id, sent[row], message.op, payload)
-            )
-        self._conclude()
-
-    def _read_records(self, store: Store, layout: Layout, now_ms: float) -> Records:
-        """Any event with an id may count its heaviest row again, stored or in this batch."""
-        ids: DictionaryColumn[str] = DictionaryColumn.of(self.rows.ids.to_list())  # in row order
-        most_bytes = int(_SLACK * self._cells / _STORED_CELLS)
-        records, count = read_records(store, layout, ids.values, now_ms, most_bytes)
-        if records.sizes or len(ids.values) < len(ids):
-            by_id = np.full(len(ids.values), np.inf)
-            by_id[:count] = [_STORED_CELLS * records.sizes.get(id, 0) for id in ids.values[:count]]
-            rows, codes = self._positions[ids.present], ids.codes[ids.present]
-            np.maximum.at(by_id, codes, self._weights[rows])
-            self._weights[rows] = by_id[codes]
-            self._check(self._weights)
-        return records
-
-    def _check(self, weights: Floats) -> None:
-        if len(weights) > 1 and weights.sum() > _SLACK * self._cells:
-            raise TooHeavy(int(np.searchsorted(weights.cumsum(), self._cells)))
-
-    def _conclude(self) -> None:
-        self._write_letters()
-        outcomes = self.commit.update.outcomes
-        self.commit.stats.update(scored=len(outcomes), correct=int(outcomes["correct"].sum()))
-        if (sure := self.commit.update.accepted_rows) and not self._classifier.spec.audit:
-            self.commit.stats["recent_audits_returned"] += sure
-        self.load = max(self.commit.cells, float(self._weights.sum()), 1) / self._cells
-        if self.load > _SLACK and len(self) > 1:
-            raise TooHeavy(len(self) / self.load)
-
-    def _write_letters(self) -> None:
-        rows = sorted(self._rejected)
-        faults = [(at, -1, m.error) for at, m in enumerate(self.messages) if m.error]
-        faults += [
-            (*owner, self._rejected[row])
-            for owner, row in zip(self._locate(rows), rows, strict=True)
-        ]
-        self.kinds.update(error.kind for _, _, error in faults)
-        self.commit.stats["rejected"] = len(faults)
-        self.commit.rejections = [
-            TracedRejection.of(self.messages[at], error, None if row < 0 else row)
-            for at, row, error in faults
-        ]
-        kept = sorted(faults, key=lambda fault: fault[:2])[-DEAD_LETTERS:]
-        # A packed column can repeat one long value in every row.
-        room = 2 * limits.ENTRY_BYTES // max(len(kept), 1)
-        self.commit.letters = [
-            DeadLetter.of(self.messages[at], error, None if row < 0 else row, room)
-            for at, row, error in kept
-        ]
-
-    def _locate(self, rows: Sequence[int]) -> list[tuple[int, int]]:
-        """For each of those rows, its message and its position there."""
-        if not rows:
-            return []
-        starts = [0, *accumulate(self._sizes)]
-        owners = (np.searchsorted(starts, rows, side="right") - 1).tolist()
-        return [(at, row - starts[at]) for at, row in zip(owners, rows, strict=True)]
+_DUE_EVENTS, _DUE_BYTES = 500, 2**20  # at once
 
 
 class Trainer(Handler):
@@ -224,11 +45,9 @@ class Trainer(Handler):
         self._blocker = b"", "", 0.0  # another trainer's entry that must go first, and since when
         self._fold_until = 0  # the log's position
         self._is_held = False
-        self._due = DueEvents(self, self._learn_due, self._commit)
-
-    def new_schema(self, spec: Spec, parent: Parent | None) -> ChildSchema:
-        embed = ENCODERS.embed_if_loaded
-        return ChildSchema(spec, parent, labelled=True, limits=NO_LIMITS, embed=embed)
+        self._requests = WaitingRequests(self.store)
+        self._deferred, self._defaults_due = 0, False  # as far as is known
+        self._retry_at, self._retries = 0.0, Backoff(0.005, 0.25)  # of the deferred events
 
     def handle(self) -> int:
         """Do what is due, then a batch. While a repair holds the model, neither could be stored."""
@@ -252,33 +71,30 @@ class Trainer(Handler):
 
     def carry_out(self, messages: list[Message]) -> int:
         started, messages = self.now(), self._cut(messages)
-        with reading_ahead(self, len(messages)):
+        with self.reading_ahead(len(messages)):
             batch = self.isolate(self.prepare, messages)
         done = self.finish(batch)
         self._choose_rows(batch, self.now() - started)
         return done
 
-    def prepare(self, messages: list[Message]) -> TrainingBatch:
-        if messages[0].error and (messages[0].first_row or messages[0].has_more):
-            messages = [self._fail_rows(messages[0])]
-        batch = self._fit(messages)
-        batch.commit.unknown_fields = batch.unknown_fields  # here, as a deferred event comes twice
-        first = batch.messages[0]
-        if first.first_row or first.has_more:
-            stop = first.first_row + len(first.rows) if first.has_more else None
-            batch.commit.slice = Slice(first.first_row, stop, self.consumer.name)
-        return batch
+    def prepare(self, messages: list[Message], due: Due | None = None) -> TrainingBatch:
+        """The batch of as many of the first rows as make one commit."""
+        if not due and (first := messages[0]).error and (first.first_row or first.has_more):
+            messages = [self._fail_rows(first)]
+        while True:
+            try:
+                return TrainingBatch(self, messages, self._target_cells, self._requests, due)
+            except TooHeavy as heavy:
+                self.most_rows, messages = heavy.rows, _first_rows(messages, heavy.rows)
 
     def finish(self, batch: TrainingBatch) -> int:
         change, entries = batch.commit, self.buffer.entries
         if self.buffer.state is not ReadState.RECOVERING:
             change.pending = Pending(self.consumer.name, len(entries), entries[-1][0].decode())
-        match self._commit(change):
+        match self._commit(change, batch):
             case "ok" if change.slice and change.slice.stop:
-                self._measure(batch)
                 self._slices[change.entries[0]] = change.slice.stop
             case "ok":
-                self._measure(batch)
                 self._slices.pop(change.entries[0], None)
                 self.buffer.drop(len(change.entries))
                 return len(change.entries)
@@ -301,22 +117,6 @@ class Trainer(Handler):
             messages = list(takewhile(lambda message: message.id not in self._slices, messages))
         return _first_rows(messages, self.most_rows)
 
-    def _fit(self, messages: list[Message], due: Due | None = None) -> TrainingBatch:
-        """The batch of as many of the first rows as make one commit."""
-        layout, requests = self.layout, self._due.requests
-        while True:
-            try:
-                batch = TrainingBatch(messages, self.schema, self.classifier, self._target_cells)
-                if not layout.spec.id_field:
-                    batch.learn(layout)
-                    return batch
-                if not due and batch.needs_requests:
-                    requests.refresh(layout.spec)
-                batch.settle(layout, self.store, requests, self.now_ms, due)
-                return batch
-            except TooHeavy as heavy:
-                self.most_rows, messages = heavy.rows, _first_rows(messages, heavy.rows)
-
     def _fail_rows(self, failed: Message) -> Message:
         """A slice fails row by row: a dead letter of its whole entry would replay the others."""
         entry = self.buffer.decoder.decode((failed.id, failed.fields))
@@ -327,17 +127,18 @@ class Trainer(Handler):
         rows = [InvalidRow(part.rows[at], failed.error) for at in range(len(part.rows))]
         return replace(part, rows=rows)
 
-    def _commit(self, change: Commit) -> str:
+    def _commit(self, change: Commit, batch: TrainingBatch | None = None) -> str:
         assert self.replica
         started = self.now()
         verdict: str = self.store.link.run(change.command(self.store, self.replica)).decode()
         self.changed_at, self._is_held = self.now(), verdict == "held"
         self.fall_behind()
         self.meters.seconds.observe(self.changed_at - started)
-        if verdict == "ok":
-            self._due.deferred += len(change.deferred) - len(change.released)
-        else:
+        if verdict != "ok":
             self.meters.refusals[verdict] += 1
+        elif batch:
+            self._deferred += len(change.deferred) - len(change.released)
+            self._measure(batch)
         return verdict
 
     def _measure(self, batch: TrainingBatch) -> None:
@@ -346,12 +147,12 @@ class Trainer(Handler):
         meters.outcomes["learned"] += stats["scored"]
         for outcome in ("duplicate", "corrected", "withdrawn", "forgotten", "rejected"):
             meters.outcomes[outcome] += stats[outcome]
-        meters.letters.update(batch.kinds)
+        meters.letters.update(rejection.kind for rejection in batch.commit.rejections)
         meters.count_rows(batch.rows.where(batch.rows.has_features))
         meters.unseen.update(batch.commit.update.unseen)
         ignored = [m.ignored_fields for m in batch.messages if m.ignored_fields and not m.first_row]
         meters.ignored += sum(map(len, ignored))
-        if batch.kinds and self.now() > self._report_at:
+        if stats["rejected"] and self.now() > self._report_at:
             self._report_at = self.now() + _REPORT_EVERY_S
             advice = f"`tallybayes dead {self.name}` gives the reasons"
             log.warning("rejected so far: %d; %s", meters.outcomes["rejected"], advice)
@@ -411,13 +212,14 @@ class Trainer(Handler):
 
     def visited(self, reply: Any, next_in_s: float) -> MaintenanceReport:
         report = super().visited(reply, next_in_s)
-        self._due.deferred = report.deferred
-        self._due.defaults_due = bool(report.defaults_due) or self._due.checks_are_due()
-        self._fold_until = self._fold_until or report.fold_until
+        self._deferred, self._fold_until = report.deferred, self._fold_until or report.fold_until
+        self._defaults_due = bool(report.defaults_due) or self._checks_are_due()
         return report
 
     def due_at(self) -> float:
-        return 0.0 if self._fold_until else self._due.due_at()
+        if self._fold_until or self._defaults_due:
+            return 0.0
+        return self._retry_at if self._deferred else math.inf
 
     def _run_due(self) -> int:
         if surplus := self.classifier.overflow():
@@ -425,7 +227,9 @@ class Trainer(Handler):
             self._commit(Commit(update=ModelUpdate(removed=surplus), stats=stats, prunes=True))
             return 1
         self._fold()
-        return self._due.run(self.schema.spec)
+        if self._deferred and self.now() >= self._retry_at:
+            return self._retry_deferred()
+        return self._give_defaults(self.schema.spec) if self._defaults_due else 0
 
     def _fold(self) -> None:
         """Bring a few segments of the checkpoint up to date, if that is due."""
@@ -435,50 +239,54 @@ class Trainer(Handler):
                 self._fold_until = 0
                 return
 
-    def _learn_due(self, messages: list[Message], due: Due) -> int:
-        batch = self.isolate(partial(self._fit, due=due), messages)
-        batch.commit.entries = []
-        done = len(batch.commit.released or batch.commit.consumed)
-        if not done or self._commit(batch.commit) != "ok":
-            return 0
-        self._measure(batch)
+    def _retry_deferred(self) -> int:
+        """Learn the deferred events whose requests have been answered."""
+        progress, done = self._requests.progress, 0
+        self._requests.refresh(self.schema.spec)
+        if events := oldest_deferred(self.store, _DUE_EVENTS, _DUE_BYTES):
+            done = self._learn_due([event.as_message() for event in events], Due(events))
+        else:
+            self._deferred = 0
+        if done or progress != self._requests.progress:
+            self._retries.reset()
+        self._retry_at = self.now() + (0 if done else self._retries.delay())
         return done
+
+    def _give_defaults(self, spec: Spec) -> int:
+        self._defaults_due = False
+        if not spec.default_after:
+            return 0
+        # A label that was sent in time may still be among the unlearned events.
+        events = Backlog.read(self.store, "events")
+        now_ms = (events.oldest and sent_ms(events.oldest, events.now_ms)) or events.now_ms
+        until_ms = now_ms - 1000 * seconds(spec.default_after)
+        ids, more = ids_due(self.store, until_ms, _DUE_EVENTS)
+        if not ids and not more:  # the checks that have waited as long may count now
+            window, change = CheckWindow(spec, self.classifier.parameters), Commit()
+            window.release(int(until_ms) * 10**6)
+            change.update.added.parameters = window.cells()
+            return int(bool(change.update.added.parameters) and self._commit(change) == "ok")
+        rows = [{spec.id_field: id, LABEL_ALIAS: spec.default_label} for id in ids]
+        message = Message(b"%d-0" % events.now_ms, [], rows, shape="array")
+        done = self._learn_due([message], Due(by_default=True)) if rows else 0
+        self._defaults_due = more or done < len(rows) or self._checks_are_due()
+        return done
+
+    def _checks_are_due(self) -> bool:
+        """Whether the checks of early labels have waited for `default_after`."""
+        if not (self.replica and (after := self.classifier.spec.default_after)):
+            return False
+        served_ms = waiting_since_ns(self.classifier.parameters) / 1e6
+        return served_ms + 1000 * seconds(after) < self.now_ms
+
+    def _learn_due(self, messages: list[Message], due: Due) -> int:
+        """Commit the first of those events. Returns how many took effect."""
+        batch = self.isolate(partial(self.prepare, due=due), messages)
+        done = len(batch.commit.released or batch.commit.consumed)
+        return done if done and self._commit(batch.commit, batch) == "ok" else 0
 
 
 def _first_rows(messages: list[Message], rows: int) -> list[Message]:
     """The first messages that have at most so many rows; or else a slice of the very first."""
     whole = bisect_right(list(accumulate([len(message.rows) for message in messages])), rows)
     return messages[:whole] or [messages[0].between(0, rows)]
-
-
-def _weigh(part: RawColumns, spec: Spec) -> Floats:
-    """Roughly the cells of each row, from its raw values."""
-    is_kept = bool(spec.id_field or spec.history)
-    weights = np.full(
-        part.rows, _VALUE_CELLS * len(spec.features) + RECORD_CELLS * bool(spec.id_field)
-    )
-    for name, column in part.columns.items():
-        feature = spec.features.get(name)
-        if feature and feature.enabled and feature.takes_arrays:
-            sizes, is_text = _sizes(column), feature.kind == "text"
-            weights += sizes * (_TEXT_CELLS if is_text else _VECTOR_CELLS)
-            weights += (sizes > 0) * (_EMBEDDING_CELLS if is_text and feature.has_vector else 0)
-        elif is_kept and isinstance(column, DictionaryColumn):  # it may repeat one long value
-            weights += _sizes(column) / CELL_BYTES
-    return weights
-
-
-def _sizes(column: RawColumn) -> Ints:
-    """In characters or bytes."""
-    if isinstance(column, Numbers):
-        return np.zeros(len(column), np.intp)
-    if isinstance(column, DictionaryColumn):
-        return column.spread(_sizes(column.values), 0)
-    return np.array([len(v) if isinstance(v, str | bytes) else _size(v) for v in column], np.intp)
-
-
-def _size(value: object) -> int:
-    try:
-        return 0 if value is None else len(codec.pack(value))
-    except InputError:  # it is nested too deeply, which its parser will say
-        return 0

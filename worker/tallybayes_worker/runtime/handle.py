@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from itertools import chain, takewhile
@@ -11,11 +11,12 @@ from typing import Any, ClassVar
 from tallybayes.errors import NoSuchModel, SetupError, TallybayesError
 from tallybayes.learning.classifier import OnlineClassifier
 from tallybayes.spec import FORMAT, Spec
+from tallybayes.store import streams
 from tallybayes.store.catalog import refuse_beside_old_workers
 from tallybayes.store.connection import Command
 from tallybayes.store.database import Meta, read_meta
 from tallybayes.store.replica import Freshness, Replica
-from tallybayes.store.streams import GroupConsumer, MaintenanceReport, Stream
+from tallybayes.store.streams import BLOCKING_COUNT, GroupConsumer, MaintenanceReport, read_entries
 from tallybayes.wire.entries import Entry, Message, UniformDecoder
 from tallybayes_worker.runtime.faults import OUTAGES, Backoff, OutageLog, describe, log
 from tallybayes_worker.runtime.meters import Meters
@@ -27,6 +28,7 @@ _BATCH_ROWS = 14_000
 _BATCH_VALUES = 1_000_000  # rows times features
 _BATCH_BYTES = 2**22
 _MOST_CLAIMED = 1000
+_SHORT_STREAM_BYTES = 32 * 2**20  # four entries of the largest size, which any read may meet
 
 
 class ReadState(Enum):
@@ -46,6 +48,10 @@ class EntryBuffer:
     suspects: Collection[bytes] = ()  # delivered so often that each must go alone
     is_closed: bool = False  # the worker is stopping, so it reads no more
     _decoded: list[Message] = field(default_factory=list)  # the first entries
+
+    @property
+    def wants_more(self) -> bool:
+        return self.state is ReadState.BEHIND and not self.is_closed
 
     def configure(self, spec: Spec, requests: bool) -> None:
         self.decoder, self._decoded = UniformDecoder(spec, requests), []
@@ -110,7 +116,7 @@ class ModelHandle:
     """
 
     role: ClassVar[str]
-    stream: ClassVar[Stream]
+    stream: ClassVar[streams.Stream]
 
     consumer: GroupConsumer
     selection: Selection  # the rest are shared with the scheduler's other models
@@ -215,7 +221,50 @@ class ModelHandle:
             self.resume_at = 0.0
         return report
 
-    # Entries.
+    # Entries. `receive` takes the replies to each kind of read.
+
+    def read_again(self) -> list[Command]:
+        """While it recovers: what Redis has pending for this consumer."""
+        buffer = self.buffer
+        if buffer.state is not ReadState.RECOVERING or buffer.entries or buffer.is_closed:
+            return []
+        return self.consumer.read_pending(buffer.batch_size)
+
+    def read_on(self) -> list[Command]:
+        """If it has few entries at hand and more are waiting: enough for two batches."""
+        buffer, at_hand = self.buffer, len(self.buffer.entries)
+        if not buffer.wants_more or at_hand > BLOCKING_COUNT or self.state is ModelState.SLICING:
+            return []
+        wanted = min(2 * buffer.batch_size - at_hand, buffer.max_batch)
+        return [self.consumer.read_new(wanted)] if wanted > 0 else []
+
+    @contextmanager
+    def reading_ahead(self, batch: int) -> Iterator[None]:
+        """Under a backlog, Redis reads another batch while one of that many entries is worked out.
+
+        Without this the scheduler reads between batches, and nothing else changes.
+        """
+        consumer, link, wanted = self.consumer, self.store.link, self.buffer.batch_size
+        if not self.buffer.wants_more or len(self.buffer.entries) > 2 * batch:
+            yield
+            return
+        safe = self.safe_count(wanted)
+        command = read_entries([consumer], count=safe) if safe else consumer.read_new(wanted)
+        reply_within = link.transport.start(link.node, command)
+        try:
+            yield
+        finally:
+            if not (replies := reply_within(link.address.socket_timeout)):
+                raise link.address.outage(TimeoutError(), in_doubt=True)
+            (reply,) = link.resolve([command], replies)
+            self.receive((reply[0][1] if reply else [], reply) if safe else reply)
+
+    def safe_count(self, most: int) -> int:
+        """How many of the next entries are safe to read with no bound on their size."""
+        sizes = {"bytes": streams.READ_BYTES, "short_stream": _SHORT_STREAM_BYTES, "count": most}
+        who = {"group": self.consumer.group, "consumer": self.consumer.name}
+        options = sizes | who | {"alive_ms": streams.ALIVE_MS}
+        return int(self.store.run_script("safe_count", keys=[self.stream], **options))
 
     def receive(self, read: tuple[list[Entry], object], pending: list[Any] | None = None) -> None:
         """Take a read's entries, and whether more may be waiting.
@@ -238,6 +287,10 @@ class ModelHandle:
     def recover(self) -> None:
         self.buffer.recover()
         self.end_slices()
+
+    def take_outbox(self) -> list[Command]:
+        commands, self.outbox = self.outbox, []
+        return commands
 
     def begin_slices(self) -> None:
         self.state = ModelState.SLICING

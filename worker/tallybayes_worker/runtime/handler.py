@@ -11,12 +11,13 @@ from functools import partial
 from itertools import cycle, islice
 from typing import TypeVar
 
-from tallybayes.data.schema import InvalidRow
+from tallybayes.data.schema import NO_LIMITS, Field, InvalidRow
 from tallybayes.encoders import ENCODERS, EncoderLoading
-from tallybayes.errors import InputError, SetupError
-from tallybayes.learning.parent import ChildSchema, Parent
+from tallybayes.errors import InputError, SetupError, TallybayesError
+from tallybayes.learning.parent import ChildSchema
 from tallybayes.rows.records import Layout
-from tallybayes.spec import LABEL_ALIAS, Spec
+from tallybayes.spec import LABEL_ALIAS
+from tallybayes.store.streams import Backlog
 from tallybayes.wire.entries import Entry, Message
 from tallybayes_worker.runtime.faults import OUTAGES, log, where_raised
 from tallybayes_worker.runtime.handle import CURRENT, LOADING, ModelHandle, ModelState
@@ -39,9 +40,6 @@ class Handler(ModelHandle, ABC):
     _schema_for: object = None
     _on_trial: bytes | None = None  # an entry
     _blamed_in_a_row = 0  # entries
-
-    @abstractmethod
-    def new_schema(self, spec: Spec, parent: Parent | None) -> ChildSchema: ...
 
     @abstractmethod
     def handle(self) -> int:
@@ -70,6 +68,14 @@ class Handler(ModelHandle, ABC):
             return self.resume_at
         poll_at = now + self.tuning.following_block_s if self.is_following(now) else math.inf
         return min(self.due_at(), poll_at)
+
+    def is_drained(self) -> bool:
+        if self.paused or self.is_gone:
+            return True
+        try:
+            return not (self.has_work(self.now()) or Backlog.read(self.store, self.stream).oldest)
+        except TallybayesError:
+            return False
 
     def rest(self, seconds: float) -> None:
         """Take no turn for that long. Maintenance visits go on."""
@@ -102,9 +108,11 @@ class Handler(ModelHandle, ABC):
         parent, version = self.parents.of(self.store, spec) if spec.parent else (None, None)
         if self._schema_for != (wanted := (self.replica.revision, version)):
             self.end_slices()  # those that are done may have other classes
-            self.schema = self.new_schema(spec, parent)
-            self.layout = Layout(spec, ENCODERS.embed_if_loaded)
-            self.buffer.configure(spec, requests=self.stream == "requests")
+            learns, embed = self.stream == "events", ENCODERS.embed_if_loaded
+            limits = NO_LIMITS if learns else Field.limits  # a trainer cuts its batch instead
+            self.schema = ChildSchema(spec, parent, labelled=learns, limits=limits, embed=embed)
+            self.layout = Layout(spec, embed)
+            self.buffer.configure(spec, requests=not learns)
             self._schema_for = wanted
 
     def next_batch(self, most_entries: int) -> int:

@@ -2,13 +2,12 @@
 
 from support.data import COLOR, T
 from tallybayes_worker.handlers.trainer import Trainer
-from tallybayes_worker.runtime import reader
 
 LARGE = {**T[0], "padding": "x" * 2**20}
 
 
 def safe_count(rig, count=1000):
-    return rig.store.link.run(reader.safe_count(rig.trainer.model, count))
+    return rig.trainer.model.safe_count(count)
 
 
 def test_all_that_a_short_stream_holds_may_be_read(real_rig):
