@@ -10,7 +10,7 @@ from support.repairs import forget, kept_rows, rebuild, undo
 from support.rig import entry_at
 from support.simulation import Crash
 from tallybayes import InputError, SpecError
-from tallybayes.repair.classes import Rename
+from tallybayes.repair.classes import Allow, Rename, Retire
 from tallybayes.repair.removal import Forget
 from tallybayes.store import transfer
 from tallybayes.store.connection import name_of
@@ -78,6 +78,35 @@ def test_a_restore_brings_back_what_was_undone_or_sent_later(real_rig):
     rig.assert_holds(rows[1:])
     assert transfer.copy_in(rig.store, after, replace=True).forgotten_rows == 0
     assert rig.status["events"] == 1
+
+
+def allow_again(rig):
+    Retire(rig.store, "A").run()
+    Allow(rig.store, "A").run()
+
+
+@pytest.mark.parametrize(
+    "uncount",
+    [
+        lambda rig: undo(rig, 1, y="A"),
+        lambda rig: rebuild(rig, rig.spec.but(classes=["B"]), partial=True),
+        allow_again,
+    ],
+    ids=["undone", "left out", "retired"],
+)
+def test_a_row_without_an_id_goes_though_it_no_longer_counts(real_rig, uncount):
+    rig = real_rig(KEPT)
+    rig.learn([ANN | {"y": "A"}, other := BOB | {"y": "B"}])
+    before = transfer.copy_out(rig.store)
+    uncount(rig)
+    backups = [before, transfer.copy_out(rig.store)]
+    assert forget(rig, who="änn").found == Counter(rows_without_ids=1)
+    assert "zebrafish" not in stored_bytes(rig)
+    for backup in backups:
+        transfer.copy_in(rig.store, backup, replace=True)
+        assert "zebrafish" not in stored_bytes(rig)
+        assert rig.status["history_rows"] == 1
+        rig.assert_holds([other])
 
 
 @pytest.mark.parametrize("rebuilt", [False, True])

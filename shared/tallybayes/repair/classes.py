@@ -17,18 +17,18 @@ from tallybayes.learning.classifier import OnlineClassifier
 from tallybayes.learning.cutoff import SUMMARY, Summary
 from tallybayes.learning.tags import weights_cell
 from tallybayes.repair.rebuild import HistoryRows
-from tallybayes.repair.session import ModelOnHold, on_hold
+from tallybayes.repair.session import Repair
 from tallybayes.rows import history
-from tallybayes.rows.records import Layout, pack_learned, unpack_learned
+from tallybayes.rows.history import Version
+from tallybayes.rows.records import pack_learned, unpack_learned
 from tallybayes.snapshot import checkpoint
-from tallybayes.snapshot.parts import REPLICATED, IndexedRow, columns_of
+from tallybayes.snapshot.parts import REPLICATED, columns_of
 from tallybayes.spec.changes import ClassRules, nearest, settings_naming, with_alias
 from tallybayes.store import catalog
-from tallybayes.store.catalog import migrate
 from tallybayes.store.commit import Commit
 from tallybayes.store.database import Store, as_texts
 from tallybayes.store.rows import Extent
-from tallybayes.store.staging import IndexReader, Staging, interrupted
+from tallybayes.store.staging import Replaced, Staging, interrupted
 from tallybayes.values import ALL_ROWS, join_tags, quote, tags_of, to_name, to_tags
 
 _NO_MERGE = (
@@ -37,12 +37,9 @@ _NO_MERGE = (
 )
 
 
-class ClassChange(ABC):
-    """It is checked when it is made, and changes nothing until it is run."""
-
+class ClassChange(Repair, ABC):
     def __init__(self, store: Store) -> None:
-        self._store = store
-        self.live = migrate(store)
+        super().__init__(store)
         self.spec = self.live.spec  # as it will be
         self.is_done = False  # already, so that running a command twice is harmless
         self._rules = ClassRules(self.spec)
@@ -55,11 +52,11 @@ class ClassChange(ABC):
 
     def run(self) -> None:
         if not self.is_done:
-            with on_hold(self._store, self.live) as model:
-                self._apply(model)
+            with self._on_hold():
+                self._apply(self._replica.classifier)
 
     @abstractmethod
-    def _apply(self, model: ModelOnHold) -> None: ...
+    def _apply(self, classifier: OnlineClassifier) -> None: ...
 
     def _existing(self, label: str) -> str:
         """The class as it is shown."""
@@ -73,10 +70,11 @@ class ClassChange(ABC):
         hint = f"; the nearest is {quote(nearest(self.spec, label, names))}" if names else ""
         raise SpecError(f"the model {self._store.model} has no class {quote(label)}{hint}")
 
-    def _swap_in(self, model: ModelOnHold, tally: Tally) -> None:
+    def _swap_in(self, tally: Tally) -> None:
+        replaced = Replaced(self.live.revision, self._holder, self._replica.head)
         with Staging(self._store, REPLICATED) as staging:
             staging.write(checkpoint.as_parts(tally))
-            staging.install(self.spec, model.replaced)
+            staging.install(self.spec, replaced)
 
 
 class Rename(ClassChange):
@@ -100,9 +98,8 @@ class Rename(ClassChange):
                 raise SpecError(_NO_MERGE)
         self.spec = with_alias(self.spec, self.old, self.new)
 
-    def _apply(self, model: ModelOnHold) -> None:
+    def _apply(self, classifier: OnlineClassifier) -> None:
         old, new = self.spec.fold(self.old), self.spec.fold(self.new)
-        classifier = model.replica.classifier
         if self.spec.multilabel and old != new and new in classifier.class_counts:
             self._untag_rows_with_both(classifier)
         tally = classifier.dump().relabelled(old, new)
@@ -113,11 +110,11 @@ class Rename(ClassChange):
         checks = Summary.read(tally.parameters.get(SUMMARY))
         if checks.positive == old:  # or the cutoff would start afresh
             tally.parameters[SUMMARY] = json.dumps(asdict(checks) | {"positive": new})
-        self._swap_in(model, tally)
+        self._swap_in(tally)
 
     def _untag_rows_with_both(self, classifier: OnlineClassifier) -> None:
         """Those rows lose the old tag, or they would count twice under the new one."""
-        layout, fold = Layout(self.live.spec), self.spec.fold
+        layout, fold = self._layout, self.spec.fold
         both, rows = {fold(self.old), fold(self.new)}, 0
         for _, versions in HistoryRows(self._store, self.live):
             rows += len(versions)
@@ -144,13 +141,16 @@ class Retire(ClassChange):
                 )
             self.spec = self.spec.but(retired=(*self.spec.retired, self.label))
 
-    def _apply(self, model: ModelOnHold) -> None:
-        classifier, folded = model.replica.classifier, self.spec.fold(self.label)
+    def _apply(self, classifier: OnlineClassifier) -> None:
+        folded = self.spec.fold(self.label)
         tally = classifier.dump().relabelled(folded, None)
         tally.parameters.pop(weights_cell(folded), None)
-        for key in _recent_rows_of(classifier, folded):
-            del tally.parameters[key]
-        self._swap_in(model, tally)
+        recent, codes = recent_rows.RecentRows(), classifier.codes
+        recent.set(classifier.parameters)
+        theirs = codes.find(recent.codes) == codes.positions.get(folded, len(codes))
+        for slot in np.flatnonzero(theirs).tolist():
+            del tally.parameters[recent_rows.key(slot)]
+        self._swap_in(tally)
 
 
 class Allow(ClassChange):
@@ -167,41 +167,27 @@ class Allow(ClassChange):
         others = [name for name in spec.retired if spec.fold(name) != spec.fold(self.label)]
         self.spec = spec.but(retired=others)
 
-    def _apply(self, model: ModelOnHold) -> None:
-        for page in IndexReader(self._store, "history_times").pages():
-            if edits := self._unlabelled_versions(page):
-                model.commit(Commit(history_edits=edits))
-        for page in IndexReader(self._store, "id_times").pages(to_present_end=True):
-            if learned := self._unlabelled_ids(page):
-                model.commit(Commit(learned=learned))
+    def _apply(self, classifier: OnlineClassifier) -> None:
+        for page in self._reader("history_times").pages():
+            change = Commit()
+            for name, _, (record,) in page:
+                old = history.unpack(name, record)
+                if (new := [Version(self._without_retired(v.label), *v[1:]) for v in old]) != old:
+                    change.history_edits[name] = history.repack(name, new, record)
+            if change.history_edits:
+                self._commit(change)
+        for page in self._reader("id_times").pages(to_present_end=True):
+            edits = {}
+            for id, record in columns_of("id_times", page)["learned"].items():
+                live = unpack_learned(record)
+                if live.label and (label := self._without_retired(live.label)) != live.label:
+                    edits[id] = live._replace(label=label)
+            if edits:
+                self._commit(Commit(learned=pack_learned(edits)))
         if not catalog.store_spec(self._store, self.live, self.spec):
             raise interrupted(self._store)
-
-    def _unlabelled_versions(self, page: list[IndexedRow]) -> dict[str, bytes]:
-        edits = {}
-        for name, _, (record,) in page:
-            old = history.unpack(name, record)
-            new = [v._replace(label=self._without_retired(v.label)) for v in old]
-            if new != old:
-                edits[name] = history.repack(name, new, record)
-        return edits
-
-    def _unlabelled_ids(self, page: list[IndexedRow]) -> dict[str, bytes]:
-        edits = {}
-        for id, record in columns_of("id_times", page)["learned"].items():
-            old = unpack_learned(record)
-            if old.label and (label := self._without_retired(old.label)) != old.label:
-                edits[id] = old._replace(label=label)
-        return pack_learned(edits)
 
     def _without_retired(self, label: str) -> str:
         if label and self.spec.multilabel:
             return join_tags(tag for tag in tags_of(label) if not self._rules.is_retired(tag))
         return "" if self._rules.is_retired(label) else label
-
-
-def _recent_rows_of(classifier: OnlineClassifier, label: str) -> list[str]:
-    recent, codes = recent_rows.RecentRows(), classifier.codes
-    recent.set(classifier.parameters)
-    theirs = codes.find(recent.codes) == codes.positions.get(label, len(codes))
-    return list(map(recent_rows.key, np.flatnonzero(theirs).tolist()))

@@ -6,7 +6,7 @@ Learning is held only for the last stretch. Nothing live changes before the swap
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -19,14 +19,14 @@ from tallybayes.factory import fit_spec, new_classifier
 from tallybayes.features.text import without_encoders
 from tallybayes.learning.classifier import Admission
 from tallybayes.learning.cutoff import check_cells
-from tallybayes.learning.outcomes import OUTCOME, Outcomes, window_size
-from tallybayes.repair.session import Progress, by_class, no_progress, read_events
+from tallybayes.learning.outcomes import OUTCOME, window_size
+from tallybayes.repair.session import Progress, Repair, by_class, no_progress
 from tallybayes.rows import history
 from tallybayes.rows.history import Version, ends_of_rows, in_effect, show_time
 from tallybayes.rows.records import Layout, Learned, Row, pack_learned, unpack_learned
 from tallybayes.snapshot.parts import INDEXES, REPLICATED, IndexedRow, Snapshot, columns_of
 from tallybayes.spec import Spec, changes
-from tallybayes.store.catalog import adopt, migrate
+from tallybayes.store.catalog import adopt
 from tallybayes.store.database import Meta, Store, as_texts, read_meta
 from tallybayes.store.rows import HISTORY_KEYS, Extent, require_history
 from tallybayes.store.staging import (
@@ -44,7 +44,6 @@ _CHUNK_ROWS = 4000
 _CHUNK_BYTES = 2**19
 _REBUILT = (*REPLICATED, "window", "id_times", *INDEXES["id_times"], *HISTORY_KEYS)
 _PASSES = 3  # before learning is held: each has only what came during the one before
-_ADVICE = "pass --partial to accept the loss"
 _UNLABELLED = InputError("the row has no label")
 
 
@@ -78,39 +77,26 @@ class Converter:
         return self.new.arrange(empty | fields, clean)
 
 
-class Screened(NamedTuple):
-    batch: Batch  # with every row
-    taken: Mask
-    rejected: Rejections  # of the rows that have a label
-
-
 class Recount:
+    """A new model for the history's rows."""
+
     def __init__(self, spec: Spec) -> None:
-        self.classifier = new_classifier(spec)
-        self.layout = Layout(spec)
+        self.classifier, self.layout = new_classifier(spec), Layout(spec)
 
-    def screen(self, versions: Sequence[Version]) -> Screened:
-        """Which of them the spec would take as events."""
-        parsed = history.parse(self.layout, versions)
-        unlabelled = [at for at, version in enumerate(versions) if not version.label]
-        parsed.rejected.update(dict.fromkeys(unlabelled, _UNLABELLED))
+    def screen(self, versions: Sequence[Version]) -> tuple[Batch, Mask, Rejections]:
+        """Their batch, which of them it would take as events, and why it rejects any label."""
+        batch, rejected = parsed = history.parse(self.layout, versions)
+        rejected |= {at: _UNLABELLED for at, version in enumerate(versions) if not version.label}
         taken = Admission(self.classifier).screen(parsed)
-        rejected = {at: error for at, error in parsed.rejected.items() if versions[at].label}
-        return Screened(parsed.batch, taken, rejected)
-
-    def learn(self, screened: Screened) -> Outcomes:
-        update = self.classifier.test_then_tally(screened.batch.where(screened.taken))
-        self.classifier.add(update.added)
-        self.classifier.prune()
-        return update.window
+        return batch, taken, {at: error for at, error in rejected.items() if versions[at].label}
 
 
 def plan(live: Spec, given: Spec, pages: Iterable[Sequence[Version]]) -> tuple[Spec, Counter[str]]:
     """The new spec, fitted on rows spread evenly over the history, and those rows by class."""
-    spec, counted = _inherit(given, live), changes.label_rules(live).counted
+    spec, layout = _inherit(given, live), Layout(live)
     sample, stride, labels = list[Version](), 1, Counter[str]()
     for versions in pages:
-        rows = [version for version in versions if counted(version.label)]
+        rows = [version for version in versions if layout.rules.counted(version.label)]
         sample += rows[-labels.total() % stride :: stride]
         labels.update(version.label for version in rows)
         while len(sample) >= 2 * _SAMPLE_ROWS:
@@ -118,7 +104,7 @@ def plan(live: Spec, given: Spec, pages: Iterable[Sequence[Version]]) -> tuple[S
     sample = [v._replace(row=v.row._replace(clean=())) for v in map(Converter(live, spec), sample)]
     batch, rejected = history.parse(Layout(without_encoders(spec)), sample)
     usable = batch.where(~np.isin(np.arange(len(batch)), list(rejected)))
-    return fit_spec(spec, usable), by_class(live, labels, {})
+    return fit_spec(spec, usable), by_class(layout, labels, {})
 
 
 def _inherit(given: Spec, live: Spec) -> Spec:
@@ -160,7 +146,7 @@ class HistoryRows:
         for page in IndexReader(store, "history_times", after_us=since_us - 1).pages():
             self._copy.add(page)
         self.extent = Extent.read(store)
-        revision = store.link.call("HGET", store.key("meta"), "revision")
+        revision = store.call("HGET", "meta", "revision")
         if (self.extent.edits, revision) != (edits, meta.revision.encode()):
             raise interrupted(store)
 
@@ -178,7 +164,7 @@ class HistoryRows:
             yield chunk
 
 
-class Rebuild:
+class Rebuild(Repair):
     def __init__(
         self,
         store: Store,
@@ -186,165 +172,129 @@ class Rebuild:
         partial: bool = False,
         page_rows: int = PAGE_ROWS,
     ) -> None:
-        self._store, self._partial, self._page_rows = store, partial, page_rows
-        self.live = migrate(store)
-        require_history(store, self.live.spec)
-        events, extent = read_events(store), Extent.read(store)
-        self._edits, self.live_events = extent.edits, events
-        if extent.from_us and extent.rows < events:  # which was read first, and so is no newer
-            self._check_coverage(extent.rows, events)
-        given = spec(self.live.spec) if callable(spec) else spec
-        self.spec, self.classes = plan(self.live.spec, given, self._rows_in_effect())
-        adopt(store, self.spec, self.live.spec, dry_run=True)
+        super().__init__(store, page_rows)
+        require_history(store, live := self.live.spec)
+        self.live_events, extent = self._read_events(), Extent.read(store)
+        self._partial, self._edits = partial, extent.edits
+        if extent.from_us and extent.rows < self.live_events:  # read first, and so no newer
+            self._check_coverage(extent.rows, self.live_events)
+        pages = map(_in_effect, self._reader("history_times").pages(to_present_end=True))
+        self.spec, self.classes = plan(live, spec(live) if callable(spec) else spec, pages)
+        adopt(store, self.spec, live, dry_run=True)
         self.left_out = 0  # rows that the new spec does not take
-        self._convert, self._recount = Converter(self.live.spec, self.spec), Recount(self.spec)
-        self._lacking = self._convert.new.features_unlike(self._convert.old)
-        self._window = np.empty(0, OUTCOME)
+        self._convert, self._recount = Converter(live, self.spec), Recount(self.spec)
+        self._lacking = self._convert.new.features_unlike(self._layout)
+        self._history_pages, self._id_pages = map(self._reader, ("history_times", "id_times"))
+        self._staging, self._window = Staging(store, _REBUILT), np.empty(0, OUTCOME)
 
     def run(self, progress: Progress = no_progress) -> int:
         """Returns how many events the new model holds."""
         store, classifier = self._store, self._recount.classifier
-        reader = IndexReader(store, "history_times", self._page_rows)
-        with Staging(store, _REBUILT) as staging:
-            ids = _Ids(staging, self._convert, self._page_rows)
-
-            def catch_up() -> None:
-                for page in reader.pages(to_present_end=True):
-                    progress(self._replay(page, staging, ids))
-                ids.catch_up()
-
+        with self._staging as staging:
             for _ in range(_PASSES):
-                catch_up()
+                self._catch_up(progress)
             with holding(store) as holder:
                 meta = read_meta(store)
                 if (meta.revision, Extent.read(store).edits) != (self.live.revision, self._edits):
                     raise interrupted(store)
-                catch_up()
-                self._check_coverage(classifier.events, read_events(store))
+                self._catch_up(progress)
+                self._check_coverage(classifier.events, self._read_events())
                 adopt(store, self.spec, self.live.spec)
-                extent = Extent(classifier.events, 0, self._edits + 1)._asdict()
+                # The history ends with labels whose defaults are yet to come: no fair sample.
                 if self.spec.default_label:
-                    self._keep_live_checks()
+                    checks = dict.fromkeys(check_cells(classifier.parameters), "")
+                    checks |= check_cells(as_texts(store.call("HGETALL", "memory")))
+                    classifier.add(Tally(parameters=checks))
+                extent = Extent(classifier.events, 0, self._edits + 1)._asdict()
                 staging.write(Snapshot.of(classifier).parts)
                 staging.write({"window": self._window.tobytes(), "history_stats": extent})
-                replaced = Replaced(meta.revision, holder, meta.head)
-                while not staging.install(self.spec, replaced, ids.catch_up()):
-                    pass
+                replaced, ids = Replaced(meta.revision, holder, meta.head), self._id_pages
+                while not staging.install(self.spec, replaced, ids.next_page(["served"])):
+                    self._stage_ids()
         return classifier.events
 
-    def _keep_live_checks(self) -> None:
-        """The history ends with labels whose defaults are yet to come: no fair sample."""
-        classifier, store = self._recount.classifier, self._store
-        live = check_cells(as_texts(store.link.call("HGETALL", store.key("memory"))))
-        classifier.add(
-            Tally(parameters=dict.fromkeys(check_cells(classifier.parameters), "") | live)
-        )
+    def _catch_up(self, progress: Progress) -> None:
+        """Ids are staged from the staged history, so any written meanwhile are read again later."""
+        newest = self._store.call("ZRANGE", "id_times", -1, -1, "WITHSCORES")
+        for page in self._history_pages.pages(to_present_end=True):
+            progress(self._replay(page))
+        self._stage_ids()
+        self._id_pages.after_us = int(float(newest[1])) if newest else 0
 
-    def _rows_in_effect(self) -> Iterator[list[Version]]:
-        reader = IndexReader(self._store, "history_times", self._page_rows)
-        for page in reader.pages(to_present_end=True):
-            yield [
-                v for name, _, (record,) in page for v in in_effect(history.unpack(name, record))
-            ]
-
-    def _check_coverage(self, rows: int, events: int) -> None:
-        if rows != events and not self._partial:
-            since = Extent.read(self._store).from_us
-            raise SpecError(
-                f"the history of {self._store.model} has {rows:,} of its {events:,} events"
-                f"{f', and is whole since {show_time(since)}' if since else ''}; {_ADVICE}"
-            )
-
-    def _replay(self, page: list[IndexedRow], staging: Staging, ids: "_Ids") -> int:
-        classifier = self._recount.classifier
-        names = [row.name for row in page if history.id_of(row.name)]
-        earlier = zip(names, staging.read("history", names), strict=True)
-        gone = [v for name, old in earlier if old for v in in_effect(history.unpack(name, old))]
+    def _replay(self, page: list[IndexedRow]) -> int:
+        """Count those records, in place of what was staged for them. Returns how many rows."""
+        classifier, staging = self._recount.classifier, self._staging
+        ids = [id for row in page if (id := history.id_of(row.name))]
+        gone = [version for versions in self._staged(ids) for version in in_effect(versions)]
         history.taking_out(classifier, self._recount.layout, gone).apply_to(classifier)
+        staging.remove("learned", ids)  # for good, if the id has expired since
 
         stored = [history.unpack(name, record) for name, _, (record,) in page]
-        self._check_as_sent(stored)
-        converted = [list(map(self._convert, versions)) for versions in stored]
-        screened = self._learn([(each, at) for each in converted for at in ends_of_rows(each)])
-
-        staged, lasts = {}, {}
-        for (name, time_us, (record,)), versions in zip(page, converted, strict=True):
-            staged[name] = history.repack(name, versions, record)
-            if id := history.id_of(name):
-                lasts[id] = time_us, versions[-1] if versions else None
-        staging.write({"history": staged, "history_times": {r.name: r.time_us for r in page}})
-        ids.stage(lasts)
-        return int(screened.taken.sum())
-
-    def _learn(self, ends: list[tuple[list[Version], int]]) -> Screened:
-        """Learn those versions, and note in each whether it counts, and in which place."""
-        lasts = [versions[at] for versions, at in ends]
-        screened, sequence = self._recount.screen(lasts), self._recount.classifier.next_sequence
-        self._check_losses(lasts, screened)
-        outcomes = self._recount.learn(screened)
-        rows = self._recount.layout.with_vectors([last.row for last in lasts], screened.batch)
-        for (versions, at), row, taken in zip(ends, rows, screened.taken.tolist(), strict=True):
-            last = versions[at]
-            versions[at] = Version(last.label if taken else "", row, sequence, *last[3:])
-            sequence += taken
-        self._window = np.concatenate([self._window, outcomes])[-window_size(self.spec) :]
-        return screened
-
-    def _check_losses(self, lasts: list[Version], screened: Screened) -> None:
-        self.left_out += len(screened.rejected)
-        if screened.rejected and not self._partial:
-            at, error = min(screened.rejected.items())
-            raise SpecError(
-                f"the new spec cannot take the row learned at {show_time(lasts[at].time_us or 0)} "
-                f"({error}); change the spec, or {_ADVICE}"
-            )
-
-    def _check_as_sent(self, stored: list[list[Version]]) -> None:
-        """A row of which only clean values were kept cannot give another kind of them."""
-        rows = (version.row for versions in stored for version in in_effect(versions))
-        if self._lacking and not self._partial and not all(row.is_as_sent for row in rows):
-            raise SpecError(
+        # A row of which only clean values were kept cannot give another kind of them.
+        if self._lacking and not all(v.row.is_as_sent for each in stored for v in in_effect(each)):
+            self._lose(
                 "some rows were first sent before the history was turned on, "
-                f"so it lacks their values of {self._lacking[0]}; {_ADVICE}"
+                f"so it lacks their values of {self._lacking[0]};"
             )
+        converted = [list(map(self._convert, versions)) for versions in stored]
+        rows = self._learn([(each, at) for each in converted for at in ends_of_rows(each)])
+        records = {
+            name: history.repack(name, versions, record)
+            for (name, _, (record,)), versions in zip(page, converted, strict=True)
+        }
+        staging.write({"history": records, "history_times": {r.name: r.time_us for r in page}})
+        return rows
 
+    def _learn(self, ends: list[tuple[list[Version], int]]) -> int:
+        """Learn those versions, and note in each whether it counts, and in which place."""
+        classifier, lasts = self._recount.classifier, [versions[at] for versions, at in ends]
+        (batch, taken, rejected), sequence = self._recount.screen(lasts), classifier.next_sequence
+        if rejected:
+            at, error = min(rejected.items())
+            row = f"the row learned at {show_time(lasts[at].time_us or 0)}"
+            self._lose(f"the new spec cannot take {row} ({error}); change the spec, or")
+            self.left_out += len(rejected)
+        update = classifier.test_then_tally(batch.where(taken))
+        classifier.add(update.added)
+        classifier.prune()
+        self._window = np.concatenate([self._window, update.window])[-window_size(self.spec) :]
+        rows = self._recount.layout.with_vectors([last.row for last in lasts], batch)
+        for (versions, at), kept, counts in zip(ends, rows, taken.tolist(), strict=True):
+            label, _, _, time_us, corrects = versions[at]
+            versions[at] = Version(label if counts else "", kept, sequence, time_us, corrects)
+            sequence += counts
+        return int(taken.sum())
 
-class _Ids:
-    """The new model's id records, so that labels, corrections and forgets go on working."""
-
-    def __init__(self, staging: Staging, convert: Converter, page_rows: int) -> None:
-        self._staging, self._convert = staging, convert
-        self._reader = IndexReader(staging.store, "id_times", page_rows)
-
-    def stage(self, recounted: Mapping[str, tuple[int, Version | None]]) -> None:
-        """Takes each id's time and last version. One that is not remembered gets no record."""
-        store, learned = self._staging.store, {}
-        live = store.link.call("HMGET", store.key("learned"), *recounted) if recounted else []
-        for (id, (_, last)), record in zip(recounted.items(), live, strict=True):
-            if record:
-                learned[id] = self._rebuilt(unpack_learned(record), last)
-        times = {id: recounted[id][0] for id in learned}
-        self._staging.write({"learned": pack_learned(learned), "id_times": times})
-        self._staging.remove("learned", [id for id in recounted if id not in learned])
-
-    def catch_up(self) -> dict[str, object]:
-        """Stage every id that was written since. Returns what an install needs for the last few."""
-        for page in self._reader.pages(to_present_end=True):
+    def _stage_ids(self) -> None:
+        """So that labels, corrections and forgets go on working."""
+        for page in self._id_pages.pages(to_present_end=True):
             parts = columns_of("id_times", page)
-            live, served = parts["learned"], parts["served"]
-            staged = zip(live, self._staging.read("learned", list(live)), strict=True)
-            learned = {
-                id: self._rebuilt(unpack_learned(live[id]), unpack_learned(old) if old else None)
-                for id, old in staged
-            }
-            served = {id: self._convert.old.portable_served(old) for id, old in served.items()}
+            learned = {id: unpack_learned(record) for id, record in parts["learned"].items()}
+            for (id, live), versions in zip(learned.items(), self._staged(learned), strict=True):
+                if live.label is not None:
+                    last = versions[-1] if versions else Version("", self._convert.row(live.row))
+                    learned[id] = Learned(last.label, last.row, last.sequence, *live[3:])
+            served = {id: self._layout.portable_served(old) for id, old in parts["served"].items()}
             self._staging.write(parts | {"learned": pack_learned(learned), "served": served})
             self._staging.remove("served", [row.name for row in page if row.name not in served])
-        return self._reader.next_page(["served"])
 
-    def _rebuilt(self, live: Learned, counted: Version | Learned | None) -> Learned:
-        if live.label is None:
-            return live
-        if not counted or counted.label is None:
-            return live._replace(label="", row=self._convert.row(live.row))
-        return live._replace(label=counted.label, row=counted.row, sequence=counted.sequence)
+    def _staged(self, ids: Iterable[str]) -> Iterator[list[Version]]:
+        names = list(map(history.name_for, ids))
+        for name, record in zip(names, self._staging.read("history", names), strict=True):
+            yield history.unpack(name, record) if record else []
+
+    def _check_coverage(self, rows: int, events: int) -> None:
+        if rows != events:
+            since = Extent.read(self._store).from_us
+            self._lose(
+                f"the history of {self._store.model} has {rows:,} of its {events:,} events"
+                f"{f', and is whole since {show_time(since)}' if since else ''};"
+            )
+
+    def _lose(self, loss: str) -> None:
+        if not self._partial:
+            raise SpecError(f"{loss} pass --partial to accept the loss")
+
+
+def _in_effect(page: list[IndexedRow]) -> list[Version]:
+    return [v for name, _, (record,) in page for v in in_effect(history.unpack(name, record))]

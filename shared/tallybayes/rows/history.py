@@ -5,14 +5,12 @@ It starts with two numbers as text, for scripts: when it was written, and how ma
 effect. The commit script puts the time there.
 """
 
-import math
 import re
 import secrets
-from base64 import b64encode
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
-from itertools import pairwise, repeat, zip_longest
+from itertools import count, pairwise, repeat, zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,7 +22,7 @@ from tallybayes.learning.classifier import ModelUpdate, OnlineClassifier
 from tallybayes.learning.naive_bayes import Revisions
 from tallybayes.rows import records
 from tallybayes.rows.records import Layout, Row
-from tallybayes.spec import PARENT, Spec, seconds
+from tallybayes.spec import seconds
 from tallybayes.values import quote, to_name
 from tallybayes.wire import codec
 from tallybayes.wire.entries import pack_column, unpack_column
@@ -51,14 +49,11 @@ class Version(NamedTuple):
 Change = tuple[Version, Version]  # a row's version in effect, and the one that takes its place
 
 
-def by_row(versions: Sequence[Version]) -> Iterator[Sequence[Version]]:
-    """Each row's versions. Format 2 began another row if an id came again after `remember`."""
-    starts = [at for at, version in enumerate(versions) if not (at and version.corrects)]
-    return (versions[start:stop] for start, stop in pairwise([*starts, len(versions)]))
-
-
 def ends_of_rows(versions: Sequence[Version]) -> list[int]:
-    """Where each row's last version is."""
+    """Where each row's last version is.
+
+    An id has one row. But format 2 began another if the id came again after `remember`.
+    """
     last = len(versions) - 1
     return [at for at in range(last + 1) if at == last or not versions[at + 1].corrects]
 
@@ -68,32 +63,41 @@ def in_effect(versions: Sequence[Version]) -> list[Version]:
     return [versions[at] for at in ends_of_rows(versions) if versions[at].label]
 
 
-def without(row: Sequence[Version], undone: Callable[[Version], bool]) -> list[Version]:
-    """A row's other versions. If it has none, one stays without a label, to take a new one."""
-    kept = [version for version in row if not undone(version)]
-    if not kept and row[0].corrects:
-        raise SpecError(
-            f"a row was corrected over {MOST_VERSIONS} times since then, "
-            "and its earlier labels are no longer kept"
-        )
-    kept = kept or [row[-1]._replace(label="")]
-    kept[0] = kept[0]._replace(corrects=row[0].corrects)
-    kept[-1] = kept[-1]._replace(sequence=row[-1].sequence)
-    return kept
+def without(versions: list[Version], undone: list[bool]) -> tuple[list[Version], list[Change]]:
+    """The other versions, and the changes to those in effect.
+
+    A row with none left stays without a label, to take a new one and for a forget to find.
+    """
+    left, changes = list[Version](), list[Change]()
+    for before, end in pairwise([-1, *ends_of_rows(versions)]):
+        first, last = versions[before + 1], versions[end]
+        if not (kept := [versions[at] for at in range(before + 1, end + 1) if not undone[at]]):
+            if first.corrects:
+                raise SpecError(
+                    f"a row was corrected over {MOST_VERSIONS} times since then, "
+                    "and its earlier labels are no longer kept"
+                )
+            kept = [Version("", last.row, last.sequence, last.time_us)]
+        elif len(kept) < end - before:
+            kept[0] = kept[0]._replace(corrects=first.corrects)
+            kept[-1] = kept[-1]._replace(sequence=last.sequence)
+        left += kept
+        if undone[end]:
+            changes.append((last, kept[-1]))
+    return left, changes
 
 
 def without_stale(versions: list[Version], expired_us: float) -> list[Version]:
     """Drop the versions that were replaced before that time, or too many corrections ago."""
     if len(versions) < 3:
         return versions
-    surplus = len(versions) - MOST_VERSIONS
-    kept: list[Version] = []
-    for row in by_row(versions):
-        replaced_at = [version.time_us or expired_us for version in row[1:]]
-        stale = max(sum(time < expired_us for time in replaced_at), min(surplus, len(row) - 1))
+    kept, surplus = list[Version](), len(versions) - MOST_VERSIONS
+    for before, end in pairwise([-1, *ends_of_rows(versions)]):
+        row = versions[before + 1 : end + 1]
+        expired = sum((version.time_us or expired_us) < expired_us for version in row[1:])
+        stale = max(expired, min(surplus, len(row) - 1))
         # Only the first row can show that it lacks its start, since no version comes before it.
-        first = row[stale]._replace(corrects=row[stale].corrects and not kept)
-        kept += [first, *row[stale + 1 :]]
+        kept += [row[stale]._replace(corrects=row[stale].corrects and not kept), *row[stale + 1 :]]
         surplus -= stale
     return kept
 
@@ -170,11 +174,11 @@ def pack_raw_blocks(
     size, blocks = min(most // _LEAST_BLOCKS + 1, _BLOCK_ROWS), {}
     done = max(len(positions) - 2 * most, 0)
     for start in range(done, len(positions), size):
-        for count, values, others in layout.columns(parts, positions[start : start + size]):
-            some = labels.take(np.arange(done, done + count))
+        for rows, values, others in layout.columns(parts, positions[start : start + size]):
+            some = labels.take(np.arange(done, done + rows))
             name = BLOCK + secrets.token_hex(8)
-            blocks[name] = _pack_columns(some, values, others, first_sequence + done)
-            done += count
+            blocks[name] = _pack_columns(rows, some, values, others, first_sequence + done)
+            done += rows
     return blocks
 
 
@@ -215,41 +219,37 @@ def unpack(name: str, record: bytes) -> list[Version]:
 
 
 def _pack_versions(versions: Sequence[Version]) -> bytes:
-    kept = [version for version in versions if version.label]
-    others = [version.row.others or {} for version in kept]
+    labels, others = [v.label for v in versions], [v.row.others or {} for v in versions]
     names = dict.fromkeys(name for fields in others for name in fields)
     return _pack_columns(
-        _compact([version.label for version in kept]),
-        [_compact(list(column)) for column in zip_longest(*(v.row.values for v in kept))],
+        len(labels) - labels.count(""),
+        _compact(labels),
+        [_compact(list(column)) for column in zip_longest(*(v.row.values for v in versions))],
         {name: _compact([fields.get(name) for fields in others]) for name in names},
-        [version.sequence for version in kept],
+        [version.sequence for version in versions],
     )
 
 
 def _pack_columns(
+    rows_in_effect: int,
     labels: RawColumn,
     values: Sequence[RawColumn | None],
     others: Mapping[str, RawColumn],
-    sequences: int | list[int],
+    sequences: int | list[int],  # just the first, if they follow on from it
 ) -> bytes:
-    """`sequences` may be just the first, if they follow on from it."""
     columns = [None if column is None else pack_column(column) for column in values]
     named = {name: pack_column(column) for name, column in others.items()}
-    return b"%d %b" % (len(labels), codec.pack((pack_column(labels), columns, named, sequences)))
+    return b"%d %b" % (rows_in_effect, codec.pack((pack_column(labels), columns, named, sequences)))
 
 
 def _unpack_block(
     time_us: int, labels: Any, values: list[Any], others: dict[str, Any], sequences: Any
 ) -> list[Version]:
-    labels = unpack_column("label", labels)
-    labels = labels if isinstance(labels, list) else labels.to_list()
-    rows = records.rows_of(
-        len(labels),
-        [None if column is None else unpack_column("feature", column) for column in values],
-        {name: unpack_column(name, column) for name, column in others.items()},
-    )
-    if not isinstance(sequences, list):
-        sequences = range(sequences, sequences + len(labels))
+    labels = records.cells(unpack_column("label", labels))
+    columns = [None if column is None else unpack_column("feature", column) for column in values]
+    named = {name: unpack_column(name, column) for name, column in others.items()}
+    sequences = sequences if isinstance(sequences, list) else count(sequences)
+    rows = records.rows_of(len(labels), columns, named)
     return list(map(Version, labels, rows, sequences, repeat(time_us)))
 
 
@@ -303,9 +303,8 @@ def show_time(time_us: int) -> str:
 class Where:
     """Conditions that must all hold. Values compare as categories do; one tag matches a set."""
 
-    def __init__(self, spec: Spec, conditions: Mapping[str, str]) -> None:
-        self._spec, self._layout = spec, Layout(spec)
-        self._present = self._layout.rules.present
+    def __init__(self, layout: Layout, conditions: Mapping[str, str]) -> None:
+        self._layout, spec = layout, layout.spec
         fields = [spec.label, *spec.features, *spec.extra_fields, spec.id_field]
         known = {spec.fold(name): name for name in fields if name}
         for name in conditions:
@@ -314,77 +313,38 @@ class Where:
                     f"the model keeps no field {quote(name)}; it has {', '.join(known.values())}"
                 )
         wanted = {known[spec.fold(name)]: value for name, value in conditions.items()}
-        self._id = wanted.pop(spec.id_field or "", None)
-        self._tag = None
-        if spec.multilabel and spec.label in wanted:
-            self._tag = spec.fold(
-                self._layout.rules.of_names.present(to_name(wanted.pop(spec.label)))
-            )
-        if spec.label in wanted:
-            wanted[spec.label] = self._present(to_name(wanted[spec.label]))
+        self._id, self._label = wanted.pop(spec.id_field or "", None), wanted.pop(spec.label, None)
+        if self._label is not None:
+            self._label = self._as_category(layout.rules.of_names.present(to_name(self._label)))
         self._wanted = {name: self._as_category(value) for name, value in wanted.items()}
 
     def holds(self, id: str | None, version: Version) -> bool:
         if self._id not in (None, id):
             return False
-        if self._tag is not None and self._tag not in map(
-            self._spec.fold, self._layout.rules.written(version.label)
-        ):
-            return False
-        if not self._wanted:
-            return True
-        fields = readable(self._layout, version.row)
-        fields[self._spec.label] = self._present(version.label)
+        if self._label is not None:
+            written = self._layout.rules.written(version.label)
+            classes = written if self._layout.spec.multilabel else [written]
+            if self._label not in map(self._as_category, classes):
+                return False
         try:
-            return all(self._as_category(fields.get(n)) == v for n, v in self._wanted.items())
+            for name, wanted in self._wanted.items():
+                if self._as_category(self._layout.value(version.row, name)) != wanted:
+                    return False
         except InputError:  # such as an array, which no condition can name
             return False
+        return True
+
+    def can_search(self, row: Row) -> bool:
+        """Whether it has those fields. Formats 1 and 2 kept an id's text as an array of tokens."""
+        values = (self._layout.value(row, name) for name in self._wanted)
+        return not any(isinstance(value, list | tuple | None) for value in values)
 
     def _as_category(self, value: object) -> str:
-        return self._spec.fold(to_name(value))
-
-
-# Writing versions out.
+        return self._layout.spec.fold(to_name(value))
 
 
 def as_event(layout: Layout, id: str | None, version: Version) -> dict[str, Any]:
     """A row that JSON can hold, and that reads back to the same counts."""
     spec = layout.spec
     named = {spec.id_field: id} if spec.id_field and id else {}
-    return named | readable(layout, version.row) | {spec.label: layout.rules.written(version.label)}
-
-
-def readable(layout: Layout, row: Row) -> dict[str, Any]:
-    """A row's fields as JSON can hold them."""
-    features, fields = layout.spec.features, layout.fields(row)
-    fields.pop(PARENT, None)
-    for (name, feature), value in zip(features.items(), row.clean, strict=False):
-        # Tokens can be sent again, but the clean form of a time or a vector cannot.
-        is_text = feature.takes_arrays and not feature.has_vector
-        if value is not None and (is_text or not isinstance(value, tuple)):
-            fields.setdefault(name, value)
-    return {
-        name: b64encode(value).decode() if _is_packed(features.get(name), value) else _plain(value)
-        for name, value in fields.items()
-    }
-
-
-def _is_packed(feature: object, value: object) -> bool:
-    """Whether it is a vector that came as 32-bit floats."""
-    size = 4 * getattr(feature, "dimensions", -1)
-    return isinstance(value, bytes) and len(value) == size and not value.rstrip().endswith(b"]")
-
-
-def _plain(value: Any) -> Any:
-    match value:
-        case str() | int() | None:
-            return value
-        case float():
-            return value if math.isfinite(value) else None
-        case bytes():
-            return value.decode(errors="surrogateescape")
-        case dict():
-            return {str(_plain(key)): _plain(item) for key, item in value.items()}
-        case list() | tuple():
-            return list(map(_plain, value))
-    return str(value)
+    return named | layout.readable(version.row) | {spec.label: layout.rules.written(version.label)}

@@ -5,6 +5,8 @@ A record holds no tokens. Its row is parsed again whenever it is counted or take
 
 import hashlib
 import json
+import math
+from base64 import b64encode
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -15,7 +17,7 @@ from typing import Any, NamedTuple, Self
 import msgpack
 import numpy as np
 
-from tallybayes.data.columns import Batch, Column, DictionaryColumn, Ints
+from tallybayes.data.columns import Batch, DictionaryColumn, Ints
 from tallybayes.data.schema import (
     NO_LIMITS,
     Embed,
@@ -29,7 +31,7 @@ from tallybayes.data.schema import (
 from tallybayes.encoders import ENCODERS
 from tallybayes.errors import InputError
 from tallybayes.features.tokens import Texts
-from tallybayes.features.vector import Embeddings
+from tallybayes.features.vector import Embeddings, VectorSpec
 from tallybayes.learning.parent import ParentAnswers
 from tallybayes.spec import PARENT, FeatureSpec, Spec
 from tallybayes.spec.changes import label_rules
@@ -44,9 +46,7 @@ class Row(NamedTuple):
     """`values` and `clean` are in spec order, with None for a feature that was not counted."""
 
     values: tuple[Any, ...] = ()  # as sent
-    others: dict[str, Any] | None = (
-        None  # as sent, of `history_fields` and disabled features; PARENT
-    )
+    others: dict[str, Any] | None = None  # `history_fields`, disabled features and PARENT
     # Counted in place of `values`: vectors, so that they subtract exactly and are embedded once.
     # Formats 1 and 2 kept an id's clean values and nothing else.
     clean: tuple[Any, ...] = ()
@@ -102,8 +102,10 @@ class Layout:
         self._counted = [name if f.enabled else None for name, f in spec.features.items()]
         fields = *spec.features, *spec.extra_fields, PARENT
         self._others = [name for name in fields if name not in self._counted]
-        self._places = {spec.fold(name): at for at, name in enumerate(self._counted) if name}
+        self._places = {spec.fold(name): at for at, name in enumerate(spec.features)}
         self._vectors = [name for name, feature in spec.enabled.items() if feature.has_vector]
+
+    # From what was sent.
 
     def columns(
         self, parts: Sequence[RawColumns], positions: Ints
@@ -130,37 +132,31 @@ class Layout:
 
     def row(self, fields: Mapping[str, Any], parsed: Mapping[str, Any]) -> Row:
         """One row, from `Schema.sent_one` and the values of `Schema.parse_one`."""
-        if not self._vectors:
-            return self.arrange(fields)
-        vectors = (name for name in self._vectors if name in parsed)
-        clean = {self._keys[name]: self._fields[name].flatten(parsed[name]) for name in vectors}
-        return self.arrange(fields, clean)
+        return self.arrange(fields, {self._keys[name]: parsed.get(name) for name in self._vectors})
 
     def with_vectors(self, rows: list[Row], batch: Batch) -> list[Row]:
         """Those rows, each with the vectors that it has in the batch."""
         if not self._vectors:
             return rows
-        columns = [
-            batch.features[name].to_list() if name in self._vectors else kept
-            for name, kept in zip(self.spec.features, self._by_feature(rows, "clean"), strict=True)
-        ]
-        return [
-            Row(row.values, row.others, tuple(clean))
-            for row, *clean in zip(rows, *columns, strict=True)
-        ]
+        kept = dict(zip(self.spec.features, self._by_feature([r.clean for r in rows]), strict=True))
+        kept |= {name: batch.features[name].to_list() for name in self._vectors}
+        clean = zip(*kept.values(), strict=True)
+        return [Row(row.values, row.others, new) for row, new in zip(rows, clean, strict=True)]
 
     def lacks_vectors(self, row: Row) -> bool:
-        places = (self._places[self.spec.fold(name)] for name in self._vectors)
-        pairs = list(zip_longest(row.values, row.clean)) if self._vectors else []
-        return any(at < len(pairs) and pairs[at][0] and not pairs[at][1] for at in places)
+        cells = zip_longest(self._counted, row.values, row.clean) if self._vectors else ()
+        return any(name in self._vectors and sent and not clean for name, sent, clean in cells)
+
+    # To clean values again. One that cannot be read is left missing.
 
     def parse(self, rows: Sequence[Row], labels: Sequence[str | None] = ()) -> Parsed:
-        """With every feature, disabled or not. A value that cannot be read is left missing."""
+        """With every feature, disabled or not."""
         rejected: Rejections = {}
-        pairs = zip(self._by_feature(rows, "values"), self._by_feature(rows, "clean"), strict=True)
+        values = self._by_feature([row.values for row in rows])
+        clean = self._by_feature([row.clean for row in rows])
         features = {
-            name: _column(field, *pair, rejected)
-            for (name, field), pair in zip(self._fields.items(), pairs, strict=True)
+            name: _column(field, sent, kept, rejected)
+            for (name, field), sent, kept in zip(self._fields.items(), values, clean, strict=True)
         }
         nothing: DictionaryColumn[Any] = DictionaryColumn.repeat(None, len(rows))
         named = DictionaryColumn.of(labels).map(self.rules.present) if labels else nothing
@@ -191,10 +187,35 @@ class Layout:
                     return False
         return True
 
+    # By name.
+
     def fields(self, row: Row) -> dict[str, Any]:
-        """What was sent, by name."""
+        """What was sent."""
         pairs = chain(zip(self.spec.features, row.values, strict=False), (row.others or {}).items())
         return {name: value for name, value in pairs if value is not None}
+
+    def readable(self, row: Row) -> dict[str, Any]:
+        """The fields as JSON can hold them."""
+        features, fields = self.spec.features, self.fields(row)
+        fields.pop(PARENT, None)
+        for (name, feature), value in zip(features.items(), row.clean, strict=False):
+            # Tokens can be sent again, but the clean form of a time or a vector cannot.
+            is_text = feature.takes_arrays and not feature.has_vector
+            if value is not None and (is_text or not isinstance(value, tuple)):
+                fields.setdefault(name, value)
+        for name, value in fields.items():
+            if not isinstance(value, str | int):
+                is_packed = _is_packed(features.get(name), value)
+                fields[name] = b64encode(value).decode() if is_packed else _plain(value)
+        return fields
+
+    def value(self, row: Row, name: str) -> Any:
+        """One of those fields, for a search that cannot afford to read them all."""
+        at = self._places.get(self.spec.fold(name), len(row.values))
+        found = row.others.get(name) if row.others else None
+        if found is None and at < len(row.values):
+            found = row.values[at]
+        return self.readable(row).get(name) if found is None and row.clean else found
 
     def portable(self, row: Row) -> tuple[dict[str, Any], dict[bytes, Any]]:
         """The row in a form that the layout of any spec can `arrange`."""
@@ -206,21 +227,22 @@ class Layout:
 
     def arrange(self, fields: Mapping[str, Any], clean: Mapping[bytes, Any] | None = None) -> Row:
         """A clean value is kept only if this spec would have made the same one."""
-        values, others = tuple(map(fields.get, self._counted)), {}  # type: ignore[arg-type]
-        if len(fields) + values.count(None) > len(values):
-            places = [None] * len(values)
+        values, others = list(map(fields.get, self._counted)), {}  # type: ignore[arg-type]
+        if len(fields) + values.count(None) > len(values):  # some are not spelt as a feature is
             for name, value in fields.items():
-                if (at := self._places.get(self.spec.fold(name))) is None:
-                    others[name] = value
+                if (at := self._places.get(self.spec.fold(name))) is not None and self._counted[at]:
+                    values[at] = value
                 else:
-                    places[at] = value
-            values = tuple(places)
+                    others[name] = value
         kept = [name and clean.get(self._keys[name]) for name in self._counted] if clean else []
-        return Row(values, others or None, tuple(kept) if kept.count(None) < len(kept) else ())
+        is_void = kept.count(None) == len(kept)
+        return Row(tuple(values), others or None, () if is_void else tuple(kept))
 
     def features_unlike(self, other: Self) -> list[str]:
         """The enabled features that can use none of the other spec's clean values."""
         return [name for name in self.spec.enabled if self._keys[name] not in other._keys.values()]
+
+    # A served record as bytes.
 
     def pack_served(self, entry: bytes, served: Served) -> bytes:
         """The request's entry id and its status as text, for scripts, then msgpack.
@@ -247,9 +269,8 @@ class Layout:
 
     def portable_served(self, record: bytes) -> bytes:
         """A served record of any format, in the one that another spec can read."""
-        return self.pack_served(
-            record.split(b" ", 1)[0].split(b",")[0], self.unpack_served(record, 0)
-        )
+        entry = record.partition(b" ")[0].partition(b",")[0]
+        return self.pack_served(entry, self.unpack_served(record, 0))
 
     def _from_format_2(
         self, details: list[bytes], clean: Any, label: str | None, scores: bytes, sent: bytes = b""
@@ -260,9 +281,9 @@ class Layout:
         row = (unpack(sent[6:]), None) if sent else self.portable(Row(clean=clean))
         return *row, Answer(label or None, letter, 0, float(odds), float(weight)), scores
 
-    def _by_feature(self, rows: Sequence[Row], part: str) -> list[Sequence[Any]]:
+    def _by_feature(self, rows: Sequence[Sequence[Any]]) -> list[Sequence[Any]]:
         """Features that were appended since a row was stored count as missing."""
-        columns: list[Sequence[Any]] = list(zip_longest(*(getattr(row, part) for row in rows)))
+        columns: list[Sequence[Any]] = list(zip_longest(*rows))
         return columns + [(None,) * len(rows)] * (len(self._counted) - len(columns))
 
     @cached_property
@@ -274,17 +295,21 @@ class Layout:
         return {name: _key(self.spec, name, f) for name, f in self.spec.features.items()}
 
 
+def cells(column: RawColumn) -> list[Any]:
+    return column if isinstance(column, list) else column.to_list()
+
+
+def rows_by_name(columns: Mapping[str, RawColumn], count: int) -> Iterator[dict[str, Any]]:
+    rows = zip(range(count), *map(cells, columns.values()), strict=True)
+    return (dict(zip(columns, row, strict=True)) for _, *row in rows)
+
+
 def rows_of(
     count: int, values: Sequence[RawColumn | None], others: Mapping[str, RawColumn]
 ) -> Iterator[Row]:
-    def listed(column: RawColumn | None) -> list[Any]:
-        if column is None:
-            return [None] * count
-        return column if isinstance(column, list) else column.to_list()
-
-    extra = zip(*map(listed, others.values()), strict=True)
-    named = (dict(zip(others, row, strict=True)) for row in extra) if others else repeat(None)
-    return map(Row, zip(*map(listed, values), strict=True), named)
+    columns = ([None] * count if column is None else cells(column) for column in values)
+    named = rows_by_name(others, count) if others else repeat(None)
+    return map(Row, zip(*columns, strict=True), named)
 
 
 def pack_learned(records: Mapping[str, Learned]) -> dict[str, bytes]:
@@ -313,16 +338,13 @@ def _take(column: RawColumn, rows: Ints) -> RawColumn:
 
 def _column(
     field: Field[Any, Any], values: Sequence[Any], clean: Sequence[Any], rejected: Rejections
-) -> Column:
-    column: Any
+) -> Any:
     if clean.count(None) == len(clean):
-        column = field.column(list(values), rejected)
-    else:
-        raw = [value if kept is None else None for value, kept in zip(values, clean, strict=True)]
-        parsed, is_clean = field.column(raw, rejected), [kept is not None for kept in clean]
-        both = parsed.concat([parsed, field.of(list(clean))])
-        column = both.take(np.arange(len(raw)) + len(raw) * np.array(is_clean))
-    return column  # type: ignore[no-any-return]
+        return field.column(list(values), rejected)
+    raw = [value if kept is None else None for value, kept in zip(values, clean, strict=True)]
+    parsed, is_clean = field.column(raw, rejected), [kept is not None for kept in clean]
+    both = parsed.concat([parsed, field.of(list(clean))])
+    return both.take(np.arange(len(raw)) + len(raw) * np.array(is_clean))
 
 
 def _clean(field: Field[Any, Any], sent: Any, kept: Any) -> Any:
@@ -347,3 +369,23 @@ def _key(spec: Spec, name: str, feature: FeatureSpec) -> bytes:
     how = [] if feature.numeric else [spec.case_sensitive, options]
     text = json.dumps([spec.fold(name), feature.kind, *how], sort_keys=True)
     return hashlib.blake2b(text.encode(), digest_size=8).digest()
+
+
+def _is_packed(feature: FeatureSpec | None, value: object) -> bool:
+    """Whether it is a vector that came as 32-bit floats."""
+    if not (isinstance(value, bytes) and isinstance(feature, VectorSpec)):
+        return False
+    return len(value) == 4 * feature.dimensions and not value.rstrip().endswith(b"]")
+
+
+def _plain(value: Any) -> Any:
+    match value:
+        case float():
+            return value if math.isfinite(value) else None
+        case bytes():
+            return value.decode(errors="surrogateescape")
+        case dict():
+            return {str(_plain(key)): _plain(item) for key, item in value.items()}
+        case list() | tuple():
+            return list(map(_plain, value))
+    return value if isinstance(value, str | int | None) else str(value)

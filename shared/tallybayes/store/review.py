@@ -12,7 +12,7 @@ from typing_extensions import TypedDict  # pydantic needs this one before Python
 
 from tallybayes.errors import InputError
 from tallybayes.learning import cutoff
-from tallybayes.rows.history import readable, show_time
+from tallybayes.rows.history import show_time
 from tallybayes.rows.records import Answer, Layout, Learned, Row
 from tallybayes.spec import Spec
 from tallybayes.store.catalog import migrate
@@ -119,7 +119,7 @@ def read_id(store: Store, id: str | int) -> StoredId | None:
         "row": _as_sent(layout, row),
         "label": layout.rules.written(learned.label) if learned.label else None,
         "answer": _shown(layout, answer) if answer and answer.status in _STATUSES else None,
-        "waiting": store.link.call("ZSCORE", store.key("review"), id) is not None,
+        "waiting": store.call("ZSCORE", "review", id) is not None,
     }
 
 
@@ -129,7 +129,7 @@ def _layout(store: Store, spec: Spec) -> Layout:
 
 
 def _as_sent(layout: Layout, row: Row) -> dict[str, Any] | None:
-    return readable(layout, row) if row.is_as_sent else None
+    return layout.readable(row) if row.is_as_sent else None
 
 
 def _shown(layout: Layout, answer: Answer) -> ServedAnswer:

@@ -307,7 +307,7 @@ class _Restore:
         )
         self._staging.write({"history": {block: record}})
         history.taking_out(classifier, self._new, gone).apply_to(classifier)
-        return len(gone)
+        return len(history.in_effect(gone))
 
     def _keep_deferred(self, forgotten: set[str]) -> None:
         """They have left the events stream, so nothing else would bring them back."""
