@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from tallybayes.data.columns import Floats
+from tallybayes.data.columns import Batch, Floats
 from tallybayes.data.schema import (
     NO_LIMITS,
     Features,
@@ -24,7 +24,7 @@ from tallybayes.errors import InputError, SpecError
 from tallybayes.factory import fit_spec, new_classifier, without_ids
 from tallybayes.learning.classifier import Admission, OnlineClassifier
 from tallybayes.learning.parent import ChildSchema, check_parent
-from tallybayes.learning.prediction import Prediction, Predictions, check_top, likeliest
+from tallybayes.learning.prediction import Answers, Prediction, Predictions, check_top, likeliest
 from tallybayes.snapshot import export
 from tallybayes.snapshot.parts import Snapshot
 from tallybayes.spec import LABEL_ALIAS, Spec
@@ -56,7 +56,7 @@ class Model:
         schema = partial(ChildSchema, parent=asked, limits=NO_LIMITS, embed=ENCODERS.embed)
         self._events = schema(without_ids(spec), labelled=True)
         self._requests = schema(spec, labelled=False)
-        batch = None if sample is None else _checked(self._events.parse(_rows(sample))).batch
+        batch = None if sample is None else _checked(self._events.parse(_rows(sample)))
         self._classifier: OnlineClassifier = new_classifier(fit_spec(spec, batch))
 
     @classmethod
@@ -89,7 +89,7 @@ class Model:
             rows = [with_label(x, label) for x, label in zip(rows, y, strict=True)]  # type: ignore[arg-type]
         parsed = self._events.parse(rows)
         Admission(self._classifier).screen(parsed)
-        self._classifier.learn(_checked(parsed).batch)
+        self._classifier.learn(_checked(parsed))
 
     def predict(self, x: Features, *, explain: bool = False, top: int | None = None) -> Prediction:
         """Classify one row, as `Client.predict` does. If the row is bad, the status is `error`."""
@@ -106,37 +106,36 @@ class Model:
 
     def predict_one(self, x: Features) -> Any:
         """The label, or the set of tags; None before anything is learned."""
-        return Predictions([[self._answer(x)]]).labels[0]
+        answer = self._answer(x)
+        return answer.label if answer.labels is None else {*answer.labels}
 
     def predict_proba_one(self, x: Features) -> dict[str, float]:
         return self._answer(x).probabilities
 
     def predict_many(self, X: Table) -> list[Any]:  # noqa: N803
-        return self._answer_many(X).labels
+        return Predictions([self._answer_many(X)]).labels
 
     def predict_proba_many(self, X: Table) -> list[dict[str, float]]:  # noqa: N803
-        return [prediction.probabilities for prediction in self._answer_many(X)]
+        return [prediction.probabilities for prediction in Predictions([self._answer_many(X)])]
 
     def _answer(self, x: Features) -> Prediction:
         return self._classifier.predict_one(self._requests.parse_one(as_row(x)))[0]
 
-    def _answer_many(self, table: Table) -> Predictions:
-        batch = _checked(self._requests.parse(_rows(table))).batch
-        return Predictions([self._classifier.predict(batch)[0]])
+    def _answer_many(self, table: Table) -> Answers:
+        return self._classifier.predict(_checked(self._requests.parse(_rows(table))))[0]
 
 
 def _rows(table: Table) -> Sequence[Any] | Frame:
-    frame = as_frame(table)
-    if frame is not None:
+    if (frame := as_frame(table)) is not None:
         return frame
     return table.tolist() if isinstance(table, np.ndarray) else list(table)
 
 
-def _checked(parsed: Parsed) -> Parsed:
+def _checked(parsed: Parsed) -> Batch:
     if parsed.rejected:
         row, error = min(parsed.rejected.items())
         raise InputError(f"row {row}: {error}", error.kind)
-    return parsed
+    return parsed.batch
 
 
 class TypedModel(Model):
@@ -171,13 +170,11 @@ class TypedModel(Model):
     def learn_row(self, x: Features, y: Any) -> None:
         row = self._events.parse_one(with_label(x, y))
         self.declare(y if self.spec.multilabel else [y])
-        label = row.label or to_name(y)
-        Admission(self._classifier).admit(label)
-        self._classifier.learn_one(row, label)
+        self._classifier.learn_one(row, Admission(self._classifier).admit(row.label or to_name(y)))
 
     def learn_columns(self, columns: dict[str, Any], y: Any) -> None:
         """The labels must have been declared."""
-        batch = _checked(self._events.parse(_frame(columns | {LABEL_ALIAS: y}))).batch
+        batch = _checked(self._events.parse(_rows(columns | {LABEL_ALIAS: y})))
         admission = Admission(self._classifier)
         for label in batch.labels.values:
             admission.admit(label)
@@ -188,11 +185,10 @@ class TypedModel(Model):
 
         A set of tags comes as a row of zeros and ones.
         """
-        batch = _checked(self._requests.parse(_frame(columns))).batch
-        answers = self._classifier.predict(batch)[0]
+        answers = self._answer_many(columns)
         places = {self.spec.fold(to_name(label)): at for at, label in enumerate(labels)}
         learned = np.array([places[self.spec.fold(name)] for name in answers.classes], int)
-        probabilities = np.zeros((len(batch), len(places)))
+        probabilities = np.zeros((len(answers), len(places)))
         probabilities[:, learned] = answers.probabilities
         if not self.spec.multilabel:
             return learned[answers.label.codes], probabilities
@@ -200,7 +196,3 @@ class TypedModel(Model):
         for row, label in zip(sets, answers.label.values, strict=False):
             row[[places[self.spec.fold(tag)] for tag in tags_of(label)]] = 1
         return sets[answers.label.codes], probabilities
-
-
-def _frame(columns: dict[str, Any]) -> Frame:
-    return Frame({name: as_column(name, values) for name, values in columns.items()})

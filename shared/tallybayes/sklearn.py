@@ -6,14 +6,9 @@ from typing import Any, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.utils import check_array, check_consistent_length, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets, is_multilabel
-from sklearn.utils.validation import (
-    check_array,
-    check_consistent_length,
-    check_is_fitted,
-    column_or_1d,
-    validate_data,
-)
+from sklearn.utils.validation import check_is_fitted, validate_data
 
 from tallybayes.data.columns import Floats, Numbers
 from tallybayes.data.schema import as_column
@@ -63,12 +58,8 @@ class TallyBayesClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc
             y = [labels[row > 0].tolist() for row in (y.toarray() if hasattr(y, "toarray") else y)]
         else:
             y = column_or_1d(y, warn=True)
-            known = [
-                y,
-                *([] if classes is None else [classes]),
-                *([] if first else [self.classes_]),
-            ]
-            labels = np.unique(np.concatenate(known))
+            known = ([] if classes is None else [classes]) + ([] if first else [self.classes_])
+            labels = np.unique(np.concatenate([y, *known]))
 
         model = self._new_model(columns, y) if first else self.model_
         if model.spec.multilabel != has_tags:

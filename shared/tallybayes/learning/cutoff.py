@@ -21,7 +21,7 @@ import zlib
 from binascii import a2b_base64, b2a_base64
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, fields
 from typing import NamedTuple, Self
 
@@ -60,6 +60,11 @@ class Check(NamedTuple):
     def passes(self, cutoff: float) -> bool:
         return self.accepted and self.log_odds >= cutoff
 
+    def corrected(self, label: "Label", classes: list[str]) -> Self:
+        """`classes` are those that the label names."""
+        right = self.claim in map(_code, classes)
+        return self._replace(right=right, weight=self.weight * bool(label.name))
+
 
 CHECK = np.dtype({"names": Check._fields, "formats": ["<f4", "<f4", "?", "?", "<u8", "<u4"]})
 Checks = NDArray[np.void]
@@ -85,8 +90,7 @@ class Label(NamedTuple):
     id: str
     name: str = ""  # folded; empty if a correction withdraws the label
     served: Check | None = None  # of the answer that the id got, in place of the row's own
-    # Its request's time, plus its place there to keep the order; zero if that is unknown.
-    served_ns: int = 0
+    served_ns: int = 0  # its request's time, plus its place there to keep the order; or zero
     by_default: bool = False
 
 
@@ -101,6 +105,13 @@ class Estimate(NamedTuple):
     def of(cls, share: float, n: float) -> Self:
         low, high = _wilson(np.array([share]), n, np.array([-_Z_95, _Z_95])).clip(0, 1).tolist()
         return cls(share, min(low, share), max(high, share))
+
+    @classmethod
+    def of_checks(cls, checks: Checks) -> Self:
+        weights = checks["weight"].astype(float)
+        if not (total := weights.sum()):
+            return cls()
+        return cls.of(float(weights @ checks["right"] / total), total**2 / (weights @ weights))
 
 
 def log_odds(probabilities: Floats, claimed: Ints) -> Floats:
@@ -121,14 +132,6 @@ def probability(log_odds: float) -> float:
     return 1 / (1 + math.exp(-log_odds))
 
 
-def make_up(target: float, checks: Checks, lag: float) -> float:
-    """The precision to aim at, so as to make up for those checks' errors beyond the target."""
-    accepted = checks["right"][checks["accepted"]]
-    excess_errors = max(target * len(accepted) - int(accepted.sum()), 0)
-    # Under a lag, what has been made up is seen late, so it is done more gently.
-    return min(target + excess_errors / (_MAKE_UP_OVER + 2 * lag), (1 + target) / 2)
-
-
 def find_cutoff(checks: Checks, target: float) -> float:
     """The lowest log-odds whose Wilson lower bound reaches the target; infinite if none does."""
     order = np.argsort(-checks["log_odds"], kind="stable")
@@ -138,14 +141,6 @@ def find_cutoff(checks: Checks, target: float) -> float:
     reaches = (_wilson(share, n, -_Z) >= target) & (n >= _LEAST_CHECKS - 1e-6)
     enough = np.flatnonzero(reaches & (np.diff(odds, append=-np.inf) < 0))  # ties stay together
     return float(odds[enough[-1]]) if len(enough) else math.inf
-
-
-def _estimate(checks: Checks) -> Estimate:
-    weights = checks["weight"].astype(float)
-    if not (total := weights.sum()):
-        return Estimate()
-    share = float((weights * checks["right"]).sum() / total)
-    return Estimate.of(share, total**2 / (weights**2).sum())
 
 
 def _wilson(share: Floats, n: Floats | float, z: Floats | float) -> Floats:
@@ -162,8 +157,7 @@ class Summary:
     parent: str | None = None  # which had a say in them
     first_block: int = 0
     count: int = 0
-    # An exception is a wrong answer, or a row of the positive class.
-    exceptions: int = 0
+    exceptions: int = 0  # wrong answers, or rows of the positive class
     lag: float = 0.0  # how many checks pass, on average, before one is reported
     cutoff: float = math.inf  # in log-odds
     changes: float = 0  # since it was found
@@ -180,14 +174,15 @@ class Summary:
     def blocks(self) -> range:
         return range(self.first_block, -(-self.count // _BLOCK))
 
-    def span(self, window: int) -> range:
-        """The blocks that the cutoff and the estimate rest on."""
-        size = max(window + int(_SPAN_PER_LAG * self.lag), _BLOCK)
-        return range(max((self.count - size) // _BLOCK, self.first_block), self.blocks.stop)
-
     def cells(self, window: int) -> list[str]:
-        """The names of the parameter cells that hold those blocks."""
-        return list(map(_block_cell, self.span(window)))
+        """The names of the cells of the blocks that the cutoff and the estimate rest on."""
+        size = max(window + int(_SPAN_PER_LAG * self.lag), _BLOCK)
+        first = max((self.count - size) // _BLOCK, self.first_block)
+        return list(map(_block_cell, range(first, self.blocks.stop)))
+
+    def note_lag(self, lag: int) -> None:
+        self.exceptions += 1
+        self.lag += (lag - self.lag) / min(self.exceptions, _LAG_OVER)
 
 
 class CheckWindow:
@@ -214,10 +209,10 @@ class CheckWindow:
         about = positive, spec.learns_weights, spec.parent
         is_stale = (summary.positive, summary.weighted, summary.parent) != about
         if is_stale or not self._waits_ns:
-            self._delete(*map(_waiting_cell, summary.waiting))
+            self._delete(map(_waiting_cell, summary.waiting))
             summary.waiting = []
         if is_stale:
-            self._delete(*map(_block_cell, summary.blocks))
+            self._delete(map(_block_cell, summary.blocks))
             self.summary = Summary(*about)
         if self.summary.found_for != [spec.precision, spec.window]:
             self._find_cutoff()
@@ -237,7 +232,7 @@ class CheckWindow:
     def estimate(self) -> Estimate:
         checks, _ = self._span()
         accepted = checks[checks["accepted"]]
-        pooled, sampled = map(_estimate, (accepted, accepted[accepted["weight"] > 1]))
+        pooled, sampled = map(Estimate.of_checks, (accepted, accepted[accepted["weight"] > 1]))
         # Rows that were learned earlier must not outvote audits or probes that contradict them.
         agree = (sampled.low or 0) <= (pooled.precision or 0) <= (sampled.high or 1)
         is_worse = sampled.precision is not None and sampled.precision < (pooled.low or 0)
@@ -247,9 +242,8 @@ class CheckWindow:
         """Check the batch's next rows, in order. Returns the cutoff that each of them met."""
         columns = (*claims, claims.classes == truths, claims.trained & learned)
         cutoffs = list[float]()
-        for claim, odds, _, eligible, right, counts in zip(
-            *(c.tolist() for c in columns), strict=True
-        ):
+        rows = zip(*(column.tolist() for column in columns), strict=True)
+        for claim, odds, _, eligible, right, counts in rows:
             label = self._next_row(cutoffs)
             check = Check(odds, counts, right, eligible and odds >= cutoffs[-1])
             if not (label and label.served):
@@ -286,8 +280,7 @@ class CheckWindow:
         for end in summary.waiting.copy():
             data = self._read(name := _waiting_cell(end))
             while data and (first := _WAITING.unpack_from(data))[0] <= until_ns:
-                del data[: _WAITING.size]
-                self._changed.add(name)
+                del self._edit(name)[: _WAITING.size]
                 (self._revise if first[1] else self._add)(Check(*first[2:]))
             if data:
                 return
@@ -296,10 +289,8 @@ class CheckWindow:
     def cells(self) -> dict[str, str]:
         """Ends the batch. Returns the parameter cells that changed; an empty one is deleted."""
         self._correct(self._row)
-        if not self._changed:
-            return {}
         cells = {name: _encode(self._data[name]) for name in sorted(self._changed)}
-        return cells | {SUMMARY: json.dumps(asdict(self.summary))}
+        return cells | {SUMMARY: json.dumps(asdict(self.summary))} if cells else {}
 
     def _next_row(self, cutoffs: list[float]) -> Label | None:
         """Make the corrections before it, and note its cutoff. With no target, any claim passes."""
@@ -313,21 +304,15 @@ class CheckWindow:
         for label in self.corrections.pop(row, ()):
             if self._spec.multilabel:
                 self._correct_tags(label)
-                continue
-            check = label.served or self._find(_key(label.id))[0]
-            if check and self._counts(check):
-                right, weight = check.claim == _code(label.name), check.weight * bool(label.name)
-                self._meet(label, check._replace(right=right, weight=weight), revises=True)
+            elif (check := label.served or self._find(_key(label.id))[0]) and self._counts(check):
+                self._meet(label, check.corrected(label, [label.name]), revises=True)
 
     def _correct_tags(self, label: Label) -> None:
         data = b"".join(self._read(_block_cell(block)) for block in self.summary.blocks)
-        checks, tags = np.frombuffer(data, CHECK), {*map(_code, tags_of(label.name))}
-        for check in map(
-            Check._make, checks[checks["key"] ^ checks["claim"] == _key(label.id)].tolist()
-        ):
-            if check.weight:
-                weight = check.weight * bool(label.name)
-                self._revise(check._replace(right=check.claim in tags, weight=weight))
+        checks = np.frombuffer(data, CHECK)
+        of_id = (checks["key"] ^ checks["claim"] == _key(label.id)) & (checks["weight"] > 0)
+        for check in map(Check._make, checks[of_id].tolist()):
+            self._revise(check.corrected(label, tags_of(label.name)))
 
     def _meet(self, label: Label, check: Check, revises: bool = False) -> None:
         check = check._replace(key=_key(label.id))
@@ -344,12 +329,11 @@ class CheckWindow:
         waiting, width = self.summary.waiting, max(self._waits_ns // _WAITING_CELLS, 1)
         if (end := -(-served_ns // width) * width) not in waiting:
             waiting[:] = sorted([*waiting, end])
-        data, size = self._read(name := _waiting_cell(end)), _WAITING.size
+        data, size = self._edit(_waiting_cell(end)), _WAITING.size
         at = size * bisect_right(
             range(0, len(data), size), served_ns, key=lambda at: _WAITING.unpack_from(data, at)[0]
         )
         data[at:at] = _WAITING.pack(served_ns, revises, *check)
-        self._changed.add(name)
 
     def _revise(self, check: Check) -> None:
         summary, (old, number) = self.summary, self._find(check.key)
@@ -358,11 +342,10 @@ class CheckWindow:
         stays = old and check.weight and summary.count - number <= _MOST_LAG
         if old:
             block, at = divmod(number, _BLOCK)
-            self._changed.add(name := _block_cell(block))
             revised = check if stays else check._replace(weight=0)
-            _PACKED.pack_into(self._read(name), at * _PACKED.size, *revised)
+            _PACKED.pack_into(self._edit(_block_cell(block)), at * _PACKED.size, *revised)
         if stays:
-            self._note_lag(summary.count - number)
+            summary.note_lag(summary.count - number)
             self._note_change(check)
         else:
             self._add(check, _MOST_LAG)
@@ -385,16 +368,15 @@ class CheckWindow:
         if not self._counts(check):
             return
         summary = self.summary
-        self._changed.add(name := _block_cell(summary.count // _BLOCK))
-        self._read(name).extend(_PACKED.pack(*check))
+        self._edit(_block_cell(summary.count // _BLOCK)).extend(_PACKED.pack(*check))
         summary.count += 1
         if lag or check.right == bool(summary.positive):
-            self._note_lag(lag)
+            summary.note_lag(lag)
         if summary.count % _BLOCK == 0:
             first = max((summary.count - max(self._kept, _BLOCK)) // _BLOCK, summary.first_block)
             if summary.weighted and summary.count >= (_UNWEIGHTED_BLOCKS + 2) * _BLOCK:
                 first = max(first, _UNWEIGHTED_BLOCKS)
-            self._delete(*map(_block_cell, range(summary.first_block, first)))
+            self._delete(map(_block_cell, range(summary.first_block, first)))
             summary.first_block = first
         self._note_change(check)
 
@@ -405,18 +387,16 @@ class CheckWindow:
             self.summary.changes = 0
             self._find_cutoff()
 
-    def _note_lag(self, lag: int) -> None:
-        summary = self.summary
-        summary.exceptions += 1
-        summary.lag += (lag - summary.lag) / min(summary.exceptions, _LAG_OVER)
-
     def _find_cutoff(self) -> None:
-        spec, summary = self._spec, self.summary
-        cutoff = math.inf
-        if spec.precision:
+        spec, summary, cutoff = self._spec, self.summary, math.inf
+        if target := spec.precision:
             checks, old_enough = self._span()
             latest = checks[:old_enough][-spec.window :]
-            cutoff = find_cutoff(checks, make_up(spec.precision, latest, summary.lag))
+            accepted = latest["right"][latest["accepted"]]
+            # Aim higher to make up for errors beyond the target; gently if that is seen late.
+            excess_errors = max(target * len(accepted) - int(accepted.sum()), 0)
+            aim = target + excess_errors / (_MAKE_UP_OVER + 2 * summary.lag)
+            cutoff = find_cutoff(checks, min(aim, (1 + target) / 2))
         # Sure answers can carry the target alone, and must not let in what is more likely wrong.
         summary.cutoff = cutoff if summary.positive else max(cutoff, 0.0)
         summary.found_for = [spec.precision, spec.window]
@@ -433,9 +413,13 @@ class CheckWindow:
             self._data[name] = _decode(self._parameters.get(name, ""))
         return self._data[name]
 
-    def _delete(self, *names: str) -> None:
-        self._data |= {name: bytearray() for name in names}
-        self._changed.update(names)
+    def _edit(self, name: str) -> bytearray:
+        self._changed.add(name)
+        return self._read(name)
+
+    def _delete(self, names: Iterable[str]) -> None:
+        for name in names:
+            self._edit(name).clear()
 
 
 def served_check(
@@ -495,8 +479,6 @@ def _decode(cell: str) -> bytearray:
 # - the *audits*, if the spec has `audit`;
 # - the *probes*, while most of the labels expected above stay out. A probe is a sure answer that is
 #   handed out as inconclusive, because inconclusive answers do get labels.
-#
-
 
 # An answer is recorded under one of these letters, or the first of `error`.
 SURE = "o"
@@ -508,9 +490,9 @@ UNTRAINED = "u"
 OK = SURE + NEGATIVE + AUDITED  # what the caller saw as `ok`
 QUEUED = (UNSURE, PROBE, AUDITED, UNTRAINED)  # these wait in the review queue for a label
 
-PROBE_SHARE = 0.05
 RECENT = ("recent_audits_asked", "recent_audits_returned")  # the fields of `stats` for `Returns`
 
+_PROBE_SHARE = 0.05
 _LEAST_RETURNED = 0.5
 _ENOUGH_AUDITS, _ENOUGH_ANSWERS = 30, 100  # to judge how many come back
 
@@ -527,7 +509,7 @@ class Returns(NamedTuple):
         return is_short and not spec.default_label
 
     def probe_share(self, spec: Spec) -> float:
-        return PROBE_SHARE if spec.precision and self.are_too_few(spec) else 0.0
+        return _PROBE_SHARE if spec.precision and self.are_too_few(spec) else 0.0
 
 
 def expected(spec: Spec) -> str:

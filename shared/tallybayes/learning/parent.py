@@ -17,17 +17,7 @@ from tallybayes.counts.keys import keys_of
 from tallybayes.counts.running import Timeline, sum_before
 from tallybayes.counts.tally import Cells, Tally
 from tallybayes.data.columns import MISSING, DictionaryColumn, Floats, Ints, Mask
-from tallybayes.data.schema import (
-    CleanRow,
-    ColumnLimits,
-    Embed,
-    Field,
-    Frame,
-    Parsed,
-    RawColumns,
-    Row,
-    Schema,
-)
+from tallybayes.data.schema import CleanRow, Frame, Parsed, RawColumns, Row, Schema
 from tallybayes.errors import InputError, SpecError
 from tallybayes.features.base import as_row_scores
 from tallybayes.learning.naive_bayes import NaiveBayes, RowScores, Scores, by_class
@@ -115,14 +105,11 @@ class ParentAnswers:
         ]
 
     def tally(self, spec: Spec, timeline: Timeline, into: Tally) -> None:
-        rows = np.flatnonzero(self.present & timeline.learned)
-        tops = DictionaryColumn(self.classes, self.top).take(rows)
-        keys = keys_of(list(map(spec.fold, tops.values))).take(tops.codes)
-        ones = np.ones(len(rows), np.intp)
-        if len(rows):
-            into.count(
-                PARENT, Cells.summing(keys, timeline.labels[rows], ones, timeline.classes, {})
-            )
+        if len(rows := np.flatnonzero(self.present & timeline.learned)):
+            tops = DictionaryColumn(self.classes, self.top).take(rows)
+            keys = keys_of(list(map(spec.fold, tops.values))).take(tops.codes)
+            labels, ones = timeline.labels[rows], np.ones(len(rows), np.intp)
+            into.count(PARENT, Cells.summing(keys, labels, ones, timeline.classes, {}))
 
 
 class Parent:
@@ -145,47 +132,37 @@ class Parent:
         probabilities, informed, *given = map(np.hstack, zip(*parts, strict=True))
         probabilities[:, list(rejected)] = informed[list(rejected)] = 0
         top = np.where(informed, probabilities.argmax(axis=0), MISSING)
-        used = dict(zip(scores.evidence, given, strict=True))
-        return ParentAnswers(
-            state.shown, state.shares, probabilities, top, state.spec.aliases, used
-        )
+        return self._answers(probabilities, top, dict(zip(scores.evidence, given, strict=True)))
 
     def answer_one(self, row: CleanRow) -> ParentAnswers:
-        state, scores = self.state, self._scorer.score_one(row)
-        probabilities, informed = _probabilities_of_one(scores)
+        probabilities, informed = _probabilities_of_one(scores := self._scorer.score_one(row))
         top = np.array([probabilities.argmax() if informed else MISSING])
         used = {name: _YES for name in row.values if name not in scores.unseen}
-        return ParentAnswers(
-            state.shown, state.shares, probabilities, top, state.spec.aliases, used
-        )
+        return self._answers(probabilities, top, used)
+
+    def _answers(self, chances: Floats, top: Ints, used: dict[str, Mask]) -> ParentAnswers:
+        state = self.state
+        return ParentAnswers(state.shown, state.shares, chances, top, state.spec.aliases, used)
 
 
 class ChildSchema(Schema):
     """Reads a child's rows, and asks the parent about each. With no parent it is a `Schema`.
 
-    It is good for one spec of each model.
+    It is good for one spec of each model. The options are those of a `Schema`.
     """
 
-    def __init__(
-        self,
-        spec: Spec,
-        parent: Parent | None,
-        *,
-        labelled: bool,
-        limits: ColumnLimits = Field.limits,
-        embed: Embed | None = None,
-    ) -> None:
+    def __init__(self, spec: Spec, parent: Parent | None, labelled: bool, **options: Any) -> None:
         self.parent, self._read_as = parent, dict[str, str]()  # the parent's name, by the child's
         self._borrowed: list[str] = []  # the fields that only the parent reads
         if parent:
             theirs = parent.state.spec
-            self._theirs = Schema(theirs, labelled=False, limits=limits, embed=embed)
+            self._theirs = Schema(theirs, labelled=False, **options)
             kept = {spec.fold(name): name for name in (*spec.features, *spec.extra_fields)}
             private = {spec.fold(name or "") for name in (spec.label, spec.id_field)}
             wanted = [name for name in theirs.enabled if spec.fold(name) not in private]
             self._read_as = {kept.get(spec.fold(name), name): name for name in wanted}
             self._borrowed = [name for name in wanted if spec.fold(name) not in kept]
-        super().__init__(spec, labelled=labelled, limits=limits, embed=embed, more=self._borrowed)
+        super().__init__(spec, labelled=labelled, more=self._borrowed, **options)
 
     def most_classes(self, learned: list[str]) -> int:
         """How many classes an answer can have, at most."""
@@ -257,34 +234,22 @@ class Translation:
         self._events = self._widen(state.events_by_class(scored)[:, None], 0)
         self._counted = float(sum(counts.class_totals.values()))
         self._now = self._experience(self._events, self._table.sum(axis=0)[:, None], self._counted)
-        self._is_possible = self._events > 0
-        self._is_possible[self._namesakes] = True
         self.nbytes = self._table.nbytes + 200 * len(self.classes)
 
     def holds_for(self, answers: ParentAnswers) -> bool:
         return self._made_for == (self._state.version, answers.classes, answers.aliases)
 
     def score(self, scores: Scores, answers: ParentAnswers, timeline: Timeline) -> Scores:
-        """Each row meets the table as the rows before it have left it."""
-        events, now, table = self._widen(scores.events, 0), self._now, self._table.copy()
-        tops = np.where(timeline.learned, answers.top, MISSING)
-        if timeline.learns:
-            added = (tops == np.arange(len(answers.classes))[:, None]).astype(float)
-            answered = sum_before(added) + table.sum(axis=0)[:, None]
-            now = self._experience(events, answered, sum_before(added.sum(axis=0)) + self._counted)
-        weights = _weigh(answers, now)
-        taught = table @ weights
-        for start in range(0, len(tops) * timeline.learns, _ROWS_AT_ONCE):
-            rows = slice(start, start + _ROWS_AT_ONCE)
-            labels = timeline.one_hot[:, rows] * (tops[rows] != MISSING)
-            taught[:, rows] = table @ weights[:, rows]
-            taught[:, rows] += labels @ np.triu(weights[tops[rows], rows], 1)
-            table += labels @ added[:, rows].T
         alone, _, given = scores.normalised()
-        total, found = self._combine(answers, now, weights, taught, alone)
+        events, now = self._widen(scores.events, 0), self._now
+        if timeline.learns:
+            added = (answers.top == np.arange(len(answers.classes))[:, None]) & timeline.learned
+            answered = sum_before(added) + self._table.sum(axis=0)[:, None]
+            now = self._experience(events, answered, sum_before(added.sum(axis=0)) + self._counted)
+        total, found = self._combine(answers, now, alone, timeline if timeline.learns else None)
         # A parent that knows nothing of the row has only its prior to give, to a child with none.
-        leans = found & (answers.present | ~events.any(axis=0))
-        is_possible = (events > 0) | self._is_possible
+        leans, is_possible = found & (answers.present | ~events.any(axis=0)), events > 0
+        is_possible[self._namesakes] = True
         prior = np.where(is_possible, np.fmax(total, math.log(_TINY)), -np.inf)
         return scores._replace(
             total=np.where(leans, total, self._widen(scores.total, -np.inf)),
@@ -300,8 +265,8 @@ class Translation:
     @np.errstate(all="ignore")
     def score_one(self, row: RowScores, answers: ParentAnswers) -> RowScores:
         """`score` for one row, with less of NumPy's overhead."""
-        weights, (alone, given) = _weigh(answers, self._now), _probabilities_of_one(row)
-        total, found = self._combine(answers, self._now, weights, self._table @ weights, alone)
+        alone, given = _probabilities_of_one(row)
+        total, found = self._combine(answers, self._now, alone, None)
         if found[0] and (answers.top[0] != MISSING or not len(self._scored)):
             prior, given = np.fmax(total, math.log(_TINY)), answers.top[0] != MISSING
             row = row._replace(unseen=[name for name in row.unseen if name not in answers.used])
@@ -347,14 +312,13 @@ class Translation:
         return _Experience(novel, commonness, answered + _SAME_NAME, trust, say)
 
     def _combine(
-        self,
-        answers: ParentAnswers,
-        now: _Experience,
-        weights: Floats,
-        taught: Floats,
-        alone: Floats,
+        self, answers: ParentAnswers, now: _Experience, alone: Floats, timeline: Timeline | None
     ) -> tuple[Floats, Mask]:
         """The log probabilities; and by row, whether the parent's answer meant anything here."""
+        # By parent's class and row: what each row counted under that class adds to the answer.
+        commoner = now.commonness / answers.shares[:, None] + now.novel
+        weights = answers.probabilities * commoner / now.answered
+        taught = self._taught(weights, answers.top, timeline) if timeline else self._table @ weights
         via, child = self._widen(taught, 0), self._widen(alone, 0)
         np.add.at(via, self._namesakes, _SAME_NAME * weights[self._allowed])
         found, known = via.sum(axis=0), answers.probabilities.sum(axis=0)
@@ -365,18 +329,21 @@ class Translation:
         both *= now.trust / np.maximum(both.sum(axis=0), _TINY)
         return np.log(both + (1 - now.trust) * child), found > 0
 
+    def _taught(self, weights: Floats, tops: Ints, timeline: Timeline) -> Floats:
+        """The table times the weights, where each row meets it as those before have left it."""
+        table, parts = self._table.copy(), []
+        for start in range(0, len(tops), _ROWS_AT_ONCE):
+            rows = slice(start, start + _ROWS_AT_ONCE)
+            labels = timeline.one_hot[:, rows] * (tops[rows] != MISSING)
+            parts.append(table @ weights[:, rows] + labels @ np.triu(weights[tops[rows], rows], 1))
+            table += labels @ (tops[rows, None] == np.arange(len(weights))).astype(float)
+        return np.hstack(parts)
+
     def _widen(self, scores: Floats, fill: float) -> Floats:
         """From the classes that the child scored to those of both models."""
         wide = np.full((len(self.classes), scores.shape[1]), fill, float)
         wide[self._scored] = scores
         return wide
-
-
-def _weigh(answers: ParentAnswers, now: _Experience) -> Floats:
-    """By parent's class and row: what each row counted under that class adds to the answer."""
-    commoner = now.commonness / answers.shares[:, None] + now.novel
-    weights: Floats = answers.probabilities * commoner / now.answered
-    return weights
 
 
 def _probabilities_of_one(row: RowScores) -> tuple[Floats, bool]:

@@ -20,7 +20,7 @@ from tallybayes.values import quote, tags_of
 
 Status = Literal["ok", "inconclusive", "untrained", "error"]
 STATUSES: list[Status] = ["ok", "inconclusive", "untrained", "error"]
-OK, INCONCLUSIVE, UNTRAINED, ERROR = range(4)  # their positions
+_OK, INCONCLUSIVE, _UNTRAINED, _ERROR = range(4)  # their positions
 
 
 @dataclass(slots=True)
@@ -110,7 +110,7 @@ class Answers:
         if reasons:
             self.error = DictionaryColumn.of([reasons.get(row) for row in range(len(self))])
             failed, ignored = self.error.present, self.ignored
-            self.status.codes[failed], self.label.codes[failed] = ERROR, MISSING
+            self.status.codes[failed], self.label.codes[failed] = _ERROR, MISSING
             self.ignored = replace(ignored, codes=np.where(failed, MISSING, ignored.codes))
             self.probabilities[failed] = np.nan
 
@@ -170,7 +170,7 @@ def likeliest(probabilities: dict[str, float], top: int) -> dict[str, float]:
 
 
 def status_codes(trained: Mask, sure: Mask) -> Ints:
-    return np.where(trained, np.where(sure, OK, INCONCLUSIVE), UNTRAINED)
+    return np.where(trained, np.where(sure, _OK, INCONCLUSIVE), _UNTRAINED)
 
 
 class Verdicts(NamedTuple):
@@ -218,12 +218,12 @@ class Decision:
         return DictionaryColumn(shown, answers)
 
     def decide(
-        self, scores: Scores, classes: list[str], checks: Checking | None = None
+        self, scores: Scores, classes: list[str], checking: Checking | None = None
     ) -> Verdicts:
         spec, (probabilities, log_scores, informed) = self._spec, scores.normalised()
         rows, served = len(informed), scores.served_scores
         if not classes:
-            answers, statuses = np.full(rows, MISSING), np.full(rows, UNTRAINED)
+            answers, statuses = np.full(rows, MISSING), np.full(rows, _UNTRAINED)
             return Verdicts(probabilities, answers, statuses, log_scores, served)
         known = np.broadcast_to((scores.prior > -np.inf).sum(axis=0), rows)
         sure = informed & (known > 1) & ~(scores.novelty > self._max_novelty)
@@ -240,12 +240,13 @@ class Decision:
             others = np.where(top > -np.inf, (rest >= top - TIE).argmax(axis=0), at)
         claims = self.claims(others, classes)
 
-        if checks or spec.precision:
+        if checking or spec.precision:
             odds = log_odds(probabilities, claims)
-            if checks:
+            if checking:
                 eligible = sure & made & self._have_enough_events(claims, scores.events)
+                window, _, truths, learned, _ = checking
                 claimed = Claims(claims, odds, known > 1, eligible)
-                cutoffs = checks.window.follow(classes, checks.truths, checks.learned, claimed)
+                cutoffs = window.follow(classes, truths, learned, claimed)
             else:
                 cutoffs = np.array(self.cutoff)
             made &= odds >= cutoffs

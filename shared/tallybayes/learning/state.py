@@ -21,6 +21,7 @@ from tallybayes.values import ALL_ROWS, count_events
 CODES = "codes"  # the parameter cell
 NO_CLASS = 0  # the code of the answer of a model that had no class
 
+_OF_COUNTS, _OF_CLASSES = ("events", "shares"), ("classes", "codes", "shown")  # what State caches
 _CODE_SPACE = 2**32
 _BYTES_PER_CLASS = 400
 _BYTES_PER_FEATURE = 3000
@@ -211,5 +212,5 @@ class State:
 
     def _changed(self, classes: bool) -> None:
         self.version += 1
-        for cached in ["events", "shares"] + ["classes", "codes", "shown"] * classes:
+        for cached in _OF_COUNTS + _OF_CLASSES if classes else _OF_COUNTS:
             vars(self).pop(cached, None)

@@ -400,7 +400,7 @@ class TagDecision(Decision):
         return DictionaryColumn[Any].of(sets).map(join_tags)
 
     def decide(
-        self, scores: Scores, classes: list[str], checks: Checking | None = None
+        self, scores: Scores, classes: list[str], checking: Checking | None = None
     ) -> Verdicts:
         spec, known, served = self._spec, scores.events > 0, list[bytes]()
         probabilities = _sigmoid(scores.total) * known
@@ -411,10 +411,10 @@ class TagDecision(Decision):
         sure &= scores.given & ~(scores.novelty > self._max_novelty)
         if spec.checks_answers:
             odds = as_checked(scores.total.clip(-_MOST_LOG_ODDS, _MOST_LOG_ODDS))
-            if checks:
-                window, codes, has, learned, _ = checks
+            if checking:
+                window, codes, has, learned, _ = checking
                 claims = _claims(codes, likely, odds, learned, has, sure)
-                cutoffs = window.follow_tags(claims, _served_claims(checks), sure & learned)
+                cutoffs = window.follow_tags(claims, _served_claims(checking), sure & learned)
             else:
                 claims = _claims(self._state.codes, likely, odds, sure, likely, sure)
                 cutoffs = np.full(len(sure), self.cutoff if spec.precision else -math.inf)
@@ -441,11 +441,11 @@ def _pack_claims(claims: list[Check], cutoff: float) -> bytes:
     return b"t" + b"".join(_CLAIM.pack(c.claim, c.log_odds, c.passes(cutoff)) for c in claims)
 
 
-def _served_claims(checks: Checking) -> dict[int, list[Check]]:
+def _served_claims(checking: Checking) -> dict[int, list[Check]]:
     """By row, what its label makes of the answer that it got."""
-    found, codes, has = {}, checks.codes, checks.truths
-    for row, packed in enumerate(checks.served_scores):
-        if packed and checks.learned[row]:
+    found, codes, has = {}, checking.codes, checking.truths
+    for row, packed in enumerate(checking.served_scores):
+        if packed and checking.learned[row]:
             claims = [*_CLAIM.iter_unpack(packed[1:])]
             places = codes.find(np.array([code for code, *_ in claims], np.intp))
             found[row] = [
