@@ -9,7 +9,7 @@ from support.manual import ROOT, Reader, blocks
 from tallybayes import Spec
 from tallybayes.spec import KINDS
 from tallybayes_worker.cli import COMMANDS
-from tallybayes_worker.metrics.endpoint import WorkerCollector
+from tallybayes_worker.metrics import WorkerCollector
 from tallybayes_worker.runtime.settings import Settings
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

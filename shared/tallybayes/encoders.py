@@ -12,7 +12,7 @@ import re
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from concurrent.futures import Future
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
@@ -52,7 +52,7 @@ class Encoder:
         import onnxruntime  # type: ignore[import-untyped]
 
         onnxruntime.disable_telemetry_events()
-        self.name, self.revision = name, None if _is_folder(name) else _commit(name, revision)
+        self.name, self.revision = name, None if Path(name).is_dir() else _commit(name, revision)
         weights, self._tokenizer_json = self._read(_WEIGHTS), self._read(_TOKENIZER)
         digest = hashlib.sha256(weights)
         digest.update(self._tokenizer_json)
@@ -119,18 +119,10 @@ class Encoder:
             return {}
 
 
-@dataclass
-class _Loading:
-    done: threading.Event = field(default_factory=threading.Event)
-    encoder: Encoder | None = None
-    failure: str = ""
-    failed_at: float = 0.0
-
-
 class Encoders:
     def __init__(self) -> None:
         self._trusted: set[str] = set()
-        self._loadings: dict[tuple[str, str | None], _Loading] = {}  # by name and revision
+        self._loadings: dict[tuple[str, str | None], Future[Encoder]] = {}  # by name and revision
         self._lock = threading.Lock()
 
     def __reduce__(self) -> str:
@@ -148,7 +140,7 @@ class Encoders:
         return spec.but(features=spec.features | pinned) if pinned else spec
 
     def embed(self, options: TextSpec, text: str, wait: bool = True) -> Floats:
-        """A text's vector. The encoder is loaded on first use."""
+        """A text's vector. The encoder is loaded on first use, which a worker does not wait for."""
         options = self._pinned(options)
         encoder = self._find(options, wait)
         if options.embed_sha256 != encoder.digest:
@@ -159,10 +151,6 @@ class Encoders:
         pooling, tokens = options.embed_pooling or _USUAL[0], options.embed_tokens or _USUAL[1]
         return encoder.encode(text, pooling, tokens)
 
-    def embed_if_loaded(self, options: TextSpec, text: str) -> Floats:
-        """For a worker, whose other models must not wait for a download."""
-        return self.embed(options, text, wait=False)
-
     def _pinned(self, options: TextSpec) -> TextSpec:
         if options.is_fitted:
             return options
@@ -172,7 +160,7 @@ class Encoders:
             try:
                 declared, tokens = encoder.declared
             except Exception as error:
-                raise SetupError(_cannot_load(encoder.name, error)) from None
+                raise _cannot_load(encoder.name, error) from None
             pooling = pooling or declared
         if pooling not in _POOL:
             says = f"pools by {pooling}" if pooling else "does not say how it pools its tokens"
@@ -180,13 +168,9 @@ class Encoders:
                 f"the encoder {encoder.name!r} {says}; set embed_pooling to one of "
                 f"{', '.join(_POOL)}, as its documentation says, or choose another"
             )
-        settled = {
-            "embed_sha256": encoder.digest,
-            "embed_revision": encoder.revision,
-            "embed_pooling": pooling,
-            "embed_tokens": options.embed_tokens or tokens,
-        }
-        return options.model_copy(update=settled)
+        files = {"embed_sha256": encoder.digest, "embed_revision": encoder.revision}
+        reading = {"embed_pooling": pooling, "embed_tokens": options.embed_tokens or tokens}
+        return options.model_copy(update=files | reading)
 
     def _find(self, options: TextSpec, wait: bool) -> Encoder:
         name, listed = str(options.embed), os.environ.get("TALLYBAYES_ENCODERS") or DEFAULT_ENCODER
@@ -194,43 +178,41 @@ class Encoders:
             raise SetupError(f"the encoder {name!r} is not in TALLYBAYES_ENCODERS")
         key = name, None if Path(name).is_dir() else options.embed_revision
         with self._lock:
-            loading, stale_at = self._loadings.get(key), time.monotonic() - _FAILURE_LASTS_S
-            if not loading or (loading.failure and (wait or loading.failed_at < stale_at)):
-                loading = self._loadings[key] = _Loading()
+            loading = self._loadings.get(key)
+            if not loading or (wait and loading.done() and loading.exception()):
+                loading = self._loadings[key] = Future()
                 # A daemon, so that a hub that hangs cannot keep the process from ending.
                 threading.Thread(target=self._load, args=[loading, *key], daemon=True).start()
-        if not loading.done.wait(None if wait else 0):
+        if not (wait or loading.done()):
             raise EncoderLoading(f"the encoder {name!r} is loading")
-        if not loading.encoder:
-            raise SetupError(loading.failure)
-        return loading.encoder
+        return loading.result()
 
-    def _load(self, loading: _Loading, name: str, revision: str | None) -> None:
+    def _load(self, loading: Future[Encoder], name: str, revision: str | None) -> None:
         try:
-            loading.encoder = Encoder(name, revision)
-            self._loadings.setdefault((name, loading.encoder.revision), loading)
+            encoder = Encoder(name, revision)
+            self._loadings.setdefault((name, encoder.revision), loading)
+            loading.set_result(encoder)
         except Exception as error:  # the three libraries share no base class for their errors
-            loading.failed_at, loading.failure = time.monotonic(), _cannot_load(name, error)
-        loading.done.set()
+            loading.set_exception(_cannot_load(name, error))
+            time.sleep(_FAILURE_LASTS_S)
+            with self._lock:
+                if self._loadings.get((name, revision)) is loading:
+                    del self._loadings[name, revision]
 
 
-def _cannot_load(name: str, error: Exception) -> str:
+def _cannot_load(name: str, error: Exception) -> SetupError:
     if isinstance(error, ImportError):
-        return "embed needs the embed extra: pip install 'tallybayes[embed]'"
+        return SetupError("embed needs the embed extra: pip install 'tallybayes[embed]'")
     cause = (str(error).strip() or type(error).__name__).splitlines()[0]
-    return f"the encoder {name!r} cannot be loaded: {cause}"
-
-
-def _is_folder(name: str) -> bool:
-    if not Path(name).is_dir() and (Path(name).is_absolute() or name.startswith(".")):
-        raise FileNotFoundError("there is no such folder")
-    return Path(name).is_dir()
+    return SetupError(f"the encoder {name!r} cannot be loaded: {cause}")
 
 
 def _commit(name: str, revision: str | None) -> str:
     """That revision; or with none, the one that is in the cache, or else the hub's latest."""
     import huggingface_hub as hub
 
+    if Path(name).is_absolute() or name.startswith("."):
+        raise FileNotFoundError("there is no such folder")
     if isinstance(cached := hub.try_to_load_from_cache(name, _TOKENIZER, revision=revision), str):
         return Path(cached).parent.name
     if not revision:

@@ -12,7 +12,7 @@ from tallybayes import Client
 from tallybayes.store.database import Database
 from tallybayes_worker.handlers.predictor import Predictor
 from tallybayes_worker.handlers.trainer import Trainer
-from tallybayes_worker.metrics.endpoint import WorkerCollector
+from tallybayes_worker.metrics import WorkerCollector
 from tallybayes_worker.runtime.local_redis import free_port
 from tallybayes_worker.runtime.scheduler import Scheduler
 from tallybayes_worker.runtime.selection import Selection
@@ -32,7 +32,7 @@ class Fleet:
             for role in (Trainer, Predictor)
         ]
         self.find_all = lambda: selection.find_all(self.workers[0].database)
-        self.collector = WorkerCollector(self.workers, detailed_models=2)
+        self.collector = WorkerCollector(self.workers, most_detailed=2)
 
     def teach(self, name, rows=T):
         model = self.client.for_model(name)

@@ -12,9 +12,9 @@ from support.data import COLOR, T
 from support.processes import fetch, samples
 from support.rig import Rig
 from tallybayes import SetupError
+from tallybayes_worker import metrics
 from tallybayes_worker.handlers.predictor import Predictor
 from tallybayes_worker.handlers.trainer import Trainer
-from tallybayes_worker.metrics import endpoint
 from tallybayes_worker.runtime.local_redis import free_port
 from tallybayes_worker.runtime.meters import CLASS_SERIES
 
@@ -22,7 +22,7 @@ from tallybayes_worker.runtime.meters import CLASS_SERIES
 @contextmanager
 def served(*workers):
     port = free_port()
-    with endpoint.serving(workers, "127.0.0.1", port):
+    with metrics.serving(workers, "127.0.0.1", port):
         yield f"http://127.0.0.1:{port}"
 
 
@@ -124,7 +124,7 @@ def test_the_page_is_valid_in_the_form_that_prometheus_asks_for(real_rig):
 def test_healthz_says_whether_the_loop_turns(real_rig):
     rig = real_rig(COLOR)
     with served(rig.trainer) as url:
-        rig.trainer.beat -= endpoint.STUCK_AFTER_S + 1
+        rig.trainer.beat -= metrics.STUCK_AFTER_S + 1
         with pytest.raises(urllib.error.HTTPError, match="503"):
             fetch(f"{url}/healthz")
         rig.trainer.step()
@@ -134,7 +134,7 @@ def test_healthz_says_whether_the_loop_turns(real_rig):
 def test_a_port_that_is_taken(real_rig):
     rig = real_rig(COLOR)
     with served(rig.trainer) as url, pytest.raises(SetupError, match="--metrics-port"):
-        endpoint.serving([rig.trainer], "127.0.0.1", int(url.rpartition(":")[2])).__enter__()
+        metrics.serving([rig.trainer], "127.0.0.1", int(url.rpartition(":")[2])).__enter__()
 
 
 def test_a_withdrawal_lengthens_the_queue_and_lowers_no_counter(real_rig):

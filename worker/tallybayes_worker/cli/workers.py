@@ -14,7 +14,7 @@ from tallybayes.spec import Spec
 from tallybayes_worker.cli import options as o
 from tallybayes_worker.handlers.predictor import Predictor
 from tallybayes_worker.handlers.trainer import Trainer
-from tallybayes_worker.metrics.endpoint import serving
+from tallybayes_worker.metrics import serving
 from tallybayes_worker.runtime import faults, local_redis, process
 from tallybayes_worker.runtime.faults import log
 from tallybayes_worker.runtime.selection import Selection

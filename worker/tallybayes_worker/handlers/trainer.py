@@ -22,6 +22,7 @@ from tallybayes_worker.handlers.training_batch import Due, TooHeavy, TrainingBat
 from tallybayes_worker.runtime.faults import Backoff, log
 from tallybayes_worker.runtime.handle import CURRENT, ReadState
 from tallybayes_worker.runtime.handler import Handler
+from tallybayes_worker.runtime.meters import EVENT_OUTCOMES
 
 _LONGEST_BATCH_S = 1.0
 _SHARED_BATCH_S = 0.1  # the same in a worker of several models
@@ -144,9 +145,7 @@ class Trainer(Handler):
     def _measure(self, batch: TrainingBatch) -> None:
         meters, stats = self.meters, batch.commit.stats
         meters.correct += stats["correct"]
-        meters.outcomes["learned"] += stats["scored"]
-        for outcome in ("duplicate", "corrected", "withdrawn", "forgotten", "rejected"):
-            meters.outcomes[outcome] += stats[outcome]
+        meters.outcomes.update({n: stats[n] for n in EVENT_OUTCOMES}, learned=stats["scored"])
         meters.letters.update(rejection.kind for rejection in batch.commit.rejections)
         meters.count_rows(batch.rows.where(batch.rows.has_features))
         meters.unseen.update(batch.commit.update.unseen)

@@ -108,7 +108,7 @@ class Handler(ModelHandle, ABC):
         parent, version = self.parents.of(self.store, spec) if spec.parent else (None, None)
         if self._schema_for != (wanted := (self.replica.revision, version)):
             self.end_slices()  # those that are done may have other classes
-            learns, embed = self.stream == "events", ENCODERS.embed_if_loaded
+            learns, embed = self.stream == "events", partial(ENCODERS.embed, wait=False)
             limits = NO_LIMITS if learns else Field.limits  # a trainer cuts its batch instead
             self.schema = ChildSchema(spec, parent, labelled=learns, limits=limits, embed=embed)
             self.layout = Layout(spec, embed)

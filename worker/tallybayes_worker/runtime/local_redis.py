@@ -7,7 +7,8 @@ import subprocess
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import IO, Self
@@ -40,18 +41,18 @@ def free_port(*preferred: int) -> int:
         return int(probe.getsockname()[1])
 
 
+@dataclass
 class Server:
     """A child process on loopback, which ends when this one does."""
 
-    def __init__(
-        self, binary: str, folder: Path, port: int, options: Sequence[str] = DURABLE
-    ) -> None:
-        self.port = port
-        self.url = f"redis://{_LOOPBACK}:{port}"
-        self.inherited: list[int] = []  # descriptors that it holds for as long as it lives
-        self._log = folder / "redis.log"
-        where = ["--bind", _LOOPBACK, "--port", str(port), "--dir", str(folder.resolve())]
-        self._command = [binary, *options, *where, "--save", ""]
+    binary: str
+    folder: Path
+    port: int
+    options: Sequence[str] = DURABLE
+    inherited: Sequence[int] = ()  # descriptors that it holds for as long as it lives
+
+    def __post_init__(self) -> None:
+        self.url = f"redis://{_LOOPBACK}:{self.port}"
 
     def __enter__(self) -> Self:
         self.start()
@@ -62,22 +63,26 @@ class Server:
 
     def start(self) -> None:
         """Returns once it answers, however long its data takes to load."""
-        with self._log.open("wb") as log:
+        where = "--bind", _LOOPBACK, "--port", str(self.port), "--dir", self.folder.resolve()
+        with (path := self.folder / "redis.log").open("wb") as log:
             self.process = subprocess.Popen(
-                ["sh", "-c", _WATCHED, "sh", *self._command],
+                ["sh", "-c", _WATCHED, "sh", self.binary, *self.options, *where, "--save", ""],
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
                 pass_fds=self.inherited,
                 start_new_session=True,
             )
-        while self.process.poll() is None:
-            if self._answers():
-                return
-            time.sleep(0.01)
+        with closing(Database(self.url)) as database:
+            while self.process.poll() is None:
+                with suppress(Unavailable):
+                    with suppress(SetupError):  # it wants a password, so it is up
+                        database.link("").call("PING")
+                    return
+                time.sleep(0.01)
         self.stop()
-        said = " ".join(self._log.read_text(errors="replace").splitlines()[-2:])
-        raise SetupError(f"{self._command[0]} did not start: {said}")
+        said = " ".join(path.read_text(errors="replace").splitlines()[-2:])
+        raise SetupError(f"{self.binary} did not start: {said}")
 
     def stop(self) -> None:
         assert self.process.stdin
@@ -90,16 +95,6 @@ class Server:
             self.stop()
             self.start()
         return died
-
-    def _answers(self) -> bool:
-        with closing(Database(self.url)) as database:
-            try:
-                database.link("").call("PING")
-            except Unavailable:
-                return False
-            except SetupError:  # it wants a password, so it is up
-                pass
-        return True
 
 
 def find_local(folder: Path) -> str | None:
@@ -114,10 +109,7 @@ def find_local(folder: Path) -> str | None:
 def local(folder: Path) -> Iterator[Server | str]:
     """Start the persistent server; or, if another `serve` has, give its URL."""
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with ExitStack() as stack:
-        ours, data = (
-            stack.enter_context((folder / name).open("a+")) for name in ("serve.lock", "data.lock")
-        )
+    with (folder / "serve.lock").open("a+") as ours, (folder / "data.lock").open("a+") as data:
         while not _try_lock(ours, fcntl.LOCK_EX):
             if url := find_local(folder):
                 yield url
@@ -129,13 +121,11 @@ def local(folder: Path) -> Iterator[Server | str]:
                 f"pass --redis URL, or {HOW_TO_INSTALL}"
             )
         ours.seek(0)
-        last_port = ours.read().rpartition(":")[2]
+        last_port = int(ours.read().rpartition(":")[2] or 6379)
         ours.truncate(0)
         # Redis takes no lock of its own. The last one may still be saving, and it holds this one.
         fcntl.flock(data, fcntl.LOCK_EX)
-        server = Server(binary, folder, free_port(int(last_port or 6379)))
-        server.inherited = [data.fileno()]
-        with server:
+        with Server(binary, folder, free_port(last_port), DURABLE, [data.fileno()]) as server:
             print(server.url, end="", file=ours, flush=True)
             yield server
 

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 from prometheus_client import Histogram
@@ -13,11 +14,9 @@ from tallybayes.learning.prediction import Answers, Prediction
 from tallybayes.values import tags_of
 
 BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 30.0)
+EVENT_OUTCOMES = ("learned", "duplicate", "corrected", "withdrawn", "forgotten", "rejected")
 CLASS_SERIES = 50  # the most classes that get a series of their own
-
-
-def _timings() -> Histogram:
-    return Histogram("seconds", "", registry=None, buckets=BUCKETS)
+_timings = partial(Histogram, "seconds", "", registry=None, buckets=BUCKETS)
 
 
 @dataclass

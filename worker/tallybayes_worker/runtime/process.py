@@ -58,13 +58,18 @@ def new_schedulers(
 
 def get_ready(schedulers: Sequence[Scheduler], spec: Spec | None, stop: threading.Event) -> None:
     """Wait for Redis, check that it is fit, and create the named models if there is a spec."""
-    first, backoff, outages = schedulers[0], Backoff(), OutageLog()
+    database, selection = schedulers[0].database, schedulers[0].selection
+    stores = [Store(database, name) for name in sorted(selection.names)]
+    may_evict, backoff, outages = schedulers[0].settings.allow_eviction, Backoff(), OutageLog()
     while not stop.is_set():
         try:
-            warnings = _check_servers(first.database, first.selection, first.settings)
-            for name in sorted(first.selection.names):
-                if spec and catalog.create(Store(first.database, name), spec)[1]:
-                    log.info("created the model %s", name)
+            named = {store.link.node for store in stores}
+            nodes = database.address.primaries() if selection.patterns else named
+            infos = [read_info(database.link(node)) for node in nodes]
+            warnings = [check_server(info, database.address, may_evict) for info in infos]
+            for store in stores:
+                if spec and catalog.create(store, spec)[1]:
+                    log.info("created the model %s", store.model)
         except Unavailable as outage:
             for scheduler in schedulers:
                 scheduler.beat = time.monotonic()
@@ -72,7 +77,7 @@ def get_ready(schedulers: Sequence[Scheduler], spec: Spec | None, stop: threadin
             stop.wait(backoff.delay())
         else:
             outages.resumed("the worker")
-            for warning in warnings:
+            for warning in dict.fromkeys(chain(*warnings)):
                 log.warning(warning)
             return
 
@@ -103,11 +108,3 @@ def running(
             stop.set()
     for job in jobs:
         job.result()
-
-
-def _check_servers(database: Database, selection: Selection, settings: Settings) -> list[str]:
-    named = {Store(database, name).link.node for name in selection.names}
-    nodes = database.address.primaries() if selection.patterns else sorted(named)
-    infos = [read_info(database.link(node)) for node in nodes]
-    found = (check_server(info, database.address, settings.allow_eviction) for info in infos)
-    return list(dict.fromkeys(chain.from_iterable(found)))

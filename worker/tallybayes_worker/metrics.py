@@ -1,32 +1,51 @@
-"""Every metric family: its name after `tallybayes_`, its meaning, and its values at a scrape.
+"""`/metrics` and `/healthz`. docs/metrics.md lists every metric.
 
-A name that ends in `_total` is a counter. The overview has all that the alerts need.
+A scrape has an overview of every model, with all that the alerts need, and the details of a few.
+Names are given without `tallybayes_`, and one that ends in `_total` is a counter.
 """
 
+import threading
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
+from http.server import ThreadingHTTPServer
 from itertools import islice
+from socket import AF_INET, AF_INET6
+from time import monotonic
 from typing import Any, get_args
 
-from prometheus_client import Histogram
+from prometheus_client import Histogram, MetricsHandler
 from prometheus_client.core import Metric
+from prometheus_client.registry import Collector
 
-from tallybayes.errors import Kind
+from tallybayes.errors import Kind, NoSuchModel, SetupError, TallybayesError, Unavailable
 from tallybayes.learning.outcomes import ratio
 from tallybayes.learning.prediction import STATUSES
+from tallybayes.store import catalog
 from tallybayes.store.commit import REFUSALS
-from tallybayes.store.status import ModelStatus
+from tallybayes.store.database import Store
+from tallybayes.store.status import ModelStatus, read_statuses
+from tallybayes_worker.runtime.faults import log
 from tallybayes_worker.runtime.handle import ModelHandle
-from tallybayes_worker.runtime.meters import CLASS_SERIES
+from tallybayes_worker.runtime.meters import CLASS_SERIES, EVENT_OUTCOMES
 from tallybayes_worker.runtime.scheduler import Scheduler
 
-# A family's name, with a number, a histogram, or numbers by their labels. None gives no sample.
-Values = Iterator[tuple[str, Any]]
+DEFAULT_PORTS = range(9464, 9484)  # the first that is free
+STUCK_AFTER_S = 30.0
+DETAILED_MODELS = 20
 
-_EVENT_OUTCOMES = ("learned", "duplicate", "corrected", "withdrawn", "forgotten", "rejected")
+_KEEPS_DETAILS_S = 600.0  # after its last use, so that a busy model's graphs have no gaps
+_PATIENCE_S = 2.0  # and as much again for each thousand models
+_NO_MODEL = ""  # stands for the server as a whole
 _WEIGHT_SERIES = 50
 _OVERVIEW_BUCKETS = ("0.25", "+Inf")  # the alert on slow answers reads these
 _HISTOGRAMS = ("request_seconds", "commit_seconds")
+
+# A family's name, with a number, a histogram, or numbers by their labels. None gives no sample.
+Values = Iterator[tuple[str, Any]]
+Reading = Mapping[str, ModelStatus | TallybayesError]  # by model
 
 # The gauges and counters that `status --json` has: the name, the key there, and the meaning.
 _REPORTED_IN_OVERVIEW = {
@@ -124,46 +143,151 @@ _COMPUTED = {
 _FAMILIES = {name: [meaning] for name, (_, meaning) in _REPORTED.items()} | _COMPUTED
 
 
-class Scrape:
-    """It declares every family, even one that gets no sample."""
-
-    def __init__(self) -> None:
-        self.metrics: dict[str, Metric] = {}
-        for name, (meaning, *_) in _FAMILIES.items():
-            kind = "counter" if name.endswith("_total") else "gauge"
-            kind = "histogram" if name in _HISTOGRAMS else kind
-            self.metrics[name] = Metric(f"tallybayes_{name}".removesuffix("_total"), meaning, kind)
-
-    def add(self, values: Values, model: str = "", detailed: bool = True) -> None:
-        of_model = {"model": model} if model else {}
-        for family, found in values:
-            add, name = self.metrics[family].add_sample, f"tallybayes_{family}"
-            if isinstance(found, Histogram):
-                for part, bucket, value, *_ in next(iter(found.collect())).samples:
-                    suffix, bound = part[part.rindex("_") :], bucket.get("le", "+Inf")
-                    if suffix != "_created" and (detailed or bound in _OVERVIEW_BUCKETS):
-                        add(name + suffix, of_model | bucket, value)
-                continue
-            for key, value in found.items() if isinstance(found, Mapping) else [((), found)]:
-                if value is not None:
-                    labels = [key] if isinstance(key, str) else key
-                    named = dict(zip(_FAMILIES[family][1:], labels, strict=True))
-                    add(name, of_model | named, float(value))
+@contextmanager
+def serving(workers: Sequence[Scheduler], host: str, port: int | None) -> Iterator[None]:
+    if port == 0:
+        yield
+        return
+    with _bind(host, DEFAULT_PORTS if port is None else [port], workers) as server:
+        log.info("metrics are at http://%s:%d/metrics", host, server.server_port)
+        threading.Thread(target=server.serve_forever, args=[0.25], daemon=True).start()
+        try:
+            yield
+        finally:
+            server.shutdown()
 
 
-def of_process(workers: Sequence[Scheduler], redis_up: bool) -> Values:
-    for worker in workers:
-        sizes = [model.nbytes for model in worker.models.values() if model.replica]
-        yield "loaded_replicas", {worker.role: len(sizes)}
-        yield "loaded_replica_bytes", {worker.role: sum(sizes)}
-    if (selection := workers[0].selection).patterns:
-        yield "redis_up", redis_up
-        yield "streams_without_model", len(selection.streams_without_model)
-    for pattern in selection.patterns:
-        yield "pattern_models", {pattern: sum(fnmatchcase(m, pattern) for m in selection.models)}
+def _bind(host: str, ports: Sequence[int], workers: Sequence[Scheduler]) -> ThreadingHTTPServer:
+    class Handler(MetricsHandler):
+        registry, timeout = WorkerCollector(workers), 10
+        error_content_type, error_message_format = "text/plain", "%(explain)s\n"
+
+        def do_GET(self) -> None:  # noqa: N802
+            path = self.path.partition("?")[0]
+            if path == "/metrics":
+                super().do_GET()
+            elif path != "/healthz":
+                self.send_error(404, explain="try /metrics or /healthz")
+            # A loop that waits for Redis keeps turning, and so is not stuck.
+            elif stuck := [w.role for w in workers if monotonic() > w.beat + STUCK_AFTER_S]:
+                self.send_error(503, explain=f"stuck: {', '.join(stuck)}")
+            else:
+                self.send_response(200)
+                self.end_headers()
+                self.wfile.write(b"ok\n")
+
+    class Server(ThreadingHTTPServer):
+        address_family = AF_INET6 if ":" in host else AF_INET
+
+        def handle_error(self, *_: object) -> None:
+            """A scraper that hangs up is not worth a traceback."""
+
+    for port in ports:
+        try:
+            return Server((host, port), Handler)
+        except OSError as error:
+            cause = error.strerror
+    raise SetupError(
+        f"cannot serve metrics on {host}:{ports[0]}: {cause}; choose a --metrics-port (0 for none)"
+    )
 
 
-def of_status(status: ModelStatus, detailed: bool) -> Values:
+class WorkerCollector(Collector):
+    def __init__(self, workers: Sequence[Scheduler], most_detailed: int = DETAILED_MODELS) -> None:
+        self._workers, self._selection, self._room = workers, workers[0].selection, most_detailed
+        self._detailed: set[str] = set()
+        self._reader = ThreadPoolExecutor(1)
+        self._reading: Future[Reading] | None = None
+
+    def collect(self) -> list[Metric]:
+        """It declares every family, even one that gets no sample."""
+        models: dict[str, list[ModelHandle]] = defaultdict(list)
+        for worker in self._workers:
+            for name, model in worker.models.items():
+                models[name].append(model)
+        ranked = sorted(models, key=lambda name: self._rank(name, models[name]))
+        self._detailed = detailed = set(ranked[: self._room])
+        reading, metrics = self._read(list(models)), {name: _family(name) for name in _FAMILIES}
+        _add(metrics, self._of_process(redis_up=_NO_MODEL not in reading), _NO_MODEL, detailed=True)
+        for name in sorted(models.keys() & reading.keys()):
+            values = _of_model(models[name], reading[name], name in detailed)
+            _add(metrics, values, name, name in detailed)
+        return list(metrics.values())
+
+    def _rank(self, name: str, roles: list[ModelHandle]) -> tuple[bool, bool, float, str]:
+        """Named models first; then those that have details and are in use; then the latest used."""
+        used_at = max(model.used_at for model in roles)
+        keeps = name in self._detailed and monotonic() < used_at + _KEEPS_DETAILS_S
+        return name not in self._selection.names, not keeps, -used_at, name
+
+    def _read(self, names: list[str]) -> Reading:
+        """A Redis that hangs must not make the scrape time out, nor readings pile up."""
+        if self._reading is None or self._reading.done():
+            self._reading = self._reader.submit(self._read_now, names)
+        with suppress(TimeoutError):
+            return self._reading.result(_PATIENCE_S * (1 + len(names) / 1000))
+        return dict.fromkeys([_NO_MODEL, *names], Unavailable("it did not answer in time"))
+
+    def _read_now(self, names: list[str]) -> Reading:
+        database = self._workers[0].database
+        reading = read_statuses([Store(database, n) for n in names], exact=len(names) <= self._room)
+        try:
+            if self._selection.patterns:
+                catalog.registered(database)
+        except TallybayesError as error:
+            reading[_NO_MODEL] = error
+        return reading
+
+    def _of_process(self, redis_up: bool) -> Values:
+        for worker in self._workers:
+            sizes = [model.nbytes for model in worker.models.values() if model.replica]
+            yield "loaded_replicas", {worker.role: len(sizes)}
+            yield "loaded_replica_bytes", {worker.role: sum(sizes)}
+        if patterns := self._selection.patterns:
+            names = self._selection.models
+            yield "redis_up", redis_up
+            yield "streams_without_model", len(self._selection.streams_without_model)
+            yield "pattern_models", {p: sum(fnmatchcase(n, p) for n in names) for p in patterns}
+
+
+def _family(name: str) -> Metric:
+    kind = "histogram" if name in _HISTOGRAMS else "counter" if name.endswith("_total") else "gauge"
+    return Metric(f"tallybayes_{name}".removesuffix("_total"), _FAMILIES[name][0], kind)
+
+
+def _add(metrics: dict[str, Metric], values: Values, model: str, detailed: bool) -> None:
+    labels = {"model": model} if model else {}
+    for family, found in values:
+        add, name = metrics[family].add_sample, f"tallybayes_{family}"
+        _, *label_names = _FAMILIES[family]
+        if isinstance(found, Histogram):
+            for part, bucket, value, *_ in next(iter(found.collect())).samples:
+                suffix, bound = part[part.rindex("_") :], bucket.get("le", "+Inf")
+                if suffix != "_created" and (detailed or bound in _OVERVIEW_BUCKETS):
+                    add(name + suffix, labels | bucket, value)
+            continue
+        for key, value in found.items() if isinstance(found, Mapping) else [((), found)]:
+            if value is not None:
+                keys = [key] if isinstance(key, str) else key
+                add(name, labels | dict(zip(label_names, keys, strict=True)), float(value))
+
+
+def _of_model(roles: list[ModelHandle], status: object, detailed: bool) -> Values:
+    paused = {model.role: bool(model.paused) for model in roles}
+    # A model that is absent, or paused because it cannot be read, is not Redis's fault.
+    is_unreadable = any(paused.values()) and not isinstance(status, Unavailable)
+    yield "redis_up", is_unreadable or isinstance(status, ModelStatus | NoSuchModel)
+    yield "detailed", detailed
+    yield "discovered", roles[0].name not in roles[0].selection.names or None
+    if isinstance(status, ModelStatus):
+        yield from _of_status(status, detailed)
+        paused |= dict.fromkeys(status.paused, True)
+    yield "paused", paused  # a worker may be unable to tell Redis, so its word counts too
+    for model in roles:
+        yield from _of_worker(model, detailed)
+
+
+def _of_status(status: ModelStatus, detailed: bool) -> Values:
     """Every worker says the same, so take the `max`."""
     report, rolling = status.to_dict(), status.rolling
     for name, (key, _) in (_REPORTED if detailed else _REPORTED_IN_OVERVIEW).items():
@@ -193,16 +317,16 @@ def of_status(status: ModelStatus, detailed: bool) -> Values:
     yield "member_log_loss", {member.name: member.log_loss for member in status.members}
 
 
-def of_worker(role: str, model: ModelHandle, detailed: bool) -> Values:
+def _of_worker(model: ModelHandle, detailed: bool) -> Values:
     """What one role of this process has done. Over several processes, take the `sum`.
 
     A series that first appears at 1 shows no increase, so each that can be foreseen starts at 0.
     """
-    meters, outcomes = model.meters, model.meters.outcomes
+    role, meters, outcomes = model.role, model.meters, model.meters.outcomes
     if role == "trainer":
         yield "scored_total", outcomes["learned"]
         yield "correct_total", meters.correct
-        yield "events_total", {name: outcomes[name] for name in _EVENT_OUTCOMES}
+        yield "events_total", {name: outcomes[name] for name in EVENT_OUTCOMES}
     else:
         yield "requests_total", {name: outcomes[name] for name in [*STATUSES, "dropped"]}
         yield "request_seconds", meters.seconds

@@ -1,1 +1,0 @@
-"""`/metrics` and `/healthz`. docs/metrics.md lists every metric."""
