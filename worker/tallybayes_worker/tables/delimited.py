@@ -162,6 +162,8 @@ class Grid:
         names, label = [name for name in self.names if name], self._reading.wanted.label
         if not names:
             raise FileError("it has no rows")
+        if any("\0" in name for name in names):
+            raise FileError(f"line {self.line}: {_NOT_TEXT}")
         if self.fit == (0,):
             raise FileError(f"no row has the {len(names)} values that --columns names")
         repeated = [name for name, n in Counter(names).items() if n > 1]

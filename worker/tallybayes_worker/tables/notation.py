@@ -35,23 +35,16 @@ class StoredNumber(str):
 def in_plain_form(records: Iterator[Record], delimiter: str, reading: Reading) -> Iterator[Record]:
     """Each column's notation is judged by the first rows."""
     head, records = peek(records, lambda record: record.size)
-    head, wanted = [record for record in head if record.row], reading.wanted
+    head = [record for record in head if record.row]
     names = list(head[0].row) if head else []
-    dates = [name for name in names if fold(name) in wanted.moments]
-    named = {*map(fold, wanted.names)}
-    numeric = {*map(fold, names)} - named if wanted.numeric is None else wanted.numeric
-    columns = [_Notation(name, head, delimiter) for name in names if fold(name) in numeric]
-    columns = [column for column in columns if wanted.numeric or column.mostly_numbers()]
-    shown = {mark for column in columns for mark in column.shown} - {delimiter}
-    for column in columns:
-        if unit := column.unit:
-            reading.note(f"{quote(column.name)} is read as numbers, without the {quote(unit)}")
-        column.mark = reading.options.decimal or column.decimal_mark(shown)
-
-    checks = [(c, c.name, bool if c.unit else _NOT_PLAIN[c.mark or "."].search) for c in columns]
+    dates = [name for name in names if fold(name) in reading.wanted.moments]
+    numbers = [
+        (column.name, column.plain, bool if column.unit else _NOT_PLAIN[column.mark or "."].search)
+        for column in _notations(names, head, delimiter, reading)
+    ]
     for record in records:
         row = record.row
-        if changes := row and {n: c.plain(row[n]) for c, n, needs in checks if needs(row[n])}:
+        if changes := row and {n: plain(row[n]) for n, plain, needs in numbers if needs(row[n])}:
             record = record.rewritten(changes)
         for name in dates:  # those that a datetime feature would take for epoch times
             if _SERIAL.fullmatch(cell := record.row.get(name, "").strip()):
@@ -115,6 +108,22 @@ class _Notation:
             return "0"
         unit, number = _split_unit(cell)
         return number if unit == self.unit else cell
+
+
+def _notations(
+    names: list[str], head: list[Record], delimiter: str, reading: Reading
+) -> list[_Notation]:
+    """Of each column that the spec takes for numbers or, without a spec, that looks it."""
+    given, named = reading.wanted.numeric, {*map(fold, reading.wanted.names)}
+    numeric = {*map(fold, names)} - named if given is None else given
+    columns = [_Notation(name, head, delimiter) for name in names if fold(name) in numeric]
+    columns = [column for column in columns if given or column.mostly_numbers()]
+    shown = {mark for column in columns for mark in column.shown} - {delimiter}
+    for column in columns:
+        if unit := column.unit:
+            reading.note(f"{quote(column.name)} is read as numbers, without the {quote(unit)}")
+        column.mark = reading.options.decimal or column.decimal_mark(shown)
+    return columns
 
 
 def _readings(cell: str) -> dict[str, str]:
