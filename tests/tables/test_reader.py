@@ -97,17 +97,22 @@ def test_other_letter_case(evaluate):
     [
         (saved().encode("cp1252"), ["--encoding", "cp1252"]),
         (saved(delimiter="\t").encode("utf-16"), ["--encoding", "utf-16"]),
-        ((saved().replace("é", "e") + "\n" * 200).encode("utf-16"), ["--encoding", "utf-16"]),
-        (saved().replace("é", "e").encode("utf-16-le"), ["--encoding", "utf-16-le"]),
         (saved(ROWS), ["--columns", ",".join(HEADER)]),
         (saved([["A title"], *ROWS]), ["--columns", ",".join(HEADER)]),
         (saved(delimiter="^"), ["--delimiter", "^"]),
     ],
-    ids=["cp1252", "utf-16", "long", "no bom", "no header", "title, no header", "odd delimiter"],
+    ids=["cp1252", "utf-16", "no header", "a title and no header", "odd delimiter"],
 )
 def test_an_ambiguous_file_names_the_flag_that_settles_it(evaluate, content, flags):
     assert flags[0] in evaluate(content).error
     assert evaluate(content, *flags).json == evaluate(saved()).json
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be"])
+def test_utf_16_whose_rows_would_pass_for_utf_8(evaluate, encoding):
+    content = ("x,kind\n" + "u,A\nv,B\n" * 100).encode(encoding)
+    assert "--encoding" in evaluate(content).error
+    assert evaluate(content, "--encoding", encoding).json["rows"] == 200
 
 
 def test_a_number_that_may_be_read_in_two_ways(evaluate):
