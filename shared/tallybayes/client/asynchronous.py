@@ -14,7 +14,8 @@ from itertools import islice
 from typing import Any, TypeVar
 
 import redis
-from redis.asyncio.client import Pipeline
+from hiredis import pack_command
+from redis.asyncio.connection import AbstractConnection
 
 from tallybayes.client.core import LEAST_BLOCK_S, Caller, Channel, RequestOptions
 from tallybayes.data.schema import Features, as_row
@@ -237,20 +238,25 @@ class _Server:
         if self.is_stale:
             self.is_stale = False
             await self._pool.disconnect(inuse_connections=False)
-        pipeline = Pipeline(self._pool, {}, False, None)  # no callbacks, so replies stay unparsed
-        connection = pipeline.connection = self._pool.get_available_connection()
-        in_doubt = False
+        # hiredis packs them far sooner than redis-py's asyncio pipeline does.
+        packed = b"".join(map(pack_command, commands))  # type: ignore[arg-type]
+        connection, in_doubt = self._pool.get_available_connection(), False
         try:
             async with asyncio.timeout(self._address.socket_timeout + block_s):
                 await self._pool.ensure_connection(connection)
-                for command in commands:
-                    pipeline.execute_command(*command)
                 in_doubt = True
-                return await pipeline.execute(raise_on_error=False)
+                await connection.send_packed_command(packed, check_health=False)
+                return [await _read_reply(connection) for _ in commands]
         except (redis.RedisError, OSError) as error:
-            if not in_doubt:  # it may have stopped before its login
-                await connection.disconnect(nowait=True)
+            await connection.disconnect(nowait=True)  # it may have stopped before its login
             refused = isinstance(error, redis.BusyLoadingError) and len(commands) == 1
             raise self._address.outage(error, in_doubt and not refused) from None
         finally:
-            await pipeline.reset()
+            await self._pool.release(connection)
+
+
+async def _read_reply(connection: AbstractConnection) -> Any:
+    try:
+        return await connection.read_response()
+    except redis.ResponseError as error:
+        return error

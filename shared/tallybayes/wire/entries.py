@@ -413,17 +413,14 @@ def _text_bytes(column: RawColumn) -> tuple[int, int]:
 # Runs of one-row entries that have the same fields, decoded with no dict for each row.
 #
 # This is only a shorter way to the same columns. If any entry of a run does not fit, the whole run
-# takes the general way in `entries.py`, which can say what is wrong.
-#
-
+# takes the general way, which can say what is wrong.
 
 Fields = list[bytes]  # of one entry: each name, then its value
+RunReader = Callable[[list[Fields]], list[Any]]  # skips an entry that does not fit, or raises
 
-_NOT_TEXT: Any = int | float | bool | None
-_SHORTEST_RUN = 16  # entries that are worth building a decoder for
+_SCALAR: Any = str | int | float | bool | None
+_SHORTEST_RUN = 16  # entries that are worth building a reader for
 _LARGEST_IN_RUN = 2**14  # bytes; larger entries gain nothing
-_SAMPLED_ROWS = 1000
-_REPEATS = 16  # of the average string in those rows, from which a field's are made literals
 
 
 class _PayloadRow(msgspec.Struct, UniformRow, gc=False, forbid_unknown_fields=True):
@@ -438,64 +435,6 @@ class _PayloadRow(msgspec.Struct, UniformRow, gc=False, forbid_unknown_fields=Tr
         return dict(zip(self.names, astuple(self), strict=True))
 
 
-class PayloadDecoder:
-    """For entries that hold one JSON or msgpack object, of single values, and nothing else.
-
-    Once it has seen which fields keep to a few strings, it declares those as literals. msgspec then
-    gives the same objects again and again, which saves making, hashing and freeing new ones.
-    """
-
-    def __init__(self, field: bytes, required: Sequence[str], optional: Iterable[str]) -> None:
-        self._field, self._required, self._names = field, len(required), [*required, *optional]
-        _, self._decode_any = self._row, self._decode_usual = self._decoder_for({})
-        self._until_sample = 0  # unusual rows
-
-    def rows(self, entries: Sequence[Fields]) -> Sequence[UniformRow] | None:
-        try:
-            payloads = [payload for field, payload in entries if field == self._field]
-            if len(payloads) < len(entries):
-                return None
-            if len(payloads) >= _SAMPLED_ROWS and self._until_sample <= 0:
-                self._sample(payloads[:_SAMPLED_ROWS])
-            return list(map(self._decode, payloads))
-        except (ValueError, msgspec.DecodeError):  # also for an entry with more fields
-            return None
-
-    def _decode(self, payload: bytes) -> Any:
-        try:
-            return self._decode_usual(payload)
-        except msgspec.ValidationError:
-            self._until_sample -= 1
-            return self._row(*astuple(self._decode_any(payload)))
-
-    def _sample(self, payloads: list[bytes]) -> None:
-        columns = zip(*map(astuple, map(self._decode_any, payloads)), strict=True)
-        strings = ([value for value in column if type(value) is str] for column in columns)
-        literals = {
-            at: Literal[tuple(distinct)]
-            for at, texts in enumerate(strings)
-            if 0 < len(distinct := {*texts}) <= len(texts) // _REPEATS
-        }
-        self._row, self._decode_usual = self._decoder_for(literals)
-        self._until_sample = _SAMPLED_ROWS
-
-    def _decoder_for(self, literals: dict[int, Any]) -> tuple[Any, Callable[[bytes], Any]]:
-        """The type of row, and its decoder. `literals` take the place of `str`, by position."""
-        fields: list[Any] = [
-            (f"field{at}", literals.get(at, str) | _NOT_TEXT, *[None] * (at >= self._required))
-            for at in range(len(self._names))
-        ]
-        row = msgspec.defstruct(
-            "Row",
-            fields,
-            bases=(_PayloadRow,),
-            namespace={"names": self._names},
-            rename={field[0]: name for field, name in zip(fields, self._names, strict=True)},
-        )
-        codec = msgspec.json if self._field == b"_json" else msgspec.msgpack
-        return row, codec.Decoder(row).decode
-
-
 class _PlainRow(msgspec.Struct, UniformRow, gc=False):
     fields: Fields
 
@@ -505,53 +444,45 @@ class _PlainRow(msgspec.Struct, UniformRow, gc=False):
         return Frame({flat[at]: flat[at + 1 :: width] for at in range(0, width, 2)})
 
     def to_dict(self) -> Row:
-        return dict(zip(self.fields[::2], self.fields[1::2], strict=True))
-
-
-class PlainDecoder:
-    """For entries with just those fields, in that order, each of which is one value."""
-
-    def __init__(self, names: list[bytes]) -> None:
-        self._names = names
-        self._row = type("Row", (_PlainRow,), {})  # so that rows with other names are not alike
-
-    def rows(self, entries: Sequence[Fields]) -> Sequence[UniformRow] | None:
-        alike = all(fields[::2] == self._names for fields in entries)
-        return list(map(self._row, entries)) if alike else None
-
-
-RunDecoder = PayloadDecoder | PlainDecoder  # `rows` gives None unless every entry fits
+        return dict(pairs(self.fields))
 
 
 class UniformDecoder(Decoder):
-    _run_decoder: RunDecoder | None = None
+    _reader: RunReader | None = None
 
     def decode_run(self, entries: Sequence[Entry]) -> list[Message] | None:
         """What `decode` gives, but sooner. None unless each is one row, with the same fields."""
         fields = [entry[1] for entry in entries]
-        if not (fields and all(fields) and (self._run_decoder or len(fields) >= _SHORTEST_RUN)):
+        if not (fields and all(fields) and (self._reader or len(fields) >= _SHORTEST_RUN)):
             return None
         first = fields[0][0]
         contents = map(itemgetter(-1) if first in PAYLOAD_FIELDS else b"".join, fields)
         sizes = list(map(len, contents))
         if max(sizes) > _LARGEST_IN_RUN:
             return None
-        rows = self._run_decoder and self._run_decoder.rows(fields)
-        if not rows and len(fields) >= _SHORTEST_RUN:
-            self._run_decoder = self._run_decoder_like(self.decode(entries[0]))
-            rows = self._run_decoder and self._run_decoder.rows(fields)
-        if not rows:
+        rows = self._read_run(fields)
+        if len(rows) < len(fields) and len(fields) >= _SHORTEST_RUN:
+            self._reader = self._reader_like(self.decode(entries[0]))
+            rows = self._read_run(fields)
+        if len(rows) < len(fields):
             return None
         ids, form = [entry[0] for entry in entries], (repeat("row"), repeat(first == b"_msgpack"))
         return list(map(Message, ids, fields, zip(rows), sizes, *form))
 
-    def _run_decoder_like(self, model: Message) -> RunDecoder | None:
-        row = model.rows[0] if model.shape == "row" and not model.error else None
+    def _read_run(self, run: list[Fields]) -> list[Any]:
+        try:
+            return self._reader(run) if self._reader else []
+        except (ValueError, msgspec.DecodeError):  # also for more fields beside a payload
+            return []
+
+    def _reader_like(self, example: Message) -> RunReader | None:
+        row = example.rows[0] if example.shape == "row" and not example.error else None
         if type(row) is not dict:
             return None
-        names = model.fields[::2]
+        names = example.fields[::2]
         if names == list(row) and not self._protocol.intersection(names):
-            return PlainDecoder(names)
+            make_row = type("Row", (_PlainRow,), {})  # so that rows with other names are not alike
+            return lambda run: [make_row(fields) for fields in run if fields[::2] == names]
         if len(names) > 1 or names[0] not in PAYLOAD_FIELDS or {*map(type, row)} != {str}:
             return None
         # A known field that is absent counts as null. An unknown one is reported, so it may not be.
@@ -559,7 +490,19 @@ class UniformDecoder(Decoder):
         label = None if self._requests or LABEL_ALIAS in row else spec.label
         known = [*spec.features, *spec.extra_fields, *filter(None, [label, spec.id_field])]
         spelt = {spec.fold(name): name for name in [*known, *row]}
-        optional = [spelt[folded] for folded in dict.fromkeys(map(spec.fold, known))]
+        optional = dict.fromkeys(spelt[spec.fold(name)] for name in known)
+        required = {name: msgspec.NODEFAULT for name in row if name not in optional}
         with suppress(ValueError):  # a name that JSON would have to escape
-            return PayloadDecoder(names[0], [n for n in row if n not in optional], optional)
+            return _payload_reader(names[0], required | optional)
         return None
+
+
+def _payload_reader(form: bytes, defaults: dict[str, Any]) -> RunReader:
+    """For entries that hold only a payload in that form: one object, with those single values."""
+    members = [
+        (f"field{at}", _SCALAR, msgspec.field(name=name, default=default))
+        for at, (name, default) in enumerate(defaults.items())
+    ]
+    row = msgspec.defstruct("Row", members, bases=(_PayloadRow,), namespace={"names": [*defaults]})
+    decode = (msgspec.json if form == b"_json" else msgspec.msgpack).Decoder(row).decode
+    return lambda run: [decode(payload) for field, payload in run if field == form]

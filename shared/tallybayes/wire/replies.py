@@ -1,6 +1,6 @@
 """Answers as the bytes of a reply, in the form that the request used."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 from pydantic_core import to_json
 
 from tallybayes import limits
-from tallybayes.data.columns import DictionaryColumn
+from tallybayes.data.columns import MISSING, DictionaryColumn
 from tallybayes.learning.prediction import Answers, Prediction, likeliest
 from tallybayes.values import join_tags
 from tallybayes.wire import codec
@@ -31,9 +31,8 @@ def encode(
         yield from _packed(request, answers, explanations)
         return
     dump = codec.pack if request.msgpack else to_json
-    each: Iterable[Prediction] = map(answers.__getitem__, range(len(answers)))
-    each = _explained(each, explanations) if explanations else each
-    rows = (dump(_as_asked(request, answer).to_dict()) for answer in each)
+    each = map(answers.__getitem__, range(len(answers)))
+    rows = (dump(_as_asked(request, answer, explanations).to_dict()) for answer in each)
     if request.shape == "row":
         yield from rows
     elif request.msgpack:
@@ -45,39 +44,55 @@ def encode(
         yield b"]"
 
 
+def _as_asked(
+    request: Message, answer: Prediction, explanations: Explanations | None
+) -> Prediction:
+    if explanations and answer.label is not None:
+        answer = replace(answer, explanation=next(explanations))
+    if request.context is not None:
+        answer = replace(answer, context=request.context)
+    if request.ignored_fields:
+        answer = replace(answer, ignored=[*answer.ignored, *request.ignored_fields])
+    if request.top:
+        answer = replace(answer, probabilities=likeliest(answer.probabilities, request.top))
+    return answer
+
+
 def _packed(
     request: Message, answers: Answers, explanations: Explanations | None
-) -> Iterable[bytes]:
+) -> Iterator[bytes]:
     if request.ignored_fields:
         listed = [(*(names or ()), *request.ignored_fields) for names in answers.ignored.to_list()]
         answers = replace(answers, ignored=DictionaryColumn.of(listed))
-    reply = _pack_answers(answers)
-    if request.context is not None:
-        reply["context"] = request.context
-    if explanations is None or not answers.label.present.any():
-        return [codec.pack(reply)]
-    return _packed_with(reply, answers.label.present, explanations)
+    columns = {name: getattr(answers, name) for name in Answers.COLUMNS}
+    packed = {name: pack_column(column) for name, column in columns.items() if column.present.any()}
+    reply = {
+        "classes": answers.classes,
+        "probabilities": answers.probabilities.astype(FLOATS, copy=False).tobytes(),
+        "events": answers.events,
+        **({"multilabel": True} if answers.multilabel else {}),
+        **({} if request.context is None else {"context": request.context}),
+        "_columns": packed,
+    }
+    if explanations is None or not (explained := answers.label.present).any():
+        yield codec.pack(reply)
+        return
+    # The explanations come last, one at a time, in place of an empty array, which is one byte.
+    codes = np.where(explained, np.cumsum(explained) - 1, MISSING)
+    column: Any = pack_column(DictionaryColumn([True] * int(explained.sum()), codes))
+    placeholders = column.pop("values")
+    packed["explanation"] = column | {"values": []}
+    yield codec.pack(reply)[:-1]
+    yield msgpack.Packer().pack_array_header(len(placeholders))
+    yield from (codec.pack(present and next(explanations)) for present in placeholders)
 
 
 def decode_reply(data: bytes) -> Prediction | list[Prediction] | Answers:
     reply = codec.unpack(data)
     if isinstance(reply, list):
         return list(map(_prediction, reply))
-    return _unpack_answers(reply) if "_columns" in reply else _prediction(reply)
-
-
-def _pack_answers(answers: Answers) -> dict[str, Any]:
-    columns = {name: getattr(answers, name) for name in Answers.COLUMNS}
-    return {
-        "_columns": {name: pack_column(c) for name, c in columns.items() if c.present.any()},
-        "classes": answers.classes,
-        "probabilities": answers.probabilities.astype(FLOATS, copy=False).tobytes(),
-        "events": answers.events,
-        **({"multilabel": True} if answers.multilabel else {}),
-    }
-
-
-def _unpack_answers(reply: dict[str, Any]) -> Answers:
+    if "_columns" not in reply:
+        return _prediction(reply)
     columns: dict[str, Any] = {n: unpack_column(n, c) for n, c in reply["_columns"].items()}
     rows, classes = len(columns.get("status", ())), reply["classes"]
     return Answers(
@@ -90,37 +105,6 @@ def _unpack_answers(reply: dict[str, Any]) -> Answers:
             name: columns.get(name, DictionaryColumn.repeat(None, rows)) for name in Answers.COLUMNS
         },
     )
-
-
-def _as_asked(request: Message, answer: Prediction) -> Prediction:
-    if request.context is not None:
-        answer = replace(answer, context=request.context)
-    if request.ignored_fields:
-        answer = replace(answer, ignored=[*answer.ignored, *request.ignored_fields])
-    if request.top:
-        answer = replace(answer, probabilities=likeliest(answer.probabilities, request.top))
-    return answer
-
-
-def _explained(answers: Iterable[Prediction], explanations: Explanations) -> Iterator[Prediction]:
-    for answer in answers:
-        yield answer if answer.label is None else replace(answer, explanation=next(explanations))
-
-
-def _packed_with(
-    reply: dict[str, Any], explained: Any, explanations: Explanations
-) -> Iterator[bytes]:
-    """A packed reply whose last column is `explanation`, in pieces."""
-    packer, columns = msgpack.Packer(), reply.pop("_columns")
-    codes = np.where(explained, np.cumsum(explained) - 1, -1)
-    column: Any = pack_column(DictionaryColumn([True] * int(explained.sum()), codes))
-    placeholders = column.pop("values")
-    for last, others in ("_columns", reply), ("explanation", columns), ("values", column):
-        yield packer.pack_map_header(len(others) + 1)
-        yield from (codec.pack(part) for item in others.items() for part in item)
-        yield codec.pack(last)
-    yield packer.pack_array_header(len(placeholders))
-    yield from (codec.pack(present and next(explanations)) for present in placeholders)
 
 
 def _prediction(reply: dict[str, Any]) -> Prediction:

@@ -58,8 +58,7 @@ class Front:
             if len(self._gateways) >= _MOST_GATEWAYS:
                 del self._gateways[next(iter(self._gateways))]
             return self._gateways.setdefault(model, gateway)
-        if time.monotonic() > gateway.spec_read_at + _FRESH_S:
-            gateway.adopt(await gateway.channel.existing_spec())
+        await gateway.refresh()
         return gateway
 
     def drop_gateway(self, model: str) -> None:
@@ -96,10 +95,18 @@ class Gateway:
         self._counter = core.RowCounter(channel, self._max_backlog)
         self._waiting = 0  # rows: those counted at the last look, and those let in since
         self._counted_at = -_FRESH_S
-        self.adopt(spec)
+        self._adopt(spec)
 
-    def adopt(self, spec: Spec) -> None:
-        self.spec, self.spec_read_at, self._decoder = spec, time.monotonic(), Decoder(spec)
+    def _adopt(self, spec: Spec) -> None:
+        self.spec, self._decoder, self._read_at = spec, Decoder(spec), time.monotonic()
+        self._entry_rows = core.entry_rows(spec, self._max_backlog)
+
+    async def refresh(self) -> None:
+        """Read the spec again if it is stale, and raise if the model is gone."""
+        if time.monotonic() > self._read_at + _FRESH_S:
+            if (spec := await self.channel.existing_spec()) is not self.spec:
+                self._adopt(spec)
+            self._read_at = time.monotonic()
 
     def decode(self, body: bytes) -> Message:
         """Read a body as a worker would read that payload."""
@@ -143,7 +150,7 @@ class Gateway:
         yield b"]"
 
     def payloads(self, rows: Sequence[Any] | Frame) -> list[Payload]:
-        return list(payloads(rows, core.entry_rows(self.spec, self._max_backlog)))
+        return list(payloads(rows, self._entry_rows))
 
     async def send(self, parts: Sequence[Payload], wait: bool) -> dict[str, Any]:
         """Add events in order. A failure says how many rows went before it."""
