@@ -126,6 +126,19 @@ def test_a_send_cut_short_says_which_rows_arrived(real_rig, arrives, sent, in_do
         until(lambda: rig.status["events"] == sent)
 
 
+def test_a_lost_reply_stays_in_doubt_if_the_entry_may_not_be_looked_for(real_rig):
+    def exchange(send, commands):
+        if commands[0][0] == "XADD":
+            raise Unavailable("the reply was lost", in_doubt=True)
+        if commands[0][0] == "XRANGE":
+            raise SetupError("NOPERM")
+        return send(commands)
+
+    with pytest.raises(PublishError, match="reply was lost") as stopped:
+        run_blocking(bulk_for(real_rig(COLOR), intercepted(exchange)).send(T))
+    assert (stopped.value.sent, stopped.value.in_doubt) == (0, 4)
+
+
 @pytest.mark.parametrize("kind", [Client, AsyncClient])
 @pytest.mark.parametrize(
     ("name", "value"),

@@ -269,6 +269,15 @@ def test_a_wrong_method_is_told_the_right_ones(call):
         }
 
 
+@pytest.mark.parametrize("path", ["/", "/static/app.js", "/healthz", "/v1/models"])
+def test_head_is_get_without_the_body(call, path):
+    with call.connect() as connection:
+        for method, status in ("HEAD", 200), ("GET", 200), ("POST", 405):
+            connection.request(method, path)
+            response = connection.getresponse()
+            assert (response.status, bool(response.read())) == (status, method != "HEAD")
+
+
 def test_what_the_model_cannot_do_is_refused(call, real_rig):
     rig = real_rig(COLOR)
     assert "no id_field" in call("DELETE", f"{rig.model}/ids/1").json["error"]

@@ -44,7 +44,7 @@ class BatchingCaller(Caller):
         row, shared = as_row(x), options._replace(context=None)
         codec.pack([row])  # a row that cannot be sent must fail alone
         if (batch := self._open.get(shared)) is None or batch.task.done():
-            batch = self._open[shared] = _Batch(partial(self._ask_together, shared))
+            batch = self._open[shared] = _Batch(partial(self._ask, shared))
         at = len(batch.rows)
         batch.rows.append(row)
         batch.callers += 1
@@ -57,13 +57,10 @@ class BatchingCaller(Caller):
             del batch  # or an error's traceback would make a cycle, which keeps the rows
         return answer if options.context is None else replace(answer, context=options.context)
 
-    async def _ask_together(
-        self, options: RequestOptions, rows: list[Features]
-    ) -> list[Prediction]:
+    async def _ask(self, options: RequestOptions, rows: list[Features]) -> list[Prediction]:
         await asyncio.sleep(0)  # for callers that have just been woken
-        if not self._open.pop(options).callers:
-            return []
-        return list(await self.predict_few(rows, options))
+        is_wanted = self._open.pop(options).callers
+        return list(await self.predict_few(rows, options)) if is_wanted else []
 
 
 class _Batch:

@@ -14,7 +14,7 @@ from tallybayes.errors import TallybayesError
 from tallybayes_worker.http.access import Access, HttpSettings
 from tallybayes_worker.http.bodies import HttpError, reply
 from tallybayes_worker.http.gateway import Front
-from tallybayes_worker.http.routes import ROUTES, Call
+from tallybayes_worker.http.routes import ROUTES, Call, Route
 from tallybayes_worker.http.schemas import Health
 from tallybayes_worker.runtime.faults import log, where_raised
 
@@ -52,32 +52,28 @@ class App:
         method = "GET" if call.method == "HEAD" else call.method
         # The usual decoding would make one id of all that are not UTF-8.
         path = unquote(call.scope["raw_path"], errors="surrogateescape")
-        if path in self._public:
-            return self._public[path] if method == "GET" else _no_route(call, ["GET"])
-        allowed = []
+        if path in self._public and method == "GET":
+            return self._public[path]
+        allowed = ["GET"] if path in self._public else []
         for route in ROUTES:
             if match := route.path_regex.match(path):
                 if route.method == method:
-                    break
+                    return await self._run(route, call, match.groupdict())
                 allowed.append(route.method)
-        else:
-            return _no_route(call, allowed)
-        in_path = match.groupdict()
+        if not allowed:
+            return reply({"error": "there is no such route; /openapi.json lists them"}, 404)
+        cause = f"this route does not take {call.method}; /openapi.json lists them"
+        return reply({"error": cause}, 405, {"Allow": ", ".join(allowed)})
+
+    async def _run(self, route: Route, call: Call, in_path: dict[str, str]) -> Response:
         try:
             self._access.check(call.raw_headers, route.needs)
             return await route.run(call, **in_path, **route.read_query(call))
         except TallybayesError as error:
             return HttpError.of(error, in_path.get("model", "")).response()
         except Exception as error:  # its message is kept out of the log, as it may quote a row
-            log.error("%s %s failed: %s", method, route.path_format, where_raised(error))
+            log.error("%s %s failed: %s", route.method, route.path_format, where_raised(error))
             return HttpError(500, "the front failed; its log says where").response()
-
-
-def _no_route(call: Call, allowed: list[str]) -> Response:
-    if not allowed:
-        return reply({"error": "there is no such route; /openapi.json lists them"}, 404)
-    cause = f"this route does not take {call.method}; /openapi.json lists them"
-    return reply({"error": cause}, 405, {"Allow": ", ".join(allowed)})
 
 
 def health() -> Response:
