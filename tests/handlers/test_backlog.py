@@ -1,10 +1,13 @@
 """A backlog, which takes many commits."""
 
+import itertools
+
 import pytest
 
 from support.data import COLOR, MIXED, mixed_rows
 from support.mishaps import before_finishing
 from support.rig import until
+from tallybayes.encoders import EncoderLoading
 from tallybayes_worker.handlers.trainer import Trainer
 
 SETTINGS = [{}, {"id_field": "id"}, {"adaptive": True}, {"precision": 0.6}, {"history": "1h"}]
@@ -17,6 +20,22 @@ def test_the_replica_ends_as_redis_does(real_rig, settings):
     rig.learn(*rows)
     assert rig.trainer.model.classifier.dump() == rig.stored.dump()
     assert rig.status["events"] == len(rows)
+
+
+def test_what_was_read_ahead_is_kept_when_a_batch_must_wait(real_rig):
+    rows, rig, waits = mixed_rows(100), real_rig(MIXED, batch=8), itertools.cycle([True, False])
+
+    class Waiting(Trainer):
+        def prepare(self, messages):
+            if next(waits):
+                raise EncoderLoading("not yet")
+            return super().prepare(messages)
+
+    rig.send(*rows)
+    trainer = rig.worker(Waiting, tuning={"encoder_poll_s": 0}, reclaim_after=3600)
+    rig.drain(trainer)
+    rig.assert_holds(rows)
+    assert not trainer.meters.refusals
 
 
 def test_another_trainer_commits_in_between(real_rig):

@@ -136,6 +136,7 @@ class ModelHandle:
         self.meta: Meta | None = None  # known even while the replica is not loaded
         self.replica: Replica | None = None
         self.nbytes = 0  # the replica's size at its last visit, which any thread may read
+        self._counters, self._measured_at = ("", 0), 0.0  # its head then, and how many it had
         self._loading: tuple[Replica, Iterator[None], float] | None = None
 
         self.outage: Exception | None = None  # both last until a turn has gone well
@@ -184,10 +185,14 @@ class ModelHandle:
         if self.meta.format < FORMAT:  # it is migrated when it is loaded
             refuse_beside_old_workers(self.store)
         settings, tuning, replica = self.settings, self.tuning, self.replica
+        # Measuring is most of a visit's cost, and an idle replica stays as it is.
+        if replica and (replica.head != self._counters[0] or self.used_at >= self._measured_at):
+            self._counters = replica.head, replica.classifier.state.counters
+            self.nbytes, self._measured_at = replica.classifier.nbytes, self.now()
         lease_s = tuning.longest_pause_s if self.paused else max(next_in_s - 1, 0)
         options = {
             "revision": self.meta.revision,
-            "counters": (replica.head, replica.classifier.state.counters) if replica else ("", 0),
+            "counters": self._counters,
             "reclaim_ms": int(settings.reclaim_after * 1000),
             # It could claim the batch that is in slices, which would then start again.
             "claim": 0 if self.paused or self.state is ModelState.SLICING else _MOST_CLAIMED,
@@ -213,7 +218,6 @@ class ModelHandle:
             self.meta = read_meta(self.store)
         if self.replica and self.replica.head != report.head.decode():
             self.changed_at = now
-        self.nbytes = self.classifier.nbytes if self.replica else 0
         if report.claimed or report.mended:
             self.recover()
         if self.state in SET_ASIDE:

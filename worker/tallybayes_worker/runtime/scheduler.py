@@ -17,6 +17,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
+from operator import attrgetter
 from typing import Any
 
 from tallybayes.errors import TallybayesError
@@ -141,7 +142,7 @@ class Scheduler:
         """
         now, room = self._now(), int(self.settings.replica_memory)
         loaded = [model for model in self.models.values() if model.replica]
-        for rank, model in enumerate(sorted(loaded, key=lambda model: -model.used_at)):
+        for rank, model in enumerate(sorted(loaded, key=attrgetter("used_at"), reverse=True)):
             is_too_large = rank > 0 and model.nbytes > room
             unwanted = is_too_large or now > model.used_at + self.settings.unload_after
             if unwanted and not model.buffer.entries:
@@ -181,7 +182,7 @@ class Scheduler:
         waiting = [model for model in models if model.is_caught_up and not model.buffer.is_closed]
         block_s, overdue_s, polled = wait_s if waiting else 0, None, waiting
         if len(waiting) > 1:
-            latest = max(waiting, key=lambda model: model.used_at)
+            latest = max(waiting, key=attrgetter("used_at"))
             polled = [model for model in waiting if model is latest or model.is_following(now)]
         if self._in_cluster and len(waiting) > 1:  # one read cannot span slots
             calls, block_s = calls + [_shared_read([model]) for model in waiting], 0
