@@ -158,7 +158,7 @@ def test_requests_that_offer_http_2_may_follow_one_another(call, real_rig, frami
         f"POST /v1/models/{real_rig(SPEC).model}/events HTTP/1.1\r\nHost: localhost\r\n"
         f"Upgrade: h2c\r\n{framing.format(size=len(body))}\r\nConnection: Upgrade"
     )
-    sent = f"{head}\r\n\r\n{content}{head}, close\r\n\r\n{content}".encode()
+    sent = 2 * f"{head}\r\n\r\n{content}".encode() + HEALTH + b"Connection: close\r\n\r\n"
     pieces = [sent[at : at + piece] for at in range(0, len(sent), piece)]
     assert until_closed(call, *pieces).count(b'{"sent":4}') == 2
 
