@@ -63,7 +63,7 @@ def settle(classifier, rows, forget=False, learned=None):
         batch, layout.rows(raw, batch), ["forget" * forget] * len(rows), [0] * len(rows)
     )
     effects.update.apply_to(classifier)
-    return records.learned | ledger.written
+    return records.learned
 
 
 @pytest.mark.parametrize("same_batch", [True, False])

@@ -1,5 +1,6 @@
 """Late labels, duplicates, corrections and forgetting."""
 
+import msgpack
 import pytest
 
 from support.data import COLOR, KINDS, MIXED, MULTINOMIAL, T, mixed_rows
@@ -22,6 +23,14 @@ def test_relabelling_twice_moves_the_counts_once(rig):
     rig.learn({"id": "e1", "color": "red", "y": "B"}, {"id": "e1", "y": "B"})
     rig.assert_holds([("red", "B")])
     assert figures(rig, "classes", "scored", "corrected", "duplicate") == [{"B": 1}, 1, 1, 1]
+
+
+def test_a_packed_column_may_repeat_one_id_and_leave_another_unused(real_rig):
+    rig, ids = real_rig(IDS), {"values": ["e1", "e2"], "u8": bytes(2)}
+    columns = {"id": ids, "color": ["red", "red"], "y": ["A", "B"]}
+    rig.add("events", _msgpack=msgpack.packb({"_columns": columns}))
+    rig.drain()
+    rig.assert_holds([("red", "B")])
 
 
 def test_forgetting_an_unknown_id_changes_nothing(rig):

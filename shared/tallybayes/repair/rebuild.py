@@ -20,7 +20,7 @@ from tallybayes.features.text import without_encoders
 from tallybayes.learning.classifier import Admission
 from tallybayes.learning.cutoff import check_cells
 from tallybayes.learning.outcomes import OUTCOME, window_size
-from tallybayes.repair.session import Progress, Repair, by_class, no_progress
+from tallybayes.repair.session import Progress, Repair, by_class, in_bulk, no_progress
 from tallybayes.rows import history
 from tallybayes.rows.history import Version, ends_of_rows, in_effect, show_time
 from tallybayes.rows.records import Layout, Learned, Row, pack_learned, unpack_learned
@@ -91,6 +91,7 @@ class Recount:
         return batch, taken, {at: error for at, error in rejected.items() if versions[at].label}
 
 
+@in_bulk()
 def plan(live: Spec, given: Spec, pages: Iterable[Sequence[Version]]) -> tuple[Spec, Counter[str]]:
     """The new spec, fitted on rows spread evenly over the history, and those rows by class."""
     spec, layout = _inherit(given, live), Layout(live)
@@ -187,6 +188,7 @@ class Rebuild(Repair):
         self._history_pages, self._id_pages = map(self._reader, ("history_times", "id_times"))
         self._staging, self._window = Staging(store, _REBUILT), np.empty(0, OUTCOME)
 
+    @in_bulk()
     def run(self, progress: Progress = no_progress) -> int:
         """Returns how many events the new model holds."""
         store, classifier = self._store, self._recount.classifier

@@ -16,7 +16,7 @@ from typing import NamedTuple
 from tallybayes.data.schema import Schema
 from tallybayes.errors import InputError, SpecError
 from tallybayes.learning.cutoff import QUEUED
-from tallybayes.repair.session import Progress, Repair, by_class, no_progress
+from tallybayes.repair.session import Progress, Repair, by_class, in_bulk, no_progress
 from tallybayes.rows import history
 from tallybayes.rows.history import Span, Version, Where
 from tallybayes.rows.ids import DeferredEvent, Ledger, Records
@@ -68,12 +68,14 @@ class Undo(Repair):
         self._span, self._where, self._shown = span, Where(self._layout, where), dict[str, str]()
         require_coverage(store, span.since_us)
 
+    @in_bulk()
     def preview(self) -> Undone:
         undone = Undone()
         for edits in self._edits():
             self._count(edits, undone)
         return undone
 
+    @in_bulk()
     def run(self, progress: Progress = no_progress) -> Undone:
         undone, step = Undone(), self._page_rows
         with self._on_hold():
@@ -85,7 +87,8 @@ class Undo(Repair):
 
     def _edits(self) -> Iterator[list[_Edit]]:
         """A record's place in the index is never before the time of any version in it."""
-        for page in self._reader("history_times", self._span.since_us - 1).pages(True):
+        reader = self._reader("history_times", self._span.since_us - 1)
+        for page in reader.pages(to_present_end=True):
             yield [edit for name, _, (record,) in page if (edit := self._edit(name, record))]
 
     def _edit(self, name: str, record: bytes) -> _Edit | None:
@@ -161,6 +164,7 @@ class Forget(Repair):
         found["dead_letters"] = len(self._letters)
         return found
 
+    @in_bulk()
     def run(self) -> None:
         if self._ids or self._blocks:
             with self._on_hold():

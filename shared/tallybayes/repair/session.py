@@ -1,5 +1,6 @@
 """What the repairs share: the live model, the hold on its trainers, and commits under that hold."""
 
+import gc
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -22,6 +23,17 @@ _COMMIT_CELLS = 100_000
 
 def no_progress(rows: int) -> None:
     pass
+
+
+@contextmanager
+def in_bulk() -> Iterator[None]:
+    """Rows are many small objects, and collecting at the usual rate would take half the time."""
+    usual = gc.get_threshold()
+    gc.set_threshold(100_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
 
 
 def by_class(layout: Layout, labels: Mapping[str, int], shown: dict[str, str]) -> Counter[str]:

@@ -8,8 +8,8 @@ import hashlib
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import chain, count, repeat
-from typing import Any, NamedTuple, Self
+from itertools import chain, count
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -37,6 +37,8 @@ from tallybayes.spec import seconds
 from tallybayes.values import quote
 from tallybayes.wire import codec
 from tallybayes.wire.entries import Message, position
+
+_NOTHING = Learned()
 
 
 class Event(NamedTuple):
@@ -137,7 +139,6 @@ class Ledger:
         is_unanswered: Callable[[str, int], bool] = lambda id, until_ms: False,
         by_default: bool = False,
     ) -> None:
-        self.written: dict[str, Learned] = {}
         self.deferred: list[int] = []  # positions in the batch
         self._classifier, self._spec, self._layout = classifier, classifier.spec, layout
         self._records, self._effects, self._stats = records, effects, effects.stats
@@ -145,10 +146,11 @@ class Ledger:
         self._admit, self._first_sequence = Admission(classifier).admit, classifier.next_sequence
         checked = self._spec.checks_answers
         self._window = CheckWindow(self._spec, classifier.parameters) if checked else None
-        self._new: list[Learned] = []  # rows that get their first label, and so are scored
+        self._new: list[tuple[str, Row]] = []  # rows with their first labels, which are scored
         self._scores: list[bytes] = []  # that were served for those
         self._changes: list[history.Change] = []  # to rows that were counted
         self._scored: dict[str, tuple[str, Answer]] = {}  # by id: its label and its served answer
+        self._written: dict[str, Learned] = {}
         self._versions: dict[str, list[Version]] = {}  # those that have changed
         self._without_ids: list[Version] = []
 
@@ -158,22 +160,18 @@ class Ledger:
         """`rows` are the batch's. Returns the reasons for those that were rejected."""
         ids = [id or "" for id in batch.ids.to_list()]
         labels = [label or "" for label in batch.labels.to_list()]
+        events = map(Event, ids, labels, rows, batch.has_features.tolist(), ops, sent_ms)
         rejected: Rejections = {}
-        if not any(ops) and batch.has_features.all() and self._are_new(ids, labels):
-            self._learn_all(ids, labels, rows, sent_ms)
-        else:
-            events = map(Event, ids, labels, rows, batch.has_features.tolist(), ops, sent_ms)
-            for at, event in enumerate(events):
-                try:
-                    if self._must_wait(event):
-                        self.deferred.append(at)
-                    else:
-                        self._apply(event)
-                except InputError as error:
-                    rejected[at] = error
-            batch = self._new_rows(batch, rows)
+        for at, event in enumerate(events):
+            try:
+                if self._must_wait(event):
+                    self.deferred.append(at)
+                else:
+                    self._apply(event)
+            except InputError as error:
+                rejected[at] = error
         self._effects.update = update = self._classifier.test_then_tally(
-            batch, served_scores=self._scores, window=self._window
+            self._new_rows(batch, rows), served_scores=self._scores, window=self._window
         )
         if self._by_default:  # also those that were rejected, or they would be due for ever
             self._effects.consumed = self._records.served_bytes
@@ -184,35 +182,11 @@ class Ledger:
     def forget(self, times_ms: Mapping[str, int]) -> None:
         """Apply, in place of a batch, forgets that take effect at those times."""
         for id, time_ms in times_ms.items():
-            self.written[id] = self._erase(id, self._records.learned.get(id, Learned()), time_ms)
+            self._written[id] = self._erase(id, self._records.learned.get(id, _NOTHING), time_ms)
             self._consume(id)
         self._finish()
 
-    # The usual batch has only whole rows with new ids, and goes by the column.
-
-    def _are_new(self, ids: list[str], labels: list[str]) -> bool:
-        if self._records != Records() or len({"", *ids}) <= len(ids):  # one is absent or repeated
-            return False
-        try:
-            for label in dict.fromkeys(labels):
-                self._admit(label)
-        except InputError:
-            return False
-        return True
-
-    def _learn_all(
-        self, ids: list[str], labels: list[str], rows: list[Row], sent_ms: Sequence[int]
-    ) -> None:
-        first, self._scores = self._first_sequence, [b""] * len(ids)
-        records = map(Learned, labels, rows, count(first), repeat(None), repeat(0), sent_ms)
-        self.written = dict(zip(ids, records, strict=True))
-        if self._spec.history:
-            versions = map(Version, labels, rows, count(first))
-            self._versions = {id: [version] for id, version in zip(ids, versions, strict=True)}
-        if self._window:
-            self._window.labels = dict(enumerate(map(Label, ids)))
-
-    # Any other goes an event at a time.
+    # One event.
 
     def _must_wait(self, event: Event) -> bool:
         """An event with no row waits for its request, and any event for those before it."""
@@ -236,9 +210,9 @@ class Ledger:
             if event.op:
                 raise InputError(f"{self._spec.id_field}: {event.op} needs an id")
             self._admit(event.label)
-            self._without_ids.append(_version(self._learn(Learned(event.label, event.row))))
+            self._without_ids.append(Version(event.label, event.row, self._learn(event, event.row)))
             return
-        old, served = records.learned.get(id) or Learned(), records.served.get(id)
+        old, served = records.learned.get(id, _NOTHING), records.served.get(id)
         if served and 0 < served.answer.sent_ms < old.row_ms:
             served = served._replace(row=old.row)  # a predictor came to that request late
         if event.op == "withdraw":
@@ -253,7 +227,7 @@ class Ledger:
             if not is_later:
                 self._consume(id)
         if new is not old:
-            records.learned[id] = self.written[id] = new
+            records.learned[id] = self._written[id] = new
 
     def _label(self, event: Event, old: Learned, served: Served | None) -> Learned:
         if self._by_default and old.label is not None:  # only the history still knew of its label
@@ -262,19 +236,21 @@ class Ledger:
         self._admit(label)
         if served and served.answer.status != DROPPED and not old.answer:
             old = old._replace(answer=self._score(event, served))
-        row_ms = event.sent_ms if event.has_features else old.row_ms
-        new = old._replace(label=label, row=row, row_ms=row_ms)
         if not old.label:
             if self._window:
                 answer = served.answer if served else None
                 self._window.labels[len(self._new)] = self._judge(id, label, answer)
-            return self._replace(id, old, self._learn(new, served.scores if served else b""))
-        is_same_label = self._spec.fold(label) == self._spec.fold(old.label)
-        if is_same_label and self._layout.count_alike(row, old.row):
-            return self._duplicate(old)
-        self._stats["corrected"] += 1
-        if self._window and not is_same_label:
-            self._window.corrections[len(self._new)].append(self._judge(id, label, old.answer))
+            sequence = self._learn(event, row, served.scores if served else b"")
+        else:
+            is_same_label = self._spec.fold(label) == self._spec.fold(old.label)
+            if is_same_label and self._layout.count_alike(row, old.row):
+                return self._duplicate(old)
+            self._stats["corrected"] += 1
+            if self._window and not is_same_label:
+                self._window.corrections[len(self._new)].append(self._judge(id, label, old.answer))
+            sequence = old.sequence
+        row_ms = event.sent_ms if event.has_features else old.row_ms
+        new = Learned(label, row, sequence, old.answer, old.forgotten_ms, row_ms)
         return self._replace(id, old, new)
 
     def _withdraw(self, event: Event, old: Learned, served: Served | None) -> Learned:
@@ -334,10 +310,11 @@ class Ledger:
             (row,) = layout.with_vectors([row], layout.parse([row]).batch)
         return row
 
-    def _learn(self, record: Learned, scores: bytes = b"") -> Learned:
-        self._new.append(record._replace(sequence=self._first_sequence + len(self._new)))
+    def _learn(self, event: Event, row: Row, scores: bytes = b"") -> int:
+        """Returns its place in the order of learning."""
+        self._new.append((event.label, row))
         self._scores.append(scores)
-        return self._new[-1]
+        return self._first_sequence + len(self._new) - 1
 
     def _replace(self, id: str, old: Learned, new: Learned) -> Learned:
         """Note the change for the counts, unless `_learn` has, and for the history."""
@@ -404,19 +381,19 @@ class Ledger:
     def _new_rows(self, batch: Batch, rows: list[Row]) -> Batch:
         """Those that came in the batch are taken from there, with all that a parent said."""
         places = dict(zip(map(id, rows), count()))  # a row may hold an array, and so has no hash
-        if stored := [record.row for record in self._new if id(record.row) not in places]:
+        if stored := [row for _, row in self._new if id(row) not in places]:
             places.update(zip(map(id, stored), count(len(batch))))
             batch = self._layout.extend(batch, stored)
-        batch = batch.take(np.array([places[id(record.row)] for record in self._new], np.intp))
-        return replace(batch, labels=DictionaryColumn[Any].of([new.label for new in self._new]))
+        batch = batch.take(np.array([places[id(row)] for _, row in self._new], np.intp))
+        return replace(batch, labels=DictionaryColumn.of([label for label, _ in self._new]))
 
     def _finish(self) -> None:
-        effects, expired_us = self._effects, 1000 * self._now_ms
+        effects = self._effects
         history.revise(self._classifier, self._layout, self._changes, effects.update)
-        effects.learned = pack_learned(self.written)
+        effects.learned = pack_learned(self._written)
         effects.served_outcomes = self._served_outcomes() if self._scored else b""
         if self._spec.history:
-            expired_us -= 1e6 * seconds(self._spec.history)
+            expired_us = 1000 * self._now_ms - 1e6 * seconds(self._spec.history)
             kept = {id: history.without_stale(v, expired_us) for id, v in self._versions.items()}
             effects.history = history.pack_block(self._without_ids) | history.pack_ids(kept)
 

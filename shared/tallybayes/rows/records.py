@@ -104,6 +104,9 @@ class Layout:
         self._others = [name for name in fields if name not in self._counted]
         self._places = {spec.fold(name): at for at, name in enumerate(spec.features)}
         self._vectors = [name for name, feature in spec.enabled.items() if feature.has_vector]
+        self._packed_sizes = {
+            name: 4 * f.dimensions for name, f in spec.features.items() if isinstance(f, VectorSpec)
+        }
 
     # From what was sent.
 
@@ -196,18 +199,15 @@ class Layout:
 
     def readable(self, row: Row) -> dict[str, Any]:
         """The fields as JSON can hold them."""
-        features, fields = self.spec.features, self.fields(row)
+        fields = self.fields(row)
         fields.pop(PARENT, None)
-        for (name, feature), value in zip(features.items(), row.clean, strict=False):
+        for (name, feature), value in zip(self.spec.features.items(), row.clean, strict=False):
             # Tokens can be sent again, but the clean form of a time or a vector cannot.
             is_text = feature.takes_arrays and not feature.has_vector
             if value is not None and (is_text or not isinstance(value, tuple)):
                 fields.setdefault(name, value)
-        for name, value in fields.items():
-            if not isinstance(value, str | int):
-                is_packed = _is_packed(features.get(name), value)
-                fields[name] = b64encode(value).decode() if is_packed else _plain(value)
-        return fields
+        sizes = self._packed_sizes
+        return {n: v if type(v) is str else _plain(v, sizes.get(n)) for n, v in fields.items()}
 
     def value(self, row: Row, name: str) -> Any:
         """One of those fields, for a search that cannot afford to read them all."""
@@ -371,21 +371,19 @@ def _key(spec: Spec, name: str, feature: FeatureSpec) -> bytes:
     return hashlib.blake2b(text.encode(), digest_size=8).digest()
 
 
-def _is_packed(feature: FeatureSpec | None, value: object) -> bool:
-    """Whether it is a vector that came as 32-bit floats."""
-    if not (isinstance(value, bytes) and isinstance(feature, VectorSpec)):
-        return False
-    return len(value) == 4 * feature.dimensions and not value.rstrip().endswith(b"]")
-
-
-def _plain(value: Any) -> Any:
+def _plain(value: Any, packed_size: int | None = None) -> Any:
+    """A vector that came as 32-bit floats, and so has that size, is given in base64."""
     match value:
         case float():
             return value if math.isfinite(value) else None
+        case str() | int() | None:
+            return value
+        case bytes() if len(value) == packed_size and not value.rstrip().endswith(b"]"):
+            return b64encode(value).decode()
         case bytes():
             return value.decode(errors="surrogateescape")
         case dict():
             return {str(_plain(key)): _plain(item) for key, item in value.items()}
         case list() | tuple():
             return list(map(_plain, value))
-    return value if isinstance(value, str | int | None) else str(value)
+    return str(value)

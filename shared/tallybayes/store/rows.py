@@ -1,17 +1,17 @@
 """Reading what Redis keeps of rows: ids' records, deferred events, and the history's extent."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from itertools import chain
+from typing import NamedTuple
 
 from tallybayes.errors import SpecError
-from tallybayes.rows import history
 from tallybayes.rows.history import show_time
 from tallybayes.rows.ids import DeferredEvent, Records
 from tallybayes.rows.records import Layout
 from tallybayes.spec import Spec, seconds
 from tallybayes.store.connection import Command
 from tallybayes.store.database import Store
-from tallybayes.wire.entries import Position, position
+from tallybayes.wire.entries import Position, pairs, position
 
 ID_KEYS = ("meta", "id_times", "learned", "served", "deferred_ids", "review", "stats")
 HISTORY_KEYS = ("history", "history_times", "history_stats")
@@ -21,18 +21,19 @@ def read_records(
     store: Store, layout: Layout, ids: Sequence[str], now_ms: float, most_bytes: int
 ) -> tuple[Records, int]:
     """The records of the first ids, up to about that size, and how many ids those are."""
-    hashes = {"learned": "", "served": "", "history": history.ID, "deferred_ids": ""}
-    count, (learned, served, versions, deferred) = _read(store, hashes, ids, most_bytes)
+    if not ids:
+        return Records(), 0
+    count, found = store.run_script("records", ids, bytes=most_bytes)
+    *parts, deferred = ({ids[at]: value for at, value in pairs(flat)} for flat in found)
     records = Records(deferred=set(deferred))
-    for id in learned | served | versions:
-        records.add(layout, id, (learned.get(id), served.get(id), versions.get(id)), now_ms)
+    for id in dict.fromkeys(chain(*parts)):
+        records.add(layout, id, [part.get(id) for part in parts], now_ms)
     return records, count
 
 
 def oldest_deferred(store: Store, count: int, most_bytes: int) -> list[DeferredEvent]:
-    names = store.link.call("ZRANGE", store.key("deferred_order"), 0, count - 1)
-    _, (found,) = _read(store, {"deferred": ""}, [name.decode() for name in names], most_bytes)
-    return list(map(DeferredEvent.unpack, found.values()))
+    _, _, records, _ = store.run_script("deferred", after="", count=count, bytes=most_bytes)
+    return list(map(DeferredEvent.unpack, records))
 
 
 def deferred_span(store: Store) -> Command:
@@ -56,13 +57,7 @@ def ids_due(store: Store, until_ms: float, most: int) -> tuple[list[str], bool]:
 
 def reindexing(store: Store) -> Iterator[None]:
     """Fill the review queue, a page of ids at a time, if an install or a migration emptied it."""
-    page: dict[str, Any] = {
-        "index": "id_times",
-        "parts": ["served"],
-        "count": 1000,
-        "bytes": 2**22,
-    }
-    while store.run_script("reindex", **page):
+    while store.run_script("reindex", index="id_times", parts=["served"], count=1000, bytes=2**22):
         yield
 
 
@@ -132,14 +127,3 @@ def require_coverage(store: Store, since_us: int) -> None:
 def server_time_us(store: Store) -> int:
     whole, micro = store.link.call("TIME")
     return int(whole) * 10**6 + int(micro)
-
-
-def _read(
-    store: Store, prefixes: Mapping[str, str], names: Sequence[str], most_bytes: int
-) -> tuple[int, list[dict[str, bytes]]]:
-    if not names:
-        return 0, [{} for _ in prefixes]
-    count, found = store.run_script(
-        "fields", names, keys=prefixes, prefixes=[*prefixes.values()], bytes=most_bytes
-    )
-    return count, [dict(zip(map(names.__getitem__, f[::2]), f[1::2], strict=True)) for f in found]
