@@ -58,7 +58,7 @@ def test_entries_that_go_in_slices_count_once(real_rig, settings):
         assert simulate_events(real_rig(MIXED.but(**settings), tuning=SLICES), seed, count=60)
 
 
-NO_SLICE_CHECK = {"not resumes(progress)": "false"}
+NO_SLICE_CHECK = {"not resumes(slices)": "false"}
 NO_PROGRESS_CHECK = {"#repeated(progress) > 0": "false"}
 NO_PENDING_CHECK = {"if not ranges then return 'pending' end": "ranges = ranges or {}"}
 
@@ -74,6 +74,8 @@ def test_the_simulation_fails_without_the_commits_checks(real_rig, cuts, tuning)
             return command
         _, source, *arguments = with_source(command)
         for check, nothing in cuts.items():
+            if check not in source:
+                pytest.fail(f"the script no longer has {check}")
             source = source.replace(check, nothing)
         return ("EVAL", source, *arguments)
 

@@ -136,7 +136,7 @@ class ModelHandle:
         self.meta: Meta | None = None  # known even while the replica is not loaded
         self.replica: Replica | None = None
         self.nbytes = 0  # the replica's size at its last visit, which any thread may read
-        self._counters, self._measured_at = ("", 0), 0.0  # its head then, and how many it had
+        self._counters, self._measured_at = ("", 0), 0.0  # a head, with the count of counters there
         self._loading: tuple[Replica, Iterator[None], float] | None = None
 
         self.outage: Exception | None = None  # both last until a turn has gone well
