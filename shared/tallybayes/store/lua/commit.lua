@@ -17,7 +17,7 @@ local function next_map() return {fields = next_list(), values = next_list()} en
 local entries, delta, outcomes, unscored = next_list(), next_list()[1], next_list(), next_list()
 local parameters, learned, consumed, reopened = next_map(), next_map(), next_map(), next_map()
 local history, history_edits, deferred, deferred_ids = next_map(), next_map(), next_map(), next_map()
-local start, stop, slicer = unpack(options.slice or {0, 0})
+local start, stop, consumer = unpack(options.slice or {0, 0})
 
 local function acknowledge(ids)
   in_steps(#ids > 0 and ids or {'0-1'}, function(...) call('XACK', key.events, 'trainers', ...) end)
@@ -66,9 +66,9 @@ local function repeated(progress)
 end
 
 -- Whether the batch takes up each of its entries at the row where that was left.
-local function resumes(slices)
-  for _, id in ipairs((start > 0 or next(slices)) and entries or {}) do
-    if (slices[id] or 0) ~= start then return false end
+local function resumes(progress)
+  for _, id in ipairs((start > 0 or next(progress.slices)) and entries or {}) do
+    if (progress.slices[id] or 0) ~= start then return false end
   end
   return true
 end
@@ -155,8 +155,7 @@ if #repeated(progress) > 0 then
     return 'pending'
   end
 end
-local slices = progress.slices or {}
-if not resumes(slices) then return 'slice' end
+if not resumes(progress) then return 'slice' end
 if options.head and not (head == options.head and is_oldest(ranges)) then return 'order' end
 local labels, counts, names = count_classes()
 if not labels then return 'classes' end
@@ -164,11 +163,12 @@ if not labels then return 'classes' end
 -- Write. Once a script has written, Redis lets it finish even at maxmemory, and XACK needs none.
 
 acknowledge(stop == 0 and entries or {})
-if slicer then progress.slices, slices[entries[1]] = slices, stop > 0 and stop or nil end
+if options.slice then progress.slices[entries[1]] = stop > 0 and stop or nil end
 if stop == 0 then
   for _, range in ipairs(ranges) do table.insert(progress.done, range) end
-elseif #call('XCLAIM', key.events, 'trainers', slicer, 0, entries[1], 'JUSTID') == 0 then
-  call('HINCRBY', key.stats, 'lost_trainers', 1) -- the claim tells other trainers that it is being worked on
+else -- claiming the entry tells other trainers that it is still being worked on
+  local claimed = call('XCLAIM', key.events, 'trainers', consumer, 0, entries[1], 'JUSTID')
+  if #claimed == 0 then call('HINCRBY', key.stats, 'lost_trainers', 1) end
 end
 write_hash(key.classes, labels, counts)
 write_hash(key.names, labels, names)

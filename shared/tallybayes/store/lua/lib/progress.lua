@@ -42,7 +42,7 @@ end
 
 local function load_progress(stream, name)
   local stored = cjson.decode(call('HGET', key.meta, 'progress_' .. name) or '{}')
-  local progress = {done = stored.done or {{'0-0', '0-0'}}, trusted = stored.trusted or '0-0', slices = stored.slices}
+  local progress = {done = stored.done or {{'0-0', '0-0'}}, trusted = stored.trusted or '0-0', slices = stored.slices or {}}
   local is_partial = name ~= 'trainers' or not stored.trusted
   local group = (is_partial or id_before(progress.done[1][2], progress.trusted)) and groups_of(stream)[name]
   if group then
@@ -56,16 +56,16 @@ end
 local function drop_if_stream_is_new(stream, progress)
   local newest = exists(stream) and as_map(call('XINFO', 'STREAM', stream))['last-generated-id'] or '0-0'
   if id_before(newest or '0-0', progress.done[#progress.done][2]) then
-    progress.done, progress.trusted, progress.slices = {{'0-0', '0-0'}}, '0-0', nil
+    progress.done, progress.trusted, progress.slices = {{'0-0', '0-0'}}, '0-0', {}
   end
 end
 
 local function save_progress(stream, name, progress)
   progress.done = join_ranges(stream, name, progress.done)
-  for id in pairs(progress.slices or {}) do -- of entries that were deleted before their last slice
+  for id in pairs(progress.slices) do -- of entries that were deleted before their last slice
     if not id_before(progress.done[1][2], id) then progress.slices[id] = nil end
   end
-  progress.slices = next(progress.slices or {}) and progress.slices or nil
+  progress.slices = next(progress.slices) and progress.slices or nil
   local field, text = 'progress_' .. name, cjson.encode(progress)
   if call('HGET', key.meta, field) ~= text then call('HSET', key.meta, field, text) end
 end
