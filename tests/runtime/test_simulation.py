@@ -58,7 +58,7 @@ def test_entries_that_go_in_slices_count_once(real_rig, settings):
         assert simulate_events(real_rig(MIXED.but(**settings), tuning=SLICES), seed, count=60)
 
 
-NO_SLICE_CHECK = {"not resumes(slices)": "false"}
+NO_SLICE_CHECK = {"not resumes(progress)": "false"}
 NO_PROGRESS_CHECK = {"#repeated(progress) > 0": "false"}
 NO_PENDING_CHECK = {"if not ranges then return 'pending' end": "ranges = ranges or {}"}
 
