@@ -12,6 +12,7 @@ from support.topologies import start_cluster
 from tallybayes import SpecError
 from tallybayes.learning.cutoff import CheckWindow
 from tallybayes.repair.classes import Allow, Rename, Retire
+from tallybayes.store import catalog
 from tallybayes.store.status import read_accuracy
 
 KEPT = TAGS.but(id_field="id", history="1d")
@@ -149,6 +150,8 @@ def test_undo_rebuild_and_the_history(real_rig):
     assert rig.status["micro_f1"] > 0
     with pytest.raises(SpecError, match="multilabel cannot change"):
         rebuild(rig, KEPT.but(multilabel=False))
+    with pytest.raises(SpecError, match="multilabel cannot change"):
+        catalog.update(rig.store, lambda spec: spec.but(multilabel=False))
 
 
 @pytest.mark.parametrize("new", ["fresh", "t1"])

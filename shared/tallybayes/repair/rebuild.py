@@ -111,18 +111,7 @@ def plan(live: Spec, given: Spec, pages: Iterable[Sequence[Version]]) -> tuple[S
 def _inherit(given: Spec, live: Spec) -> Spec:
     spec = changes.inherit_class_changes(changes.keep_former_defaults(given, live), live)
     changes.check_class_changes(live, spec)
-    if live.multilabel != spec.multilabel:
-        raise SpecError(
-            "multilabel cannot change; write the rows out with `tallybayes history`, "
-            "and publish them to a new model"
-        )
-    if live.id_field and not spec.id_field:
-        raise SpecError("the history holds rows by id, so the new spec needs an id_field too")
-    if live.fold(spec.label) in map(live.fold, (*live.features, *live.history_fields)):
-        raise SpecError(
-            f"the labels in the history are {live.label}, not {spec.label}; to predict another "
-            "field, write the rows out with `tallybayes history`, and publish them to a new model"
-        )
+    changes.check_rebuild(live, spec)
     if list(spec.features)[: len(live.features)] == list(live.features):
         spec = spec.but(earlier_lengths=changes.inherit(spec, live).earlier_lengths)
     if not spec.history:

@@ -266,6 +266,8 @@ def check_update(old: Spec, new: Spec, classes: Iterable[str]) -> None:
     for name, before in old.features.items():
         after = new.features[name]
         found += _changed(before, after, after.needing_recount(), f"features.{name}.")
+    if found and old.history:
+        check_rebuild(old, new)  # or the advice below could not be followed
     if found:
         raise SpecError(
             f"this needs a recount ({'; '.join(found)}): use `tallybayes rebuild`"
@@ -274,6 +276,18 @@ def check_update(old: Spec, new: Spec, classes: Iterable[str]) -> None:
     check_class_changes(old, new)
     if isinstance(new.prior, dict) and (lacking := set(classes) - {*map(new.fold, new.prior)}):
         raise SpecError(f"the prior table lacks the learned class {min(lacking)!r}")
+
+
+def check_rebuild(old: Spec, new: Spec) -> None:
+    """Refuse a change that no recount of the history can make."""
+    advice = "write the rows out with `tallybayes history`, and publish them to a new model"
+    if old.multilabel != new.multilabel:
+        raise SpecError(f"multilabel cannot change; {advice}")
+    if old.id_field and not new.id_field:
+        raise SpecError("the history holds rows by id, so the new spec needs an id_field too")
+    if old.fold(new.label) in map(old.fold, (*old.features, *old.history_fields)):
+        found = f"the labels in the history are {old.label}, not {new.label}"
+        raise SpecError(f"{found}; to predict another field, {advice}")
 
 
 def _changed(old: SpecTable, new: SpecTable, keys: Iterable[str], prefix: str = "") -> list[str]:
