@@ -6,6 +6,7 @@ import pytest
 from support.data import COLOR, KINDS, MIXED, MULTINOMIAL, T, mixed_rows
 from support.rig import as_spec, entry_at, spelt, until
 from tallybayes import SpecError
+from tallybayes.rows.ids import Ledger
 from tallybayes.store import catalog
 from tallybayes_worker.handlers.trainer import Trainer
 
@@ -31,6 +32,23 @@ def test_a_packed_column_may_repeat_one_id_and_leave_another_unused(real_rig):
     rig.add("events", _msgpack=msgpack.packb({"_columns": columns}))
     rig.drain()
     rig.assert_holds([("red", "B")])
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"history": "1d"}, {"precision": 0.6}, {"adaptive": True}]
+)
+def test_new_ids_are_learned_alike_by_the_column_and_one_by_one(real_rig, monkeypatch, settings):
+    rows = [{"id": n, "color": f"c{n % 5}", "y": "AB"[n % 3 > 0]} for n in range(150)]
+    by_column, one_by_one = real_rig(IDS | settings), real_rig(IDS | settings)
+    by_column.learn(rows)
+    monkeypatch.setattr(Ledger, "_are_all_new", lambda *_: False)
+    one_by_one.learn(rows)
+    for rig in by_column, one_by_one:
+        rig.learn([{"id": n, "y": "C"} for n in range(100, 130)])
+    assert by_column.stored.dump() == one_by_one.stored.dump()
+    keys = "scored", "correct", "corrected", "history_rows", "precision"
+    assert figures(by_column, *keys) == figures(one_by_one, *keys)
+    assert figures(by_column, "scored", "corrected") == [150, 30]
 
 
 def test_forgetting_an_unknown_id_changes_nothing(rig):

@@ -92,7 +92,8 @@ class DictionaryColumn(Generic[T]):
         return type(self)(kept, renumbered.take(codes))
 
     def to_list(self) -> list[T | None]:
-        return list(map([*self.values, None].__getitem__, self.codes.tolist()))
+        values: list[T | None] = np.fromiter([*self.values, None], object).take(self.codes).tolist()
+        return values
 
 
 @dataclass(frozen=True, eq=False)

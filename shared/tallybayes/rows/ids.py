@@ -8,7 +8,7 @@ import hashlib
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import chain, count
+from itertools import chain, count, repeat
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -160,6 +160,9 @@ class Ledger:
         """`rows` are the batch's. Returns the reasons for those that were rejected."""
         ids = [id or "" for id in batch.ids.to_list()]
         labels = [label or "" for label in batch.labels.to_list()]
+        if not any(ops) and self._are_all_new(batch, ids, labels):
+            self._learn_all(batch, ids, labels, rows, sent_ms)
+            return {}
         events = map(Event, ids, labels, rows, batch.has_features.tolist(), ops, sent_ms)
         rejected: Rejections = {}
         for at, event in enumerate(events):
@@ -184,6 +187,33 @@ class Ledger:
         for id, time_ms in times_ms.items():
             self._written[id] = self._erase(id, self._records.learned.get(id, _NOTHING), time_ms)
             self._consume(id)
+        self._finish()
+
+    # The usual batch under a backlog, which is quicker by the column.
+
+    def _are_all_new(self, batch: Batch, ids: list[str], labels: list[str]) -> bool:
+        """Whether each row is whole, is admitted, and has an id that is met for the first time."""
+        is_whole = (batch.has_features & batch.ids.present).all()
+        if self._records != Records() or not is_whole or len({*ids}) < len(ids):
+            return False
+        try:
+            return all(map(self._admit, dict.fromkeys(labels)))
+        except InputError:
+            return False
+
+    def _learn_all(
+        self, batch: Batch, ids: list[str], labels: list[str], rows: list[Row], ms: Sequence[int]
+    ) -> None:
+        first = self._first_sequence
+        records = map(Learned, labels, rows, count(first), repeat(None), repeat(0), ms)
+        self._written = dict(zip(ids, records, strict=True))
+        if self._spec.history:
+            self._versions = {id: [_version(record)] for id, record in self._written.items()}
+        if self._window:
+            self._window.labels = dict(enumerate(map(Label, ids, map(self._spec.fold, labels))))
+        self._effects.update = self._classifier.test_then_tally(
+            batch, served_scores=[b""] * len(batch), window=self._window
+        )
         self._finish()
 
     # One event.

@@ -482,6 +482,17 @@ class Link(NamedTuple):
         """Run commands in order, in one round trip."""
         return self.resolve(commands, self.transport.exchange(self.node, commands))
 
+    def start(self, command: Command) -> Callable[[], Any]:
+        """Send a command, to work on while Redis runs it. Returns a way to wait for its reply."""
+        reply_within = self.transport.start(self.node, command)
+
+        def wait() -> Any:
+            if not (replies := reply_within(self.address.socket_timeout)):
+                raise self.address.outage(TimeoutError(), in_doubt=True)
+            return self.resolve([command], replies)[0]
+
+        return wait
+
     def scan(self, command: Command, *options: str | int) -> Iterator[list[bytes]]:
         """The pages of a SCAN or an HSCAN, which may give an item twice."""
         cursor = None

@@ -131,7 +131,9 @@ class Trainer(Handler):
     def _commit(self, change: Commit, batch: TrainingBatch | None = None) -> str:
         assert self.replica
         started = self.now()
-        verdict: str = self.store.link.run(change.command(self.store, self.replica)).decode()
+        wait = self.store.link.start(change.command(self.store, self.replica))
+        self.buffer.decode_ahead()
+        verdict: str = wait().decode()
         self.changed_at, self._is_held = self.now(), verdict == "held"
         self.fall_behind()
         self.meters.seconds.observe(self.changed_at - started)

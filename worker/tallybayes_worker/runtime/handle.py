@@ -76,6 +76,13 @@ class EntryBuffer:
         self.batch_size = min(max(8 * len(batch), self.batch_size), would_fit, self.max_batch)
         return batch
 
+    def decode_ahead(self) -> None:
+        """Decode the next batch while Redis is busy, if its entries are small and alike."""
+        start = len(self._decoded)
+        if not self.suspects:
+            following = self.entries[start : start + self.batch_size]
+            self._decoded += self.decoder.decode_run(following) or ()
+
     def drop(self, done: int) -> None:
         del self.entries[:done], self._decoded[:done]
 
@@ -248,19 +255,17 @@ class ModelHandle:
 
         Without this the scheduler reads between batches, and nothing else changes.
         """
-        consumer, link, wanted = self.consumer, self.store.link, self.buffer.batch_size
+        consumer, wanted = self.consumer, self.buffer.batch_size
         if not self.buffer.wants_more or len(self.buffer.entries) > 2 * batch:
             yield
             return
         safe = self.safe_count(wanted)
         command = read_entries([consumer], count=safe) if safe else consumer.read_new(wanted)
-        reply_within = link.transport.start(link.node, command)
+        wait = self.store.link.start(command)
         try:
             yield
         finally:
-            if not (replies := reply_within(link.address.socket_timeout)):
-                raise link.address.outage(TimeoutError(), in_doubt=True)
-            (reply,) = link.resolve([command], replies)
+            reply = wait()
             self.receive((reply[0][1] if reply else [], reply) if safe else reply)
 
     def safe_count(self, most: int) -> int:

@@ -13,7 +13,7 @@ end
 
 -- Call it once the ids' records and times are written.
 local function update_queue(ids)
-  call_with('ZREM', key.review, ids)
+  if exists(key.review) then call_with('ZREM', key.review, ids) end
   for i, record in ipairs(#ids > 0 and exists(key.served) and read_hash(key.served, ids) or {}) do
     local served_ms, letter = asks_for_label(record or '')
     if letter and lacks_label(ids[i]) then
