@@ -116,6 +116,8 @@ def test_a_sender_may_ignore_what_it_does_not_know():
     stored = as_spec(COLOR).stored() | {"novel": 1}
     stored["features"]["color"]["shade"] = "dark"
     assert Spec.of_known(stored) == as_spec(COLOR)
+    with pytest.raises(SpecError, match="novel: a newer tallybayes stored this setting; upgrade"):
+        Spec.from_stored(stored)
 
 
 @pytest.mark.parametrize("version", [0, FORMAT + 1, "1", None])
