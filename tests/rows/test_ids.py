@@ -4,6 +4,7 @@ import msgpack
 import pytest
 
 from support.data import COLOR, KINDS, MIXED, MULTINOMIAL, T, mixed_rows
+from support.repairs import rebuild
 from support.rig import as_spec, entry_at, spelt, until
 from tallybayes import SpecError
 from tallybayes.rows.ids import Ledger
@@ -192,3 +193,19 @@ def test_a_model_without_ids_keeps_none(rig):
     assert figures(rig, "events", "ids") == [5, 0]
     with pytest.raises(SpecError, match="no id_field"):
         rig.client.forget("same")
+
+
+@pytest.mark.parametrize("settings", [{}, {"multilabel": True}, {"adaptive": True}], ids=str)
+def test_a_disabled_feature_has_no_say_in_scoring_a_stored_row(real_rig, settings):
+    features = {"color": "categorical", "note": "text", "size": "categorical"}
+    rig = real_rig({"features": features, "id_field": "id", "history": "1h"} | settings)
+    rows = [{"color": "red", "note": "hello", "size": y, "y": y} for y in "AAB" * 5]
+    rig.learn(rows)
+    rig.ask({"id": 1, "color": "red", "note": "hello", "size": "B"})
+    disabled = features | {"size": {"kind": "categorical", "enabled": False}}
+    catalog.update(rig.store, spec := rig.spec.but(features=disabled))
+    correct = rig.status["correct"]
+    rig.learn({"id": 1, "y": "B"})
+    assert figures(rig, "events", "rejected", "correct") == [16, 0, correct]
+    rebuild(rig, spec)
+    assert rig.status["events"] == 16

@@ -12,7 +12,7 @@ import numpy as np
 
 from tallybayes.counts.running import Timeline
 from tallybayes.counts.tally import Tally
-from tallybayes.data.columns import Batch, Floats, Ints, Mask
+from tallybayes.data.columns import Batch, Column, Floats, Ints, Mask
 from tallybayes.data.schema import CleanRow
 from tallybayes.features.base import FEW_CLASSES, Evidence, as_row_scores
 from tallybayes.learning import weights
@@ -209,12 +209,17 @@ class NaiveBayes:
             events = self._state.events + sum(into.classes.values()) - rows
             into.parameters[WEIGHTS] = weights.after_taking_back(cell, rows, events)
 
+    def _scored_columns(self, batch: Batch) -> list[tuple[str, Column]]:
+        """Stored rows also bring their disabled features, which are counted and not scored."""
+        options = self._state.spec.features
+        return [(name, column) for name, column in batch.features.items() if options[name].enabled]
+
     def _score_equally(self, batch: Batch, timeline: Timeline) -> Scores:
         """The textbook's scores."""
         events = timeline.running(self._state.events_by_class(timeline.classes))
         prior, evidence = self._prior.log(events, timeline.classes), {}
         total = np.broadcast_to(prior, (len(prior), len(batch))).copy()
-        for name, column in batch.features.items():
+        for name, column in self._scored_columns(batch):
             evidence[name] = self._state.features[name].score(column, timeline)
             total += evidence[name].log_likelihood
         return Scores.of(total, prior, events, evidence)

@@ -367,7 +367,7 @@ class TagScorer(NaiveBayes):
         shares = _shares(events)
         evidence = {
             name: _evidence(state.features[name], column, timeline, shares)
-            for name, column in batch.features.items()
+            for name, column in self._scored_columns(batch)
         }
         prior = _logit(shares[1:])
         terms: list[Any] = [[prior, np.ones_like(prior)], *(e.terms for e in evidence.values())]
