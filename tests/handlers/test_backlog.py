@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from support.data import COLOR, MIXED, mixed_rows
+from support.data import COLOR, MIXED, T, mixed_rows
 from support.mishaps import before_finishing
 from support.rig import until
 from tallybayes.encoders import EncoderLoading
@@ -36,6 +36,19 @@ def test_what_was_read_ahead_is_kept_when_a_batch_must_wait(real_rig):
     rig.drain(trainer)
     rig.assert_holds(rows)
     assert not trainer.meters.refusals
+
+
+def test_reading_ahead_stops_while_a_batch_must_wait(real_rig):
+    class Waiting(Trainer):
+        def prepare(self, messages):
+            raise EncoderLoading("not yet")
+
+    rig = real_rig(COLOR)
+    rig.send(*T * 50, *[T[0] | {"padding": "x" * 2**20}] * 60)
+    trainer = rig.worker(Waiting, tuning={"encoder_poll_s": 0})
+    for _ in range(30):
+        trainer.step()
+    assert len(trainer.model.buffer.entries) <= len(T) * 50 + 20
 
 
 def test_another_trainer_commits_in_between(real_rig):

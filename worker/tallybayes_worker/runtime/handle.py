@@ -138,6 +138,7 @@ class ModelHandle:
         self.meters = Meters()
         self.buffer = EntryBuffer(min(self.tuning.first_batch, self.settings.batch))
         self.outbox: list[Command] = []  # sent ahead of the next read, in its round trip
+        self._read_ahead_of = b""  # the first entry of the last batch that read ahead
 
         self.state = ModelState.WAITING
         self.meta: Meta | None = None  # known even while the replica is not loaded
@@ -253,12 +254,15 @@ class ModelHandle:
     def reading_ahead(self, batch: int) -> Iterator[None]:
         """Under a backlog, Redis reads another batch while one of that many entries is worked out.
 
-        Without this the scheduler reads between batches, and nothing else changes.
+        Without this the scheduler reads between batches, and nothing else changes. A batch that is
+        tried again reads no more, or large entries would pile up behind it.
         """
-        consumer, wanted = self.consumer, self.buffer.batch_size
-        if not self.buffer.wants_more or len(self.buffer.entries) > 2 * batch:
+        consumer, buffer = self.consumer, self.buffer
+        first, wanted = buffer.entries[0][0], buffer.batch_size
+        if not buffer.wants_more or len(buffer.entries) > 2 * batch or first == self._read_ahead_of:
             yield
             return
+        self._read_ahead_of = first
         safe = self.safe_count(wanted)
         command = read_entries([consumer], count=safe) if safe else consumer.read_new(wanted)
         wait = self.store.link.start(command)
