@@ -197,6 +197,15 @@ def test_endless_or_senseless_headers_are_refused(call, sent):
     assert until_closed(call, sent).startswith(b"HTTP/1.1 400")
 
 
+@pytest.mark.parametrize("path", ["ids/a#b", "ids?id=a#b"])
+def test_a_hash_sign_that_is_not_encoded_does_not_name_another_id(call, real_rig, path):
+    rig = real_rig(SPEC)
+    rig.learn(T[0] | {"id": "a"}, T[3] | {"id": "a#b"})
+    assert call("DELETE", f"{rig.model}/{path}").status == 202
+    rig.drain()
+    rig.assert_holds([T[0]])
+
+
 def test_a_body_may_be_gzipped(call, real_rig):
     path, packed = f"{real_rig(SPEC).model}/events", gzip.compress(json.dumps(T).encode())
     assert call("POST", path, packed, Content_Encoding="gzip") == (202, {"sent": 4})

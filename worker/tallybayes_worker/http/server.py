@@ -58,6 +58,10 @@ class _Protocol(HttpToolsProtocol):
             return b"\r\n".join([first_line, *headers, b"", data[stop.args[0] :]])
         return b""
 
+    def on_url(self, url: bytes) -> None:
+        """A request has no fragment. Cutting one off would turn the id `a#b` into `a`."""
+        super().on_url(url.replace(b"#", b"%23"))
+
     def on_headers_complete(self) -> None:
         if not self.parser.should_upgrade():
             self._unset_keepalive_if_required()
