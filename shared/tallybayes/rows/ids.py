@@ -207,8 +207,10 @@ class Ledger:
         first = self._first_sequence
         records = map(Learned, labels, rows, count(first), repeat(None), repeat(0), ms)
         self._written = dict(zip(ids, records, strict=True))
+        self._records.learned |= self._written
         if self._spec.history:
             self._versions = {id: [_version(record)] for id, record in self._written.items()}
+            self._records.versions |= self._versions
         if self._window:
             self._window.labels = dict(enumerate(map(Label, ids, map(self._spec.fold, labels))))
         self._effects.update = self._classifier.test_then_tally(
