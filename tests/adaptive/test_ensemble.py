@@ -11,6 +11,7 @@ from tallybayes.data.schema import Schema
 from tallybayes.factory import new_classifier
 
 
+@pytest.mark.faults
 def test_replicas_answer_as_the_trainer_does_after_the_recent_rows_wrap():
     rows, asked = mixed(recent_rows.SLOTS + 300), mixed(30, seed=1)
     classifier = create(MIXED, rows)

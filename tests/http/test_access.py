@@ -82,6 +82,7 @@ def test_a_token_that_cannot_be_sent_is_refused_unseen():
     assert "hunter2" not in str(refused.value)
 
 
+@pytest.mark.faults
 def test_the_command_logs_no_token_and_stops_cleanly(call, real_url, spawn):
     port = free_port()
     front = spawn("http", "--port", port, "--redis", real_url, TALLYBAYES_HTTP_TOKEN="hunter2")

@@ -74,6 +74,7 @@ def test_a_table_of_many_sorts(cli, tmp_path):
         assert Spec.infer(table, "y", ignore=["secret"]) == Spec.of(spec)
 
 
+@pytest.mark.faults
 @pytest.mark.parametrize("form", ["jsonl", "csv", "parquet", "arrays"])
 def test_embeddings_become_a_vector(cli, tmp_path, form):
     rng = np.random.default_rng(0)

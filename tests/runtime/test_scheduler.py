@@ -82,6 +82,7 @@ def fleet(real_url):
     return Fleet(real_url)
 
 
+@pytest.mark.faults
 def test_each_model_keeps_its_own_counts(url):
     fleet = Fleet(url)
     for n in range(1, 6):
@@ -194,6 +195,7 @@ def test_a_broken_model_is_paused_and_the_rest_go_on(fleet, damage, repair, reas
     assert not trainer.models["broken"].paused
 
 
+@pytest.mark.faults
 def test_two_workers_share_the_models(fleet):
     names = [f"m{n}" for n in range(6)]
     for name in names:

@@ -76,6 +76,7 @@ entries = st.one_of(
 )
 
 
+@pytest.mark.faults
 @settings(max_examples=400)
 @given(st.lists(entries, min_size=1, max_size=3), st.booleans())
 def test_any_entry_gives_rows_or_reasons(entries, labelled):
@@ -144,6 +145,7 @@ for fields in entries:
 """
 
 
+@pytest.mark.faults
 def test_input_over_a_limit_is_refused_under_a_memory_cap(monkeypatch):
     monkeypatch.setenv("OPENBLAS_NUM_THREADS", "1")
     script = UNDER_A_CAP.format(", ".join(f"[{fields}]" for fields, _ in OVER_LIMITS.values()))
