@@ -79,6 +79,7 @@ def test_an_empty_batch(spec, rows):
     assert len(model.test_then_tally(nothing).added) == len(model.predict(nothing)[0]) == 0
 
 
+@pytest.mark.faults
 def test_a_batch_too_large_to_score_at_once(spec, rows):
     _, whole = in_batches(spec, rows, 1000)
     model, parts = in_batches(spec, rows, 1000, working_set=20)
@@ -86,6 +87,7 @@ def test_a_batch_too_large_to_score_at_once(spec, rows):
     assert_same_counters(model, clean_run(spec, rows))
 
 
+@pytest.mark.faults
 @pytest.mark.parametrize("features", [KINDS], ids=["mixed"])
 def test_a_large_batch_is_learned_in_small_tallies(spec, rows, monkeypatch):
     """Neither a tally of all the rows nor a copy of the model is made, so the cost is linear."""
