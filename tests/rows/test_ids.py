@@ -5,6 +5,7 @@ import pytest
 
 from support.data import COLOR, KINDS, MIXED, MULTINOMIAL, T, mixed_rows
 from support.repairs import rebuild
+from support.mishaps import take_and_die
 from support.rig import as_spec, entry_at, spelt, until
 from tallybayes import SpecError
 from tallybayes.rows.ids import Ledger
@@ -209,3 +210,17 @@ def test_a_disabled_feature_has_no_say_in_scoring_a_stored_row(real_rig, setting
     assert figures(rig, "events", "rejected", "correct") == [16, 0, correct]
     rebuild(rig, spec)
     assert rig.status["events"] == 16
+
+
+def test_entries_that_wait_for_their_turn_are_not_claimed_while_commits_go_on(real_rig):
+    rig, now = real_rig(IDS, reclaim_after=0.001), [0.0]
+    trainer = rig.worker(Trainer, tuning={"clock": lambda: now[0], "idle_after_s": 1.0})
+    rig.send({"id": "first", "color": "red", "y": "A"})
+    rig.drain(trainer)
+    rig.send({"id": "second", "color": "red", "y": "B"})
+    take_and_die(rig)
+    until(lambda: rig.call("XPENDING", "events", "trainers", "IDLE", 5, "-", "+", 1))
+    model = trainer.model
+    assert model.visited(rig.store.link.run(model.visit()), 1).claimed == 0
+    now[0] += 2  # with no commit, so their holder may be dead
+    assert model.visited(rig.store.link.run(model.visit()), 1).claimed == 1

@@ -15,6 +15,7 @@ from tallybayes.learning.classifier import ModelUpdate
 from tallybayes.learning.cutoff import CheckWindow, waiting_since_ns
 from tallybayes.spec import LABEL_ALIAS, Spec, seconds
 from tallybayes.store.commit import Commit, Pending, in_stream_order, read_slices
+from tallybayes.store.connection import Command
 from tallybayes.store.rows import ids_due, oldest_deferred
 from tallybayes.store.streams import Backlog, MaintenanceReport
 from tallybayes.wire.entries import Entry, Message, position, sent_ms
@@ -179,6 +180,15 @@ class Trainer(Handler):
         self.most_rows = max(int(rows), 1 if rows < len(last) else self.most_rows)
 
     # Where order matters.
+
+    def visit(self, next_in_s: float = 0, is_full: bool = False, **changes: int) -> Command:
+        """Claim nothing while commits go on: old entries are then only waiting for their turn.
+
+        A claim is one more delivery, and after a few each entry would have to go alone.
+        """
+        if self.is_following(self.now()) and in_stream_order(self.classifier.spec):
+            changes.setdefault("claim", 0)
+        return super().visit(next_in_s, is_full, **changes)
 
     def _next_in_order(self, entries: list[Entry]) -> list[Entry]:
         """Those that may be committed now: none until every earlier entry is, or is claimed."""
