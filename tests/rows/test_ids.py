@@ -4,8 +4,8 @@ import msgpack
 import pytest
 
 from support.data import COLOR, KINDS, MIXED, MULTINOMIAL, T, mixed_rows
-from support.repairs import rebuild
 from support.mishaps import take_and_die
+from support.repairs import rebuild
 from support.rig import as_spec, entry_at, spelt, until
 from tallybayes import SpecError
 from tallybayes.rows.ids import Ledger
