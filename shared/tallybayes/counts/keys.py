@@ -95,13 +95,6 @@ def between(ordered: Keys, first: int, last: int) -> slice:
     return slice(bisect_left(ordered.data, first), bisect_right(ordered.data, last))
 
 
-def among(keys: Keys, ordered: Keys) -> Keys:
-    """Those of the keys that are also in `ordered`."""
-    if not len(ordered):
-        return ordered
-    return keys.compress(ordered.take(ordered.searchsorted(keys), mode="clip") == keys)
-
-
 def firsts(ordered: Keys | Ints) -> Ints:
     """Where each run of equal values starts, and then their length."""
     differs = np.ones(len(ordered) + 1, bool)

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from tallybayes.counts.keys import Keys, firsts, owners, stable_sort
 from tallybayes.counts.table import Counts, SparseCounts
-from tallybayes.data.columns import MISSING, DictionaryColumn, Floats, Ints, Mask
+from tallybayes.data.columns import MISSING, DictionaryColumn, Floats, Ints, Mask, ranges
 
 _MET_AT_ONCE = 2**15
 
@@ -177,8 +177,7 @@ class RunningCounts:
     def __init__(self, table: Counts, items: Items, timeline: Timeline) -> None:
         self._items, self._timeline = items, timeline
         self.known = self._follow(table.sparse(items.keys, timeline.classes, timeline.learns))
-        strangers = items.rows.compress(~self.known)
-        self.rows_of_new_tokens = strangers.compress(timeline.learned.take(strangers))
+        self.unseen_in = items.rows.compress(~self.known)  # for `Timeline.vocabulary`
 
     def _follow(self, stored: SparseCounts) -> Mask:
         """Work out the counts. By item: whether it meets any."""
@@ -220,13 +219,11 @@ class RunningCounts:
         for start, stop in pairwise(np.unique([*tokens.searchsorted(cuts), len(met)]).tolist()):
             first, end = items.bounds[tokens[start]], items.bounds[tokens[stop - 1] + 1]
             sizes, rows = lengths[start:stop], items.rows[first:end]
-            stretches = owners(np.append(0, sizes.cumsum()))
-            met_by = (starts[start:stop] - first + sizes - sizes.cumsum()).take(stretches)
-            met_by += np.arange(len(met_by))
-            places = offsets[start:stop].take(stretches)
+            met_by = ranges(starts[start:stop] - first, sizes)
+            places = offsets[start:stop].repeat(sizes)
             places += rows.take(met_by)
             times, known = items.times[first:end], self.known[first:end]
-            yield Met(rows, times, known, met_by, places, counts[start:stop].take(stretches))
+            yield Met(rows, times, known, met_by, places, counts[start:stop].repeat(sizes))
 
 
 class DenseRunningCounts(RunningCounts):

@@ -13,8 +13,8 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from tallybayes.counts.keys import LAST_KEY, Keys, among, between, firsts, key_of, keys_of, owners
-from tallybayes.counts.tally import Cells
+from tallybayes.counts.keys import LAST_KEY, Keys, between, firsts, key_of, keys_of, owners
+from tallybayes.counts.tally import Cells, spellings_of
 from tallybayes.data.columns import MISSING, Floats, Ints, ranges
 
 _GROWTH = 4  # each run is so many times as long as the next
@@ -106,7 +106,7 @@ class Counts:
         """
         if not self._runs:
             return SparseCounts(*[_NO_CELLS.counts] * 3)
-        places = [run.find(keys) for run in self._runs]
+        places = self._find(keys)
         if to_add:
             self._found = keys, places
         parts = [
@@ -122,6 +122,12 @@ class Counts:
             return cells
         wanted = ((cells.classes != MISSING) & (counts > 0)).nonzero()[0]
         return SparseCounts(*(part.take(wanted) for part in cells))
+
+    def _find(self, keys: Keys) -> list[tuple[Ints, Ints]]:
+        """What `_Run.find` gives in each run."""
+        if self._found and np.array_equal(self._found[0], keys):
+            return self._found[1]
+        return [run.find(keys) for run in self._runs]
 
     def block(self, values: Sequence[str], classes: Sequence[str]) -> Floats:
         """Counts by class and value, with a last column of zeros for MISSING to index."""
@@ -156,8 +162,8 @@ class Counts:
         cells = Cells.summing(keys, classes, counts, labels, {})
         if self._spelt is None:
             self._spelt = np.sort(np.fromiter(self.spellings, np.uint64, len(self.spellings)))
-        spelt = among(self._spelt[between(self._spelt, first, last)], cells.keys).tolist()
-        cells.spellings = {key: self.spellings[key] for key in spelt}
+        spelt = self._spelt[between(self._spelt, first, last)]
+        cells.spellings = spellings_of(cells.keys, self.spellings, spelt)
         return cells
 
     def value_totals(self) -> dict[str, int]:
@@ -241,10 +247,7 @@ class Counts:
         )
         before, is_new = np.zeros(len(cells), np.intp), np.ones(len(cells), bool)
         classes_before = np.zeros(len(keys), np.intp)
-        places = self._found[1] if self._found and np.array_equal(self._found[0], keys) else None
-        for run, (found, at) in zip(
-            self._runs, places or (r.find(keys) for r in self._runs), strict=True
-        ):
+        for run, (found, at) in zip(self._runs, self._find(keys), strict=True):
             classes, counts = positions.take(run.slots.take(at)), run.counts.take(at)
             classes_before += np.bincount(found.compress(counts > 0), minlength=len(keys))
             wanted = found * width + classes

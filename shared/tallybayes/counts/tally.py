@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from tallybayes.counts.keys import LAST_KEY, Keys, among, between, firsts, owners, stable_sort
+from tallybayes.counts.keys import LAST_KEY, Keys, between, firsts, owners, stable_sort
 from tallybayes.data.columns import Ints
 
 Band = tuple[str, int, str]  # feature, band of magnitude, class
@@ -91,9 +91,16 @@ class Cells:
 
     def take(self, at: Ints | slice) -> "Cells":
         keys = self.keys[at]
-        spelt = among(np.fromiter(self.spellings, np.uint64, len(self.spellings)), keys).tolist()
-        spellings = {key: self.spellings[key] for key in spelt}
+        spellings = spellings_of(keys, self.spellings, np.fromiter(self.spellings, np.uint64))
         return Cells(keys, self.classes[at], self.amounts[at], self.labels, spellings)
+
+
+def spellings_of(keys: Keys, spellings: Mapping[int, str], spelt: Keys) -> dict[int, str]:
+    """Those that belong to some sorted keys. `spelt` has the keys of all that might."""
+    if not len(keys):
+        return {}
+    found = spelt.compress(keys.take(keys.searchsorted(spelt), mode="clip") == spelt)
+    return {key: spellings[key] for key in found.tolist()}
 
 
 class KeyRange(NamedTuple):

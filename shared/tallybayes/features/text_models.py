@@ -68,7 +68,7 @@ class TokenModel(Counted[Texts]):
         running = self._running(items, timeline)
         lengths = np.bincount(items.rows, items.times, size)
         totals = timeline.running(self.counts.totals(timeline.classes), lengths)
-        vocabulary = timeline.vocabulary(self.counts.distinct, running.rows_of_new_tokens)
+        vocabulary = timeline.vocabulary(self.counts.distinct, running.unseen_in)
         standing = Standing(
             np.ascontiguousarray(np.broadcast_to(totals, (len(totals), size))),
             np.maximum(np.broadcast_to(vocabulary, size), 1),
@@ -220,7 +220,7 @@ class Bernoulli(TokenModel):
     ) -> Evidence:
         texts = timeline.running(self._text_counts(timeline.classes), column.present)
         standing = standing._replace(totals=(texts := texts + np.zeros(len(column))))
-        size = timeline.vocabulary(self.counts.distinct, running.rows_of_new_tokens)
+        size = timeline.vocabulary(self.counts.distinct, running.unseen_in)
         rows, before, _ = running.raised()
 
         def over_vocabulary(term: Term) -> Floats:
