@@ -276,7 +276,7 @@ class Predictor(Handler):
         if spec.precision:
             self._rows_since_look += sum(len(request.rows) for request in requests)
             if self._rows_since_look >= _ROWS_PER_LOOK:
-                counts = self.store.link.call("HMGET", self.store.key("stats"), *RECENT)
+                counts = self.store.call("HMGET", "stats", *RECENT)
                 self._returns, self._rows_since_look = Returns(*(int(n or 0) for n in counts)), 0
         sampler = Sampler(spec, self._returns)
         batch = PredictionBatch(self.classifier, self.schema, self.layout, sampler)

@@ -53,7 +53,7 @@ class Trainer(Handler):
 
     def handle(self) -> int:
         """Do what is due, then a batch. While a repair holds the model, neither could be stored."""
-        if self._is_held and self.store.link.call("EXISTS", self.store.key("hold")):
+        if self._is_held and self.store.call("EXISTS", "hold"):
             self.rest(self.tuning.held_poll_s)
             return 0
         self._is_held, buffer = False, self.buffer

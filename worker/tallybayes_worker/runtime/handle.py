@@ -350,9 +350,8 @@ class ModelHandle:
         self.state = ModelState.LIVE if freshness is Freshness.CURRENT else ModelState.BEHIND
         if freshness is Freshness.BROKEN:
             # After a repair, a large model's answers must not stop while it loads.
-            succeeds = "HGET", self.store.key("meta"), "succeeds"
             revision = self.replica.revision.encode()
-            if self.stream != "requests" or self.store.link.call(*succeeds) != revision:
+            if self.stream != "requests" or self.store.call("HGET", "meta", "succeeds") != revision:
                 self.unload()
             self.load()
 

@@ -106,6 +106,6 @@ class Parents:
         if problem and (now := self.tuning.clock()) >= self._noted_at.get(child.model, 0):
             self._noted_at[child.model] = now + _NOTE_S / 4
             with suppress(TallybayesError):
-                child.link.call("SET", child.key("alone"), problem, "EX", _NOTE_S)
+                child.call("SET", "alone", problem, "EX", _NOTE_S)
         elif not problem and self._noted_at.pop(child.model, 0):
-            child.link.call("UNLINK", child.key("alone"))
+            child.call("UNLINK", "alone")

@@ -70,7 +70,7 @@ class Selection:
         self._scanned &= models
         for store in (Store(database, name) for name in self._registered - models):
             with suppress(TallybayesError):
-                if not store.link.call("EXISTS", store.key("meta")):
+                if not store.call("EXISTS", "meta"):
                     catalog.unregister(store)
         orphans = self.matching(streams - models - catalog.registered(database))
         for name in sorted(orphans - self.streams_without_model)[:10]:
